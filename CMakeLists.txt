@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.25)
+project(warpsmith LANGUAGES CXX)
+
+set(WARPSMITH_CUDA AUTO CACHE STRING "Build the GPU backends: ON, OFF, or AUTO for when nvcc is found")
+option(WARPSMITH_FFI "Build the TVM FFI binding that the Python package loads" ${SKBUILD})
+option(WARPSMITH_TESTS "Build the C++ tests and examples" OFF)
+option(WARPSMITH_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${WARPSMITH_WERROR})
+# Designated initialisers leave members to their defaults on purpose.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-unknown-pragmas>")
+
+include(cmake/cuda.cmake)
+
+# A new source file under src/ joins the build by being there.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER host_sources EXCLUDE REGEX "/src/ffi/[^/]*$|/gpu_absent.cpp$")
+add_library(warpsmith SHARED ${host_sources})
+add_library(warpsmith::warpsmith ALIAS warpsmith)
+target_include_directories(warpsmith PUBLIC include PRIVATE src)
+target_compile_features(warpsmith PUBLIC cxx_std_20)
+# The static CUDA runtime must not meet the one that PyTorch loads.
+target_link_options(warpsmith PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(warpsmith PRIVATE OpenMP::OpenMP_CXX)
+else()
+  message(WARNING "warpsmith: no OpenMP, so the cpu backend will use one thread")
+endif()
+
+if(warpsmith_with_cuda)
+  file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS src/*.cu)
+  target_sources(warpsmith PRIVATE ${device_sources})
+  target_compile_definitions(warpsmith PRIVATE WARPSMITH_WITH_CUDA)
+  target_compile_options(warpsmith PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--compress-mode=size>")
+else()
+  target_sources(warpsmith PRIVATE src/core/gpu_absent.cpp)
+endif()
+
+if(WARPSMITH_FFI)
+  find_package(Python COMPONENTS Interpreter REQUIRED)
+  execute_process(COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --cmakedir OUTPUT_VARIABLE tvm_ffi_ROOT
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  find_package(tvm_ffi CONFIG REQUIRED)
+  file(GLOB ffi_sources CONFIGURE_DEPENDS src/ffi/*.cpp)
+  add_library(warpsmith_ffi MODULE ${ffi_sources})
+  target_include_directories(warpsmith_ffi PRIVATE src)
+  target_link_libraries(warpsmith_ffi PRIVATE warpsmith tvm_ffi::header tvm_ffi::shared)
+  set_target_properties(warpsmith_ffi PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
+  install(TARGETS warpsmith warpsmith_ffi LIBRARY DESTINATION warpsmith/lib COMPONENT python)
+endif()
+
+if(WARPSMITH_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  add_subdirectory(examples/cpp)
+endif()

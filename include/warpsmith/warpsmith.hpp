@@ -1,0 +1,11 @@
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "warpsmith/activation.hpp"
+#include "warpsmith/backend.hpp"
+#include "warpsmith/error.hpp"
+#include "warpsmith/loss.hpp"
+#include "warpsmith/norm.hpp"
+#include "warpsmith/rope.hpp"
+#include "warpsmith/tensor.hpp"
+// IWYU pragma: end_exports

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <sstream>
+#include <string>
+
+#include "warpsmith/error.hpp"
+
+#ifdef __CUDACC__
+#define WS_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define WS_HOST_DEVICE inline
+#endif
+
+namespace warpsmith {
+
+/// Every count, index and offset that can grow with a tensor.
+using Index = std::int64_t;
+
+WS_HOST_DEVICE constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
+WS_HOST_DEVICE constexpr Index round_up(Index value, Index step) { return ceil_div(value, step) * step; }
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  return text.str();
+}
+
+template <class... Parts>
+[[noreturn]] void fail(ErrorKind kind, const Parts&... parts) {
+  throw Error(kind, concat(parts...));
+}
+
+}  // namespace warpsmith

@@ -1,0 +1,75 @@
+#include "core/device.hpp"
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "core/base.hpp"
+#include "core/environment.hpp"
+#include "warpsmith/backend.hpp"
+
+namespace warpsmith {
+namespace {
+
+// Each GPU is probed on its first use, since probing makes a context on it.
+const DeviceInfo& probed(int index) {
+  struct Slot {
+    std::once_flag once;
+    DeviceInfo info;
+  };
+  static std::vector<Slot> slots(gpu::device_count());
+  if (!built_with_cuda()) {
+    fail(ErrorKind::kBackend, "a tensor is on cuda:", index,
+         ", but this build has the cpu backend alone: install warpsmith again with nvcc on the PATH");
+  }
+  if (index < 0 || std::cmp_greater_equal(index, slots.size())) {
+    fail(ErrorKind::kDevice, "there is no cuda:", index, ": a driver for CUDA 13 shows ", slots.size(), " GPUs");
+  }
+  Slot& slot = slots[index];
+  std::call_once(slot.once, [&] { slot.info = gpu::probe(index); });
+  return slot.info;
+}
+
+}  // namespace
+
+DeviceInfo with_sm_cap(DeviceInfo info, int sm_count) {
+  info.sm_count = std::min(info.sm_count, sm_count);
+  int size = 2;
+  for (int& capacity : info.cluster_capacity) {
+    capacity = std::min(capacity, info.sm_count / size);
+    size *= 2;
+  }
+  return info;
+}
+
+DeviceInfo device_info(Device device) {
+  if (device.type == DeviceType::kCpu) return {};
+  const DeviceInfo& info = probed(device.index);
+  return with_sm_cap(info, environment_count("WARPSMITH_SM_COUNT").value_or(info.sm_count));
+}
+
+DeviceGuard::DeviceGuard(Device device) {
+  if (device.type == DeviceType::kCpu) return;
+  const int previous = gpu::exchange_device(device.index);
+  if (previous < 0) fail(ErrorKind::kDevice, "could not make ", to_string(device), " the current device");
+  if (previous != device.index) restore_ = previous;
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (restore_ >= 0) gpu::exchange_device(restore_);
+}
+
+std::vector<Device> devices() {
+  std::vector<Device> found{Device{}};
+  for (int index = 0; index < gpu::device_count(); ++index) found.push_back({DeviceType::kCuda, index});
+  return found;
+}
+
+std::string describe(Device device) {
+  const DeviceInfo info = device_info(device);
+  if (device.type == DeviceType::kCpu) return std::string(info.name);
+  return concat(info.name, ", sm_", info.compute_capability, ", ", info.sm_count, " SMs");
+}
+
+}  // namespace warpsmith

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/operands.hpp"
+#include "core/registry.hpp"
+
+namespace warpsmith {
+
+/// out[j] = the sum of column j of the dense matrix `partials`, in a fixed order. Zeros if it has no rows.
+void launch_column_sum(const Target& target, const float* partials, Index rows, Index width, const Vector& out);
+
+}  // namespace warpsmith

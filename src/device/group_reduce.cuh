@@ -1,0 +1,160 @@
+#pragma once
+
+// Reduces a value over the threads that share a row: part of a warp, some warps, or a cluster of blocks.
+
+#include <cooperative_groups.h>
+
+#include <cuda/ptx>
+#include <cuda/std/array>
+#include <cuda/std/bit>
+
+#include "core/device.hpp"
+#include "device/row_plan.hpp"
+
+namespace warpsmith {
+
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+
+/// `pointer` to shared memory, held in a register. The compiler would otherwise work the address out again at
+/// each use, from a special register that is slow to read. It must be the same across the warp.
+template <class T>
+__device__ __forceinline__ T* held_shared_address(T* pointer) {
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+  return static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(kWholeWarp, address, 0)));
+}
+
+/// An aligned run of `Size` lanes of a warp. Each of them gets the same bits.
+template <int Size>
+struct LaneGroup {
+  template <class T, class Combine>
+  __device__ __forceinline__ T reduce(T value, const Combine& combine) const {
+#pragma unroll
+    for (int distance = Size / 2; distance > 0; distance /= 2) {
+      value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+    }
+    return value;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float sum(float value) const {
+    return reduce(value, [](float a, float b) { return a + b; });
+  }
+};
+
+/// A plain sum, as a Stat.
+struct Sum {
+  float value = 0.0F;
+
+  template <class Group>
+  [[nodiscard]] __device__ __forceinline__ Sum across(const Group& lanes) const {
+    return {lanes.sum(value)};
+  }
+};
+
+/// `Stat` is trivially copyable, a whole number of 32-bit words and the identity when value-initialised.
+/// `stat.across(lane_group)` combines the lanes' values. The plan fixes the order, so results repeat exactly.
+template <class Stat>
+class GroupReducer {
+  static constexpr int kWords = sizeof(Stat) / sizeof(unsigned);
+  using Words = cuda::std::array<unsigned, kWords>;
+
+  struct Slots {
+    cuda::std::array<Words, kRowBlockThreads / kWarpSize> warps;
+    cuda::std::array<Words, kMaxClusterSize> blocks;
+    std::uint64_t arrivals;
+  };
+
+ public:
+  /// Rounds alternate between two sets of slots, so one barrier a round is enough: a thread can write a set
+  /// again only after the next round's barrier, which every reader of that set has reached.
+  using Storage = cuda::std::array<Slots, 2>;
+  static_assert(sizeof(Storage) <= kReductionSharedBytes);
+
+  /// Every thread of the cluster must construct the reducer, make each call and then `close` it.
+  __device__ __forceinline__ GroupReducer(Storage& storage, int row_threads, int cluster_size)
+      : sets_(storage.data()), row_threads_(row_threads), cluster_size_(cluster_size) {
+    sets_ = held_shared_address(sets_);
+#if __CUDA_ARCH__ >= 900
+    if (cluster_size_ == 1) return;
+    namespace ptx = cuda::ptx;
+    if (threadIdx.x == 0) {
+      for (Slots& slots : storage) ptx::mbarrier_init(&slots.arrivals, 1);
+      ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
+    }
+    __syncwarp();
+    sync_cluster();  // No peer sends before these barriers exist.
+#endif
+  }
+
+  /// The group's total, in each of its threads.
+  __device__ __forceinline__ Stat operator()(Stat stat) {
+    if (row_threads_ < kWarpSize) return across_lanes(stat, row_threads_);
+    stat = stat.across(LaneGroup<kWarpSize>{});
+    if (row_threads_ == kWarpSize) return stat;
+
+    const unsigned warp = threadIdx.x / kWarpSize;
+    const unsigned warps = static_cast<unsigned>(row_threads_) / kWarpSize;
+    Slots& slots = sets_[round_ % 2];
+    if (threadIdx.x % kWarpSize == 0) slots.warps[warp] = cuda::std::bit_cast<Words>(stat);
+    __syncthreads();
+    const unsigned source = (warp & ~(warps - 1)) | (threadIdx.x & (warps - 1));
+    stat = across_lanes(cuda::std::bit_cast<Stat>(slots.warps[source]), static_cast<int>(warps));
+#if __CUDA_ARCH__ >= 900
+    if (cluster_size_ > 1) stat = across_blocks(stat, slots);
+#endif
+    ++round_;
+    return stat;
+  }
+
+  /// Keeps each block alive until its last sends have landed.
+  __device__ __forceinline__ void close() const {
+#if __CUDA_ARCH__ >= 900
+    if (cluster_size_ > 1) sync_cluster();
+#endif
+  }
+
+ private:
+  /// For fewer lanes than a warp.
+  static __device__ __forceinline__ Stat across_lanes(const Stat& stat, int lanes) {
+    if (lanes >= 8) return lanes == 8 ? stat.across(LaneGroup<8>{}) : stat.across(LaneGroup<16>{});
+    if (lanes == 4) return stat.across(LaneGroup<4>{});
+    return lanes == 2 ? stat.across(LaneGroup<2>{}) : stat;
+  }
+
+#if __CUDA_ARCH__ >= 900
+  // Relaxed, so that it does not wait for the rows being written and prefetched.
+  static __device__ __forceinline__ void sync_cluster() {
+    cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+    cuda::ptx::barrier_cluster_wait();
+  }
+
+  // Each block stores its total into every block, counted in bytes by the receiver's barrier. A peer reuses
+  // these slots two rounds on, which takes this block's next send, which follows the next __syncthreads and
+  // so all reads here.
+  __device__ __forceinline__ Stat across_blocks(const Stat& stat, Slots& slots) const {
+    namespace ptx = cuda::ptx;
+    const auto cluster = cooperative_groups::this_cluster();
+    const int peer = static_cast<int>(threadIdx.x);
+    if (peer == 0) {
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &slots.arrivals,
+                                     cluster_size_ * sizeof(Stat));
+    }
+    if (peer < cluster_size_) {
+      const auto words = cuda::std::bit_cast<Words>(stat);
+      Slots* remote = cluster.map_shared_rank(&slots, peer);
+      Words& mine = remote->blocks[blockIdx.x & (cluster_size_ - 1)];
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) ptx::st_async(&mine[word], words[word], &remote->arrivals);
+    }
+    while (!ptx::mbarrier_try_wait_parity(&slots.arrivals, (round_ / 2) % 2)) {
+    }
+    return across_lanes(cuda::std::bit_cast<Stat>(slots.blocks[threadIdx.x & (cluster_size_ - 1)]), cluster_size_);
+  }
+#endif
+
+  Slots* sets_;
+  int row_threads_;
+  [[maybe_unused]] int cluster_size_;
+  unsigned round_ = 0;
+};
+
+}  // namespace warpsmith

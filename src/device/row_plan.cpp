@@ -1,0 +1,136 @@
+#include "device/row_plan.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <numeric>
+#include <optional>
+
+namespace warpsmith {
+namespace {
+
+constexpr int kSmallBlockThreads = 256;
+constexpr int kSystemSharedBytes = 1024;  // The driver takes this from each block's share.
+constexpr int kPacketsPerLine = 8;        // In 128 bytes.
+
+// Blocks that end after a few rows keep the card's accesses close together, which is worth about 4% on an H100
+// and far more on narrow odd rows. Larger clusters take too long to start for that.
+constexpr int kRowsPerGroup = 4;
+constexpr int kLargestBriefCluster = 2;
+
+// Ops with a single pass stream rows from this width on.
+constexpr Index kStreamedFromPackets = 512;
+
+// `threads` on each row, filling a block of up to `block_limit` before a cluster.
+RowPlan spread(const RowWork& work, int threads, int block_limit) {
+  RowPlan plan;
+  plan.row_threads = std::min(threads, block_limit);
+  plan.cluster_size = threads / plan.row_threads;
+  plan.block_rows = std::max(kSmallBlockThreads / plan.row_threads, 1);
+  plan.block_packets = work.frame.packets();
+  if (plan.cluster_size > 1) {
+    plan.block_packets = round_up(ceil_div(plan.block_packets, plan.cluster_size), kPacketsPerLine);
+  }
+  return plan;
+}
+
+// A grid of about `wanted` clusters whose row step is a whole number of periods. When rounding down would idle
+// more than an eighth of the card, the grid runs in several waves instead.
+Index periodic_clusters(const RowWork& work, const RowPlan& plan, Index wanted) {
+  const int period = work.frame.period();
+  const int multiple = period / std::gcd(period, plan.block_rows);
+  Index slots = wanted;
+  while (8 * (slots % multiple) > slots) slots += wanted;
+  return std::min(slots - (slots % multiple), ceil_div(work.rows, plan.block_rows));
+}
+
+std::optional<RowPlan> resident_layout(const DeviceInfo& device, const RowWork& work, int threads) {
+  RowPlan plan = spread(work, threads, kRowBlockThreads);
+  if (plan.block_packets * work.frame.lanes > Index{kColumnsPerThread} * plan.row_threads) return std::nullopt;
+
+  const Index packets = std::max<Index>(plan.block_packets, 1);
+  const Index slots = plan.block_rows > 1 ? round_up(packets, plan.row_threads) * plan.block_rows : packets;
+  plan.stage_slots = static_cast<int>(round_up(slots, kPacketsPerLine));
+  const int stage_bytes = plan.stage_slots * work.packet_bytes;
+  const int blocks_per_sm = work.resident_threads / plan.block_threads();
+  const int budget = (device.shared_bytes_per_sm / blocks_per_sm) - kSystemSharedBytes - kReductionSharedBytes;
+  plan.stages = std::min(budget / stage_bytes, 2);
+  if (plan.stages < 1) return std::nullopt;
+  plan.shared_bytes = plan.stages * stage_bytes;
+  plan.resident = true;
+  return plan;
+}
+
+// Whether twice the threads, which must still have two packets each, would be faster.
+bool wants_more_threads(const RowWork& work, int threads) {
+  if (2 * threads > kRowBlockThreads || work.frame.packets() < Index{4} * threads) return false;
+  const bool odd = work.frame.period() > 1;
+  // Fewer groups leave fewer partial sums, but an odd row would idle too much of a large block.
+  if (work.sums_columns) return !odd || 2 * threads <= kSmallBlockThreads;
+  // Narrow odd rows are best written a whole line at a time, unless arithmetic is what limits the op.
+  return odd && threads < kPacketsPerLine && (work.packet_bytes > kPacketBytes || !work.reduces);
+}
+
+std::optional<RowPlan> resident_plan(const DeviceInfo& device, const RowWork& work, int max_threads) {
+  // The fewest threads on a row that leave room for two stages.
+  std::optional<RowPlan> plan;
+  for (int threads = 1; threads <= max_threads; threads *= 2) {
+    if (const auto layout = resident_layout(device, work, threads)) plan = layout;
+    if (!plan || plan->stages < 2) continue;
+    if (wants_more_threads(work, threads)) plan = resident_layout(device, work, 2 * threads).value_or(*plan);
+    break;
+  }
+  if (!plan) return std::nullopt;
+
+  Index clusters =
+      Index{device.resident_clusters(plan->cluster_size)} * (work.resident_threads / plan->block_threads());
+  if (!work.sums_columns && plan->cluster_size <= kLargestBriefCluster) {
+    const Index brief = ceil_div(work.rows, Index{plan->block_rows} * kRowsPerGroup);
+    clusters = std::max(clusters, std::min<Index>(brief, std::numeric_limits<int>::max() / kMaxClusterSize));
+  }
+  plan->clusters = periodic_clusters(work, *plan, clusters);
+  return plan;
+}
+
+RowPlan streaming_plan(const DeviceInfo& device, const RowWork& work, int max_threads) {
+  const Index packets = work.frame.packets();
+  const auto threads_for_width = [&](Index most) {
+    const Index packets_per_thread = work.reduces ? 16 : 8;
+    const Index wanted = std::clamp<Index>(packets / packets_per_thread, kWarpSize, most);
+    return static_cast<int>(std::bit_floor(static_cast<unsigned>(wanted)));
+  };
+  RowPlan plan;
+  if (!work.reduces) {
+    plan = spread(work, threads_for_width(Index{1} << 24), kSmallBlockThreads);
+  } else if (work.writes_rows) {
+    // Wide clusters keep few enough rows in flight for the second pass to find them in L2.
+    plan = spread(work, std::max(threads_for_width(max_threads), kRowBlockThreads), kRowBlockThreads);
+  } else {
+    // A row takes more than a small block only to fill a card that the rows alone would not.
+    const Index filling = Index{device.sm_count} * 2 * kRowBlockThreads / std::max<Index>(work.rows, 1);
+    plan = spread(work, threads_for_width(std::clamp<Index>(filling, kSmallBlockThreads, max_threads)),
+                  kRowBlockThreads);
+  }
+  plan.clusters = work.sums_columns ? periodic_clusters(work, plan, device.resident_clusters(plan.cluster_size))
+                                    : std::min<Index>(ceil_div(work.rows, plan.block_rows),
+                                                      std::numeric_limits<int>::max() / plan.cluster_size);
+  return plan;
+}
+
+}  // namespace
+
+RowPlan plan_rows(const DeviceInfo& device, const RowWork& work, int max_cluster_size) {
+  while (max_cluster_size > 1 && device.resident_clusters(max_cluster_size) == 0) max_cluster_size /= 2;
+  const int max_threads = kRowBlockThreads * max_cluster_size;
+  std::optional<RowPlan> resident;
+  if (work.reduces && work.writes_rows) {
+    resident = resident_plan(device, work, max_threads);
+  } else if (work.frame.packets() < kStreamedFromPackets) {
+    resident = resident_plan(device, work, kRowBlockThreads);
+  }
+  RowPlan plan = resident ? *resident : streaming_plan(device, work, max_threads);
+  plan.row_step = plan.clusters * plan.block_rows;
+  return plan;
+}
+
+}  // namespace warpsmith

@@ -1,0 +1,49 @@
+#pragma once
+
+// Launch plans for the row kernels: pure functions of a device's facts and a shape.
+
+#include "core/device.hpp"
+#include "device/frame.hpp"
+
+namespace warpsmith {
+
+/// The largest block.
+inline constexpr int kRowBlockThreads = 512;
+/// Columns whose weights and sums one thread of a resident kernel holds in registers.
+inline constexpr int kColumnsPerThread = 40;
+/// Room kept in each block for the reduction's static shared memory.
+inline constexpr int kReductionSharedBytes = 2560;
+
+struct RowWork {
+  Index rows = 0;
+  Frame frame;
+  int packet_bytes = kPacketBytes;          ///< Of all inputs together.
+  int resident_threads = kRowBlockThreads;  ///< On an SM, as the resident kernel's registers allow.
+  bool reduces = true;
+  bool writes_rows = true;
+  bool sums_columns = false;
+};
+
+/// A group of `row_threads` threads in each of `cluster_size` blocks shares a row. Each group steps through
+/// the rows by `row_step`.
+struct RowPlan {
+  /// The row waits in shared memory between the passes. Otherwise each pass streams it from global memory.
+  bool resident = false;
+  int row_threads = 1;      ///< A power of two.
+  int block_rows = 1;       ///< Groups in a block. 1 in a cluster.
+  int cluster_size = 1;     ///< A power of two. With no reduction these blocks are launched independently.
+  Index clusters = 0;       ///< In the grid. Each writes one row of partial column sums.
+  Index row_step = 0;       ///< clusters * block_rows.
+  Index block_packets = 0;  ///< The share of a row that one block takes.
+  int stages = 0;           ///< Rows that a group keeps in shared memory: 2, or 1 if two do not fit.
+  int stage_slots = 0;      ///< Packets of one input in one stage of a block.
+  int shared_bytes = 0;
+
+  [[nodiscard]] WS_HOST_DEVICE int block_threads() const { return row_threads * block_rows; }
+};
+
+/// Spreads a row over at most `max_cluster_size` blocks. Where threads keep state by column, all the rows of
+/// a group have the same phase.
+RowPlan plan_rows(const DeviceInfo& device, const RowWork& work, int max_cluster_size);
+
+}  // namespace warpsmith

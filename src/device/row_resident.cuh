@@ -1,0 +1,189 @@
+#pragma once
+
+// The row kernel that reads each row once and holds it in shared memory. row_kernels.cuh describes an Op.
+
+#include <cuda_pipeline.h>
+
+#include "device/group_reduce.cuh"
+#include "device/row_share.cuh"
+
+namespace warpsmith::row_kernels {
+
+/// The row in hand and the next, in shared memory. Each thread reads only the slots that it filled, so they need no
+/// barrier: a thread refills a stage after its own last read of it.
+template <class In>
+class Staging {
+ public:
+  __device__ __forceinline__ Staging(uint4* shared, const RowPlan& plan)
+      : plan_(plan), slots_(shared), to_other_stage_((plan.stages - 1) * In::kChunks * plan.stage_slots) {
+    slots_ = held_shared_address(shared) + threadIdx.x;
+  }
+
+  /// Starts copying a thread's share of a row into the current stage.
+  __device__ __forceinline__ void fill(const In& inputs, Index row, const Share<int, In::kLanes>& share) const {
+    const typename In::Readers readers = inputs.readers(row);
+    int first_chunk = 0;
+    In::for_each([&](auto i) {
+      const auto& reader = cuda::std::get<i.value>(readers);
+      using InputPacket = cuda::std::tuple_element_t<i.value, typename In::Packets>;
+      const auto* first = reader.row + share.first;
+      const auto copy = [&](int round, bool wanted) {
+        const auto* source = reinterpret_cast<const uint4*>(first + (round * share.step));
+#pragma unroll
+        for (int chunk = 0; chunk < InputPacket::kChunks; ++chunk) {
+          if (wanted) __pipeline_memcpy_async(slot(first_chunk + chunk, round), source + chunk, kPacketBytes);
+        }
+      };
+      if (reader.reads_whole(share.full())) {
+#pragma unroll
+        for (int round = 0; round < kColumnsPerThread / In::kLanes; ++round) copy(round, round < share.count);
+      } else {
+#pragma unroll 1
+        for (int round = 0; round < share.count; ++round) {
+          const bool whole = reader.reads_whole(share.slice(round).full());
+          copy(round, whole);
+          if (whole) continue;
+          const auto packet = InputPacket::gather(reader.row, reader.stride, share.slice(round));
+#pragma unroll
+          for (int chunk = 0; chunk < InputPacket::kChunks; ++chunk) {
+            *slot(first_chunk + chunk, round) = packet.chunks[chunk];
+          }
+        }
+      }
+      first_chunk += InputPacket::kChunks;
+    });
+  }
+
+  /// Ends the current stage's copies, if any, and moves to the next stage.
+  __device__ __forceinline__ void commit() {
+    __pipeline_commit();
+    slots_ += to_other_stage_;
+    to_other_stage_ = -to_other_stage_;
+  }
+
+  /// Waits for the current stage, which is the older one.
+  __device__ __forceinline__ void wait() const {
+    if (plan_.stages == 1) __pipeline_wait_prior(0);
+    __pipeline_wait_prior(1);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ In::Values read(int round) const {
+    typename In::Packets packets;
+    int next = 0;
+    In::for_each([&](auto i) {
+#pragma unroll
+      for (uint4& chunk : cuda::std::get<i.value>(packets).chunks) chunk = *slot(next++, round);
+    });
+    return In::unpack(packets);
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ uint4* slot(int chunk, int round) const {
+    return slots_ + ((chunk * plan_.stage_slots) + (round * static_cast<int>(blockDim.x)));
+  }
+
+  const RowPlan& plan_;
+  uint4* slots_;
+  int to_other_stage_;
+};
+
+/// Writes one row of partial column sums for the block's cluster. `scratch` is the staging area, one stage of
+/// which must hold a float for each of its columns.
+template <class Columns, std::size_t Rounds, int Lanes>
+__device__ __forceinline__ void write_column_sums(const cuda::std::array<Columns, Rounds>& columns,
+                                                  const Share<int, Lanes>& share, const RowPlan& plan, int group,
+                                                  int width, float* scratch, float* partial) {
+  const bool alone = plan.block_rows == 1;
+  if (!alone) __syncthreads();  // Every thread has finished with its staging slots, which the sums now take.
+  float* sums = alone ? partial : scratch + (group * width);
+#pragma unroll
+  for (int round = 0; round < static_cast<int>(Rounds); ++round) {
+    if (round < share.count) store(sums, share.slice(round), columns[round].sums);
+  }
+  if (alone) return;
+  __syncthreads();  // Every group's sums are in.
+  for (int column = static_cast<int>(threadIdx.x); column < width; column += plan.block_threads()) {
+    float total = 0.0F;
+    for (int other = 0; other < plan.block_rows; ++other) total += scratch[(other * width) + column];
+    partial[column] = total;
+  }
+}
+
+/// Loads the next row during work on this one, and keeps per-column state in registers.
+template <class Op>
+__global__ void __launch_bounds__(kRowBlockThreads, Op::kResidentThreads / kRowBlockThreads)
+    resident(const __grid_constant__ Op op, const __grid_constant__ RowPlan plan, const Frame frame,
+             const Index rows) {
+  using In = Op::In;
+  constexpr int kRounds = kColumnsPerThread / In::kLanes;
+  extern __shared__ __align__(128) uint4 staging_area[];  // NOLINT(*-avoid-c-arrays): CUDA's only spelling.
+  __shared__ typename GroupReducer<typename Op::Stat>::Storage reduction_area;
+
+  const Place place = Place::in(plan);
+  Index index = place.block_row + place.group;
+  const auto share = Share<int, In::kLanes>::of(plan, place, frame, index);
+  Staging<In> staging(staging_area, plan);
+  const auto prefetch = [&](int rows_ahead) {
+    const Index ahead = index + (rows_ahead * plan.row_step);
+    if (ahead < rows) staging.fill(op.inputs, ahead, share.opaque());
+    staging.commit();
+  };
+
+  // The small loads go first, or they would queue behind the rows.
+  typename Op::Row next = op.begin_row(min(index, rows - 1));
+  cuda::std::array<ColumnValues<In::kLanes>, kRounds> column_values{};
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    if (round < share.count)
+      column_values[round] = ColumnValues<In::kLanes>::load(op.column_input(), share.slice(round));
+  }
+#pragma unroll 1
+  for (int ahead = 0; ahead < plan.stages; ++ahead) prefetch(ahead);
+  GroupReducer<typename Op::Stat> reduce(reduction_area, plan.row_threads, plan.cluster_size);
+  cuda::std::array<typename Op::Columns, kRounds> columns;
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    columns[round] = op.begin_columns(column_values[round].floats(op.column_input().dtype));
+  }
+
+  // The trip count is the same for a whole cluster, as the reduction needs. Stages committed past the last row
+  // are empty, so no copy outlives the loop.
+  for (; index - place.group < rows; index += plan.row_step) {
+    Share<int, In::kLanes> pass = share.opaque();
+    if (index >= rows) pass.count = 0;
+    typename Op::Row row = next;
+    if (index + plan.row_step < rows) next = op.begin_row(index + plan.row_step);
+    staging.wait();
+
+    typename Op::Stat stat{};
+    if constexpr (Op::kReduces) {
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        if (round >= pass.count) break;
+        op.accumulate(stat, row, columns[round], staging.read(round), pass.slice(round));
+      }
+      stat = reduce(stat);
+    }
+    op.finish(row, stat, index, place.leads() && index < rows);
+    if constexpr (Op::kWritesRows) {
+      pass = pass.opaque();
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        if (round >= pass.count) break;
+        op.emit(row, columns[round], staging.read(round), pass.slice(round));
+      }
+    }
+    prefetch(plan.stages);
+  }
+
+  if constexpr (Op::kSumsColumns) {
+    static_assert(In::kChunks * kPacketBytes >= In::kLanes * sizeof(float));
+    if (op.partial_sums != nullptr) {
+      write_column_sums(columns, share, plan, place.group, static_cast<int>(frame.width),
+                        reinterpret_cast<float*>(staging_area), op.partial_sums + (place.cluster * frame.width));
+    }
+  }
+  reduce.close();
+}
+
+}  // namespace warpsmith::row_kernels

@@ -1,0 +1,76 @@
+#pragma once
+
+// The row kernel for any width, which reads a row from global memory for each pass over it. row_kernels.cuh
+// describes an Op.
+
+#include "device/group_reduce.cuh"
+#include "device/row_share.cuh"
+
+namespace warpsmith::row_kernels {
+
+/// Calls `body(columns, values, slice)` on each packet of a thread's share, with several loads in flight.
+template <class Op, class Body>
+__device__ __forceinline__ void stream_share(const Op& op, const typename Op::In::Readers& readers,
+                                             const Share<Index, Op::In::kLanes>& share, const Body& body) {
+  using In = Op::In;
+  constexpr int kInFlight = In::kChunks == 1 ? 4 : 2;
+  for (int round = 0; round < share.count; round += kInFlight) {
+    cuda::std::array<typename In::Packets, kInFlight> packets;
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (round + k < share.count) packets[k] = In::load(readers, share.slice(round + k));
+    }
+#pragma unroll
+    for (int k = 0; k < kInFlight; ++k) {
+      if (round + k >= share.count) break;
+      const Slice<In::kLanes> slice = share.slice(round + k);
+      body(op.begin_columns(load_columns(op.column_input(), slice)), In::unpack(packets[k]), slice);
+    }
+  }
+}
+
+template <class Op>
+__global__ void __launch_bounds__(kRowBlockThreads, Op::kSumsColumns ? 1 : 2)
+    streaming(const __grid_constant__ Op op, const __grid_constant__ RowPlan plan, const Frame frame,
+              const Index rows) {
+  using In = Op::In;
+  using Columns = Op::Columns;
+  __shared__ typename GroupReducer<typename Op::Stat>::Storage reduction_area;
+  GroupReducer<typename Op::Stat> reduce(reduction_area, plan.row_threads, Op::kReduces ? plan.cluster_size : 1);
+  const Place place = Place::in(plan);
+
+  for (Index block_row = place.block_row; block_row < rows; block_row += plan.row_step) {
+    const bool active = block_row + place.group < rows;
+    const Index index = active ? block_row + place.group : block_row;
+    auto share = Share<Index, In::kLanes>::of(plan, place, frame, index);
+    if (!active) share.count = 0;
+    const typename In::Readers readers = op.inputs.readers(index);
+    typename Op::Row row = op.begin_row(index);
+
+    typename Op::Stat stat{};
+    if constexpr (Op::kReduces) {
+      stream_share(op, readers, share, [&](const Columns& columns, const In::Values& values, const auto& slice) {
+        op.accumulate(stat, row, columns, values, slice);
+      });
+      stat = reduce(stat);
+    }
+    op.finish(row, stat, index, active && place.leads());
+    if constexpr (Op::kWritesRows) {
+      stream_share(op, readers, share, [&](Columns columns, const In::Values& values, const auto& slice) {
+        if constexpr (Op::kSumsColumns) {
+          // The phase never changes, so this thread alone wrote these sums for the cluster's earlier rows.
+          float* partial = op.partial_sums + (place.cluster * frame.width);
+          const bool sums = op.partial_sums != nullptr;
+          if (sums && block_row != place.block_row) columns.sums = load_columns({partial, 1}, slice);
+          op.emit(row, columns, values, slice);
+          if (sums) store(partial, slice, columns.sums);
+        } else {
+          op.emit(row, columns, values, slice);
+        }
+      });
+    }
+  }
+  reduce.close();
+}
+
+}  // namespace warpsmith::row_kernels

@@ -1,0 +1,64 @@
+#include "ffi/export.hpp"
+
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include "core/base.hpp"
+
+namespace warpsmith::ffi {
+namespace {
+
+DType to_dtype(DLDataType type) {
+  struct Known {
+    DLDataTypeCode code;
+    int bits;
+    DType dtype;
+  };
+  constexpr auto kKnown = std::to_array<Known>({{kDLBfloat, 16, DType::kBFloat16},
+                                                {kDLFloat, 32, DType::kFloat32},
+                                                {kDLFloat, 16, DType::kFloat16},
+                                                {kDLInt, 64, DType::kInt64},
+                                                {kDLInt, 32, DType::kInt32},
+                                                {kDLUInt, 8, DType::kUInt8},
+                                                {kDLFloat, 64, DType::kFloat64}});
+  for (const Known& known : kKnown) {
+    if (type.code == known.code && type.bits == known.bits && type.lanes == 1) return known.dtype;
+  }
+  return DType::kOther;
+}
+
+Device to_device(DLDevice device) {
+  if (device.device_type == kDLCUDA) return {DeviceType::kCuda, device.device_id};
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
+  fail(ErrorKind::kValue, "a tensor has DLPack device type ", device.device_type, ", expected CPU or CUDA");
+}
+
+}  // namespace
+
+TensorView to_view(const tvm::ffi::TensorView& tensor) {
+  const auto rank = static_cast<std::size_t>(tensor.ndim());
+  char* const base = static_cast<char*>(tensor.data_ptr());
+  return {base == nullptr ? nullptr : base + tensor.byte_offset(), to_dtype(tensor.dtype()),
+          to_device(tensor.device()), std::span(tensor.shape().data(), rank),
+          std::span(tensor.strides().data(), rank)};
+}
+
+Execution execution_on(const TensorView& tensor, std::string_view backend) {
+  const Device device = tensor.device();
+  return {device.type == DeviceType::kCuda ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr, backend};
+}
+
+const char* exception_name(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::kValue:
+      return "ValueError";
+    case ErrorKind::kType:
+      return "TypeError";
+    case ErrorKind::kBackend:
+      return "WarpsmithBackendError";
+    case ErrorKind::kDevice:
+      break;
+  }
+  return "RuntimeError";
+}
+
+}  // namespace warpsmith::ffi

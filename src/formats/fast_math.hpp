@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cmath>
+
+#include "core/base.hpp"
+
+namespace warpsmith {
+
+/// e^x. On a GPU it is two instructions, with a relative error of about (2 + |x|) · 2^-23, and results
+/// below 2^-126 are 0.
+WS_HOST_DEVICE float fast_exp(float x) {
+#ifdef __CUDA_ARCH__
+  float result = 0;  // NOLINT(misc-const-correctness): the instruction writes it.
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.442695041F));
+  return result;
+#else
+  return std::exp(x);
+#endif
+}
+
+/// 1 / sqrt(x), within 2 ulp on a GPU, as in PyTorch's kernels.
+WS_HOST_DEVICE float reciprocal_sqrt(float x) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(x);
+#else
+  return 1.0F / std::sqrt(x);
+#endif
+}
+
+/// 1 / x, within 2 ulp on a GPU, where it is 0 beyond 2^126.
+WS_HOST_DEVICE float fast_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1.0F, x);
+#else
+  return 1.0F / x;
+#endif
+}
+
+}  // namespace warpsmith

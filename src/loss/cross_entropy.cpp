@@ -1,0 +1,149 @@
+#include "loss/cross_entropy.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <vector>
+
+#include "core/checks.hpp"
+#include "core/environment.hpp"
+
+namespace warpsmith {
+namespace {
+
+const Op<CrossEntropyKernels> kCrossEntropy("cross_entropy", {{&kCpuBackend, &kCrossEntropyCpu},
+                                                              WS_IF_CUDA({&kCudaBackend, &kCrossEntropyCuda},
+                                                                         {&kSm90Backend, &kCrossEntropySm90})});
+
+float* checked_totals(const Arguments& check, const TensorView& totals) {
+  check("totals", totals).dtype(DType::kFloat32).shape({kCrossEntropyTotals}).output();
+  return static_cast<float*>(totals.data());
+}
+
+LossSetting checked_setting(const Arguments& check, const Labels& labels, Index classes,
+                            const CrossEntropyOptions& options) {
+  const float smoothing = options.label_smoothing;
+  const float softcap = options.softcap.value_or(0);
+  check.require(classes > 0, "there are ", classes, " classes, expected at least 1");
+  check.require(smoothing >= 0 && smoothing <= 1, "label_smoothing is ", smoothing, ", expected 0 to 1");
+  check.require(!options.softcap || (softcap > 0 && std::isfinite(softcap)), "softcap is ", softcap,
+                ", expected a finite number above 0, or none");
+  check.require_finite("z_loss", options.z_loss);
+  return {.target = check("target", labels.target).dtype({DType::kInt64, DType::kInt32}).rank(1, 1).vector(),
+          .class_weight = check("weight", labels.class_weight).floating().shape({classes}).vector(),
+          .totals = checked_totals(check, labels.totals),
+          .rows = labels.target.size(0),
+          .classes = classes,
+          .ignore_index = options.ignore_index,
+          .smoothing = smoothing,
+          .smoothing_per_class = smoothing / static_cast<float>(classes),
+          .softcap = softcap,
+          .inverse_softcap = softcap > 0 ? 1 / softcap : 0,
+          .z_loss = options.z_loss,
+          .mean = options.reduction == Reduction::kMean,
+          .token_scaling = options.token_scaling};
+}
+
+// `targets` must be on the host.
+void check_targets(const Arguments& check, const Vector& targets, const LossSetting& setting) {
+  for (Index row = 0; row < setting.rows; ++row) {
+    const Index target = load_integer(targets, row);
+    check.require(setting.is_class(target) || target == setting.ignore_index, "target[", row, "] is ", target,
+                  ", expected a class from 0 to ", setting.classes - 1, " or ignore_index (", setting.ignore_index,
+                  ")");
+  }
+}
+
+void check_gpu_targets(const Arguments& check, const LossSetting& setting, Device device, void* stream) {
+  if (setting.rows == 0) return;
+  Vector targets = setting.target;
+  const Index bytes = size_of(targets.dtype);
+  const Index reach = (setting.rows - 1) * targets.stride * bytes;
+  const Index lowest = std::min<Index>(reach, 0);
+  std::vector<char> copy(std::abs(reach) + bytes);
+  const DeviceGuard guard(device);
+  gpu::copy_to_host(copy.data(), static_cast<char*>(targets.data) + lowest, copy.size(), stream);
+  targets.data = copy.data() - lowest;
+  check_targets(check, targets, setting);
+}
+
+TermVectors checked_terms(const Arguments& check, const LossTerms& terms, std::initializer_list<Index> shape) {
+  return {check("loss", terms.loss).dtype(DType::kFloat32).shape(shape).output().vector(),
+          check("z_loss", terms.z_loss).dtype(DType::kFloat32).shape(shape).output().vector(),
+          check("accuracy", terms.accuracy).dtype(DType::kFloat32).shape(shape).output().vector()};
+}
+
+// What the forward and backward passes have in common.
+CrossEntropyCall checked_call(const Arguments& check, const TensorView& logits, const OptionalTensor& statistics,
+                              const Labels& labels, const std::optional<LogitGradient>& gradient,
+                              const CrossEntropyOptions& options) {
+  CrossEntropyCall call;
+  call.logits = check("logits", logits).floating().rank(2, 2).rows();
+  const Index rows = call.logits.count;
+  check("target", labels.target).shape({rows});
+  call.setting = checked_setting(check, labels, call.logits.width, options);
+  if (const Rows saved = check("statistics", statistics).dtype(DType::kFloat32).shape({rows, 2}).output().rows()) {
+    call.saved_max = {saved.data, saved.row_stride};
+    call.saved_sum = {static_cast<float*>(saved.data) + 1, saved.row_stride};
+  }
+  if (gradient) {
+    Argument upstream = check("upstream", gradient->upstream).floating();
+    if (gradient->upstream && gradient->upstream->numel() != 1) upstream.shape({rows});
+    call.upstream = upstream.vector();
+    call.grad_logits = check("grad_logits", gradient->grad_logits).like(logits).output().rows();
+  }
+  if (logits.device().type == DeviceType::kCpu) check_targets(check, call.setting.target, call.setting);
+  return call;
+}
+
+}  // namespace
+
+void cross_entropy_totals(const Labels& labels, Index classes, const TensorView& workspace,
+                          const CrossEntropyOptions& options, const Execution& execution) {
+  const Device device = labels.totals.device();
+  const Arguments check(kCrossEntropy.name(), device);
+  const TotalsCall call{checked_setting(check, labels, classes, options),
+                        check("workspace", workspace).workspace(kCrossEntropyWorkspaceBytes)};
+  if (device.type == DeviceType::kCpu) {
+    check_targets(check, call.setting.target, call.setting);
+  } else if (environment_flag("WARPSMITH_DEBUG")) {
+    check_gpu_targets(check, call.setting, device, execution.stream);
+  }
+  kCrossEntropy.run(&CrossEntropyKernels::totals, call, device, execution);
+}
+
+void cross_entropy_rows(const CrossEntropyRows& tensors, const Labels& labels, const CrossEntropyOptions& options,
+                        const Execution& execution) {
+  const Device device = tensors.logits.device();
+  const Arguments check(kCrossEntropy.name(), device);
+  CrossEntropyCall call =
+      checked_call(check, tensors.logits, tensors.statistics, labels, tensors.gradient, options);
+  const Index rows = call.logits.count;
+  call.terms = checked_terms(check, tensors.terms, {rows});
+  call.predicted = check("predicted", tensors.predicted).dtype(DType::kInt64).shape({rows}).output().vector();
+  kCrossEntropy.run(&CrossEntropyKernels::forward, call, device, execution);
+}
+
+void cross_entropy_reduce(const LossTerms& rows, const TensorView& totals, const LossTerms& reduced,
+                          const TensorView& workspace, const Execution& execution) {
+  const Device device = rows.loss.device();
+  const Arguments check(kCrossEntropy.name(), device);
+  check.require(rows.z_loss.has_value() == reduced.z_loss.has_value() &&
+                    rows.accuracy.has_value() == reduced.accuracy.has_value(),
+                "rows and reduced must have the same members");
+  const ReduceCall call{.rows = checked_terms(check, rows, {rows.loss.numel()}),
+                        .reduced = checked_terms(check, reduced, {}),
+                        .row_count = rows.loss.numel(),
+                        .totals = checked_totals(check, totals),
+                        .workspace = check("workspace", workspace).workspace(kCrossEntropyWorkspaceBytes)};
+  kCrossEntropy.run(&CrossEntropyKernels::reduce, call, device, execution);
+}
+
+void cross_entropy_backward(const TensorView& logits, const TensorView& statistics, const Labels& labels,
+                            const LogitGradient& gradient, const CrossEntropyOptions& options,
+                            const Execution& execution) {
+  const Arguments check(kCrossEntropy.name(), logits.device());
+  const CrossEntropyCall call = checked_call(check, logits, statistics, labels, gradient, options);
+  kCrossEntropy.run(&CrossEntropyKernels::backward, call, logits.device(), execution);
+}
+
+}  // namespace warpsmith

@@ -1,0 +1,34 @@
+#include "device/elementwise.cuh"
+#include "loss/scale_gradient.hpp"
+
+namespace warpsmith {
+namespace {
+
+template <class T, class Wide>
+struct Scale {
+  using In = Inputs<kLanesOf<T>, Wide>;
+
+  In inputs;
+  ScaleCall call;
+
+  __device__ __forceinline__ void emit(Index row, In::Values values, const Slice<In::kLanes>& slice) const {
+    const float factor = load_float(call.factor, 0);
+#pragma unroll
+    for (float& value : values[0]) value *= factor;
+    store(row_start<T>(call.y, row), slice, values[0]);
+  }
+};
+
+void scale(const ScaleCall& given, const Target& target) {
+  ScaleCall call = given;
+  flatten_if_dense({&call.x, &call.y});
+  with_float_types(call.y.dtype, call.x.dtype, [&]<class T, class Wide>(T, Wide) {
+    launch_elementwise(target, Scale<T, Wide>{.call = call}, call.y, call.x);
+  });
+}
+
+}  // namespace
+
+const ScaleKernels kScaleCuda{scale};
+
+}  // namespace warpsmith

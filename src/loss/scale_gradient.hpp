@@ -1,0 +1,20 @@
+#pragma once
+
+#include "core/operands.hpp"
+#include "core/registry.hpp"
+
+namespace warpsmith {
+
+struct ScaleCall {
+  Rows x;
+  Vector factor;
+  Rows y;
+};
+
+struct ScaleKernels {
+  void (*scale)(const ScaleCall&, const Target&);
+};
+
+extern const ScaleKernels kScaleCuda;
+
+}  // namespace warpsmith

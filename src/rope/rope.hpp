@@ -1,0 +1,58 @@
+#pragma once
+
+// What the backends of rope receive, and the arithmetic that they share.
+
+#include <cmath>
+
+#include "core/operands.hpp"
+#include "core/registry.hpp"
+#include "warpsmith/rope.hpp"
+
+namespace warpsmith {
+
+/// [batch, head, token, column]. A table has a head stride of 0, and a batch stride of 0 if it is shared.
+struct HeadTensor {
+  void* data = nullptr;
+  Index batch_stride = 0;
+  Index head_stride = 0;
+  Index token_stride = 0;
+  Index column_stride = 0;
+  DType dtype = DType::kFloat32;
+
+  [[nodiscard]] WS_HOST_DEVICE Index offset(Index batch, Index head, Index token) const {
+    return (batch * batch_stride) + (head * head_stride) + (token * token_stride);
+  }
+
+  friend bool operator==(const HeadTensor&, const HeadTensor&) = default;
+};
+
+struct RotatedTensor {
+  HeadTensor in;
+  HeadTensor out;
+  Index heads = 0;
+};
+
+struct RopeCall {
+  RotatedTensor q;
+  RotatedTensor k;
+  HeadTensor cos;
+  HeadTensor sin;
+  Index batches = 0;
+  Index tokens = 0;
+  Index head_width = 0;
+  Index pairs = 0;         ///< Column i < pairs turns with column i + pairs.
+  float direction = 1.0F;  ///< Multiplies sin.
+};
+
+struct RopeKernels {
+  void (*rotate)(const RopeCall&, const Target&);
+};
+
+extern const RopeKernels kRopeCpu;
+extern const RopeKernels kRopeCuda;
+
+/// One half of a turned pair; the first half takes -sin. The fused multiply-add is spelled out so that every
+/// kernel rounds alike.
+WS_HOST_DEVICE float turn(float own, float partner, float cos, float sin) { return fmaf(own, cos, partner * sin); }
+
+}  // namespace warpsmith

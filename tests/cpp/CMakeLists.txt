@@ -1,0 +1,12 @@
+find_package(GTest CONFIG QUIET)
+if(NOT TARGET GTest::gmock)
+  message(WARNING "warpsmith: the C++ tests are left out, because GoogleTest and GoogleMock were not found")
+  return()
+endif()
+
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+add_executable(warpsmith_tests ${test_sources})
+target_include_directories(warpsmith_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(warpsmith_tests PRIVATE warpsmith GTest::gmock GTest::gtest_main)
+include(GoogleTest)
+gtest_discover_tests(warpsmith_tests DISCOVERY_MODE PRE_TEST)
