@@ -1,0 +1,34 @@
+"""Loads the compiled library. Its functions are the ones that `src/ffi` exports."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch  # noqa: F401  # First, so that the library shares PyTorch's OpenMP threads.
+import tvm_ffi
+
+
+class BackendError(RuntimeError):
+    """No backend, or not the requested one, can take a call."""
+
+
+class FallbackWarning(UserWarning):
+    """A requested backend passed a call on to another."""
+
+
+def _load() -> Any:
+    # An editable install has the sources in one folder of the package's path and the library in another.
+    folders = [Path(folder) / "lib" for folder in sys.modules["warpsmith"].__path__]
+    for folder in folders:
+        if (path := folder / "libwarpsmith_ffi.so").exists():
+            return tvm_ffi.load_module(str(path))
+    raise ImportError(
+        f"warpsmith's compiled library is not in {' or '.join(map(str, folders))}: "
+        "run `make build` or `pip install .` in the checkout"
+    )
+
+
+tvm_ffi.register_error("WarpsmithBackendError", BackendError)
+native = _load()
+native.on_warning(lambda message: warnings.warn(str(message), FallbackWarning, stacklevel=2))

@@ -1,0 +1,68 @@
+"""Choosing a backend, and asking which one ran."""
+
+from typing import NamedTuple
+
+import torch
+
+from warpsmith._native import native
+
+
+class BackendChoice(NamedTuple):
+    backend: str
+    reason: str
+
+
+def _index(device: torch.device | str) -> int:
+    device = torch.device(device)
+    if device.type == "cpu":
+        return -1
+    if device.type != "cuda":
+        raise ValueError(f"device is '{device}', expected a cpu or cuda device")
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
+def built_with_cuda() -> bool:
+    return bool(native.built_with_cuda())
+
+
+def devices() -> list[torch.device]:
+    """The CPU, then each GPU that this build can use."""
+    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(native.gpu_count()))]
+
+
+def default_device() -> torch.device:
+    """The current GPU if both PyTorch and this build can use it, and otherwise the CPU."""
+    if torch.cuda.is_available() and native.gpu_count() > 0:
+        gpu = torch.device("cuda", torch.cuda.current_device())
+        if available_backends(gpu):
+            return gpu
+    return torch.device("cpu")
+
+
+def describe_device(device: torch.device | str) -> str:
+    return str(native.describe_device(_index(device)))
+
+
+def op_names() -> list[str]:
+    """The names that backends are selected by."""
+    return str(native.list_ops()).splitlines()
+
+
+def available_backends(device: torch.device | str) -> list[str]:
+    """The backends that can run on `device`, best rank first."""
+    return str(native.list_backends(_index(device))).splitlines()
+
+
+def set_backend(name: str | None) -> None:
+    """Pins a backend for the process, or clears the pin. The call's argument and the environment outrank it."""
+    native.set_backend(name or "")
+
+
+def last_backend(op: str) -> str | None:
+    """The backend that ran the latest call of `op` in this process, forward or backward."""
+    return str(native.last_backend(op)) or None
+
+
+def explain_backend(op: str, device: torch.device | str) -> BackendChoice:
+    """The backend that `op` would be offered to first on `device`, and why."""
+    return BackendChoice(*str(native.explain_backend(op, _index(device))).splitlines())

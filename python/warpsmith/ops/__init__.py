@@ -1,0 +1,1 @@
+"""The ops: allocation, autograd and `torch.library` around the compiled functions."""

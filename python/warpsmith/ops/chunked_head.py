@@ -1,0 +1,140 @@
+"""The matmuls of a language-model head whose logits exist one chunk of tokens at a time."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith._native import native
+from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import dense_like
+
+# Enough tokens for the weight gradient's matmul to hide the reading and writing of its accumulator.
+_GPU_CHUNK_TOKENS = 4096
+_CPU_CHUNK_TOKENS = 512
+_CHUNK_BYTES = 1 << 30
+_FEWEST_CHUNKS = 3
+# cuBLAS is fastest on whole multiples of the first, and needs the second.
+_GOOD_TOKENS, _TILE_TOKENS = 1024, 128
+_ROW_ALIGNMENT = 64  # Elements. Keeps cuBLAS on its fast kernels at any vocabulary size.
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def default_chunk_tokens(tokens: int, row_bytes: int, on_gpu: bool) -> int:
+    """About a third of the batch, up to the limits on tokens and bytes."""
+    share = _round_up(max(-(-tokens // _FEWEST_CHUNKS), 1), _GOOD_TOKENS)
+    most = min(share, _GPU_CHUNK_TOKENS if on_gpu else _CPU_CHUNK_TOKENS, _CHUNK_BYTES // row_bytes)
+    step = _GOOD_TOKENS if most >= 2 * _GOOD_TOKENS else _TILE_TOKENS
+    return max(most // step * step, _TILE_TOKENS)
+
+
+def logit_chunks(
+    hidden: Tensor, head: Tensor, bias: Tensor | None, chunk_tokens: int | None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each chunk's rows and logits. All chunks share one buffer."""
+    tokens, classes = len(hidden), len(head)
+    size = chunk_tokens or default_chunk_tokens(tokens, classes * hidden.element_size(), hidden.is_cuda)
+    buffer = hidden.new_empty(min(size, tokens), _round_up(classes, _ROW_ALIGNMENT))
+    for start in range(0, tokens, size):
+        rows = slice(start, min(start + size, tokens))
+        logits = buffer[: rows.stop - start, :classes]
+        if bias is None:
+            torch.mm(hidden[rows], head.T, out=logits)
+        else:
+            torch.addmm(bias, hidden[rows], head.T, out=logits)
+        yield rows, logits
+
+
+def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    beta = 0 if first else 1
+    if total.dtype == a.dtype:
+        torch.addmm(total, a, b, beta=beta, out=total)
+    elif total.is_cuda:
+        torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
+    else:
+        torch.addmm(total, a.to(total.dtype), b.to(total.dtype), beta=beta, out=total)
+
+
+# out = source * factor with one rounding; in place where source is absent.
+_scale_into = define(
+    "scale_into(Tensor(a!) out, Tensor? source, Tensor factor) -> ()",
+    lambda *_: None,
+    lambda _, out, source, factor: native.scale_gradient(out if source is None else source, factor, out),
+)
+
+
+class HeadGradients(NamedTuple):
+    """Gradients that still lack a scalar factor. Those not asked for are None.
+
+    The head's comes in two parts, its first rows and the rest, for the sake of `finish_gradients`.
+    """
+
+    hidden: Tensor | None
+    head_first: Tensor | None
+    head_rest: Tensor | None
+    bias: Tensor | None
+
+    @staticmethod
+    def allocate(
+        hidden: Tensor, head: Tensor, needs: tuple[bool, bool, bool], accumulator: torch.dtype
+    ) -> "HeadGradients":
+        needs_hidden, needs_head, needs_bias = needs
+        classes, width = head.shape
+        first = classes // 1024 * 256
+        return HeadGradients(
+            dense_like(hidden) if needs_hidden else None,
+            head.new_empty((first, width), dtype=accumulator) if needs_head else None,
+            head.new_empty((classes - first, width), dtype=accumulator) if needs_head else None,
+            head.new_empty(classes, dtype=accumulator) if needs_bias else None,
+        )
+
+    def begin(self, tokens: int) -> None:
+        """Zeroes what no chunk will overwrite."""
+        for total in self[1:] if tokens == 0 else (self.bias,):
+            if total is not None:
+                total.zero_()
+
+    def add_chunk(self, rows: slice, grad_logits: Tensor, hidden: Tensor, head: Tensor) -> None:
+        if self.hidden is not None:
+            torch.mm(grad_logits, head, out=self.hidden[rows])
+        if self.head_first is not None and self.head_rest is not None:
+            parts = grad_logits.T.tensor_split([len(self.head_first)])
+            for total, part in zip((self.head_first, self.head_rest), parts, strict=True):
+                _accumulate_product(total, part, hidden[rows], first=rows.start == 0)
+        if self.bias is not None:
+            self.bias.add_(grad_logits.sum(0, dtype=torch.float32))
+
+
+def finish_gradients(
+    unscaled: list[Any], factor: Tensor, dtype: torch.dtype
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of hidden, head and bias, from the fields of a HeadGradients, which it uses up.
+
+    The head's first rows are narrowed and freed before its whole gradient is allocated, so that this step needs
+    no more memory than the chunks did.
+    """
+
+    def narrowed(total: Tensor | None) -> Tensor | None:
+        if total is None:
+            return None
+        out = dense_like(total, dtype)
+        _scale_into(out, total, factor)
+        return out
+
+    grad_hidden, first, rest, grad_bias = unscaled
+    unscaled.clear()
+    if type(grad_hidden) is Tensor:
+        _scale_into(grad_hidden, None, factor)
+    else:  # Absent, or being traced: a traced backward pass may not write to what the forward pass made.
+        grad_hidden = narrowed(grad_hidden)
+    grad_head = None
+    if (first := narrowed(first)) is not None:
+        split = first.shape[0]
+        grad_head = first.new_empty((split + rest.shape[0], rest.shape[1]))
+        grad_head[:split] = first
+        _scale_into(grad_head[split:], rest, factor)
+    return grad_hidden, grad_head, narrowed(grad_bias)

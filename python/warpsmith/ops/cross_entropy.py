@@ -1,0 +1,115 @@
+"""Cross-entropy on logits that exist."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith._native import native
+from warpsmith.ops.loss_steps import (
+    OPTIONS_SCHEMA,
+    TOTALS_SIZE,
+    BatchLoss,
+    CrossEntropyOutput,
+    LossOptions,
+    allocate_results,
+    kernel_target,
+    public_results,
+)
+from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import dense_like, is_autocasting
+
+__all__ = ["CrossEntropyOutput", "cross_entropy"]
+
+
+def _launch_backward(
+    grad_logits: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    statistics: Tensor,
+    totals: Tensor,
+    upstream: Tensor,
+    *options: Any,
+) -> None:
+    labels = (target, weight, totals, *LossOptions(*options).for_kernels)
+    native.cross_entropy_backward(*labels, logits, statistics, upstream, grad_logits)
+
+
+_backward_op = define(
+    "cross_entropy_backward(Tensor logits, Tensor target, Tensor? weight, Tensor statistics, Tensor totals,"
+    f" Tensor upstream, {OPTIONS_SCHEMA}) -> Tensor",
+    lambda logits, *_: dense_like(logits),
+    _launch_backward,
+)
+
+
+def _allocate(logits: Tensor, _target: Tensor, _weight: Tensor | None, *options: Any) -> tuple[Any, ...]:
+    if logits.dim() != 2:
+        raise ValueError(f"cross_entropy: logits has shape {list(logits.shape)}, expected [rows, classes]")
+    rows = logits.shape[0]
+    statistics = logits.new_empty((rows, 2), dtype=torch.float32)
+    return *allocate_results(logits, rows, LossOptions(*options)), statistics, statistics.new_empty(TOTALS_SIZE)
+
+
+def _launch(outputs: tuple[Any, ...], logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> None:
+    *results, statistics, totals = outputs
+    batch = BatchLoss(CrossEntropyOutput(*results), totals, target, weight, logits.shape[1], LossOptions(*options))
+    batch.add_rows(logits, statistics=statistics)
+    batch.finish()
+
+
+def _save(
+    ctx: Any, outputs: tuple[Any, ...], logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+) -> None:
+    ctx.mark_non_differentiable(*(output for output in outputs[1:] if output is not None))
+    ctx.save_for_backward(logits, target, weight, *outputs[-2:])
+    ctx.options = options
+
+
+def _backward(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    return (_backward_op(*ctx.saved_tensors, upstream, *ctx.options),)
+
+
+_op = define(
+    f"cross_entropy(Tensor logits, Tensor target, Tensor? weight, {OPTIONS_SCHEMA})"
+    " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor, Tensor)",
+    _allocate,
+    _launch,
+    _save,
+    _backward,
+)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    use_token_scaling: bool = False,
+    return_z_loss: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """`F.cross_entropy` of logits `[M, V]` and integer targets `[M]`, except that a mean over no rows is 0.
+
+    - `softcap` replaces the logits by `softcap * tanh(logits / softcap)`.
+    - `z_loss` adds `z_loss * logsumexp**2` to each row; a mean divides it by the number of kept rows.
+    - `use_token_scaling` multiplies each row's loss by its target's probability, held constant.
+
+    Returns the loss, in the logits' dtype or in FP32 under autocast. With any `return_*` flag it returns a
+    `CrossEntropyOutput`. A target that is no class raises on the CPU and gives NaN on a GPU.
+    """
+    wants = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+    options = LossOptions(
+        ignore_index, reduction, label_smoothing, softcap, z_loss, use_token_scaling, backend or "", *wants
+    )
+    loss, *others = _op(logits, kernel_target(target), weight, *options)[:4]
+    dtype = torch.float32 if is_autocasting(logits) else logits.dtype
+    return public_results(CrossEntropyOutput(loss.to(dtype), *others), options, dtype)

@@ -1,0 +1,113 @@
+"""The steps of cross-entropy, shared by its plain and fused-linear forms."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith._native import native
+
+_WORKSPACE_BYTES: int = native.cross_entropy_workspace_bytes()
+
+# The `totals` vector of include/warpsmith/loss.hpp.
+LOSS_SCALE, Z_LOSS_SCALE, TOTALS_SIZE = 0, 1, 4
+
+OPTIONS_SCHEMA = (
+    "int ignore_index, str reduction, float label_smoothing, float? softcap, float z_loss, bool token_scaling,"
+    " str backend, bool wants_z_loss, bool wants_accuracy, bool wants_predicted"
+)
+
+
+class LossOptions(NamedTuple):
+    """In the order of OPTIONS_SCHEMA."""
+
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    softcap: float | None
+    z_loss: float
+    token_scaling: bool
+    backend: str
+    wants_z_loss: bool
+    wants_accuracy: bool
+    wants_predicted: bool
+
+    @property
+    def for_kernels(self) -> tuple[object, ...]:
+        return self[:7]
+
+
+class CrossEntropyOutput(NamedTuple):
+    """What a loss returns once any `return_*` flag is set. Only `loss` has a gradient."""
+
+    loss: Tensor
+    z_loss: Tensor | None
+    token_accuracy: Tensor | None
+    predicted_tokens: Tensor | None
+
+
+def allocate_results(like: Tensor, rows: int, options: LossOptions) -> CrossEntropyOutput:
+    def term() -> Tensor:
+        return like.new_empty((rows,) if options.reduction == "none" else (), dtype=torch.float32)
+
+    return CrossEntropyOutput(
+        term(),
+        term() if options.wants_z_loss else None,
+        term() if options.wants_accuracy else None,
+        like.new_empty(rows, dtype=torch.int64) if options.wants_predicted else None,
+    )
+
+
+def kernel_target(target: Tensor) -> Tensor:
+    """`target` in an integer dtype that the kernels read."""
+    narrow = isinstance(target, Tensor) and target.dtype in (torch.uint8, torch.int8, torch.int16)
+    return target.long() if narrow else target
+
+
+def public_results(
+    results: CrossEntropyOutput, options: LossOptions, z_loss_dtype: torch.dtype
+) -> Tensor | CrossEntropyOutput:
+    if not (options.wants_z_loss or options.wants_accuracy or options.wants_predicted):
+        return results.loss
+    loss, z_loss, accuracy, predicted = results
+    return CrossEntropyOutput(loss, None if z_loss is None else z_loss.to(z_loss_dtype), accuracy, predicted)
+
+
+class BatchLoss:
+    """Fills `results` for one batch: construct it, pass every row to `add_rows` once, then `finish`."""
+
+    def __init__(
+        self,
+        results: CrossEntropyOutput,
+        totals: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        classes: int,
+        options: LossOptions,
+    ) -> None:
+        self._results, self._totals, self._options = results, totals, options
+        self._target, self._weight = target, weight
+        self._workspace = totals.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
+        native.cross_entropy_totals(target, weight, totals, *options.for_kernels, classes, self._workspace)
+        self._rows: list[Tensor | None] = list(results)
+        if options.reduction != "none":
+            self._rows[:3] = [None if term is None else term.new_empty(len(target)) for term in results[:3]]
+
+    def add_rows(
+        self,
+        logits: Tensor,
+        rows: slice | None = None,
+        *,
+        statistics: Tensor | None = None,
+        upstream: Tensor | None = None,
+        grad_logits: Tensor | None = None,
+    ) -> None:
+        """Takes the logits of `rows`, or of the whole batch."""
+        target, *outputs = (x if x is None or rows is None else x[rows] for x in (self._target, *self._rows))
+        labels = (target, self._weight, self._totals, *self._options.for_kernels)
+        native.cross_entropy_rows(*labels, logits, *outputs, statistics, upstream, grad_logits)
+
+    def finish(self) -> None:
+        if self._options.reduction != "none":
+            terms = (*self._rows[:3], *self._results[:3])
+            native.cross_entropy_reduce(*terms, self._totals, self._workspace, self._options.backend)

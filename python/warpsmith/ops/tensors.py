@@ -1,0 +1,32 @@
+"""Small tensor helpers that the ops share."""
+
+from typing import overload
+
+import torch
+from torch import Tensor
+
+
+def dense_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def as_rows(x: Tensor | None) -> Tensor | None:
+    """`x` with at most two unrelated row strides, as the kernels need. Copies only where no view will do."""
+    if x is None or x.dim() <= 3 or x.is_contiguous():
+        return x
+    return x.flatten(0, -3).view(x.shape)
+
+
+@overload
+def autocast_operand(x: Tensor) -> Tensor: ...
+@overload
+def autocast_operand(x: Tensor | None) -> Tensor | None: ...
+def autocast_operand(x: Tensor | None) -> Tensor | None:
+    """`x` as autocast would hand it to a matmul."""
+    if x is None or not is_autocasting(x) or x.dtype == torch.float64 or not x.is_floating_point():
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def is_autocasting(x: Tensor) -> bool:
+    return x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)

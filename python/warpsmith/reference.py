@@ -1,0 +1,81 @@
+"""Each op as a plain PyTorch expression.
+
+On float64 inputs these are the oracle for tests and for the benchmark's check. On the op's own dtype they are what
+a model would otherwise run, and so the eager and torch.compile contenders.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, offset: float = 0.0) -> Tensor:
+    gain = weight + offset if weight is not None and offset else weight
+    return F.rms_norm(x, x.shape[-1:], gain, eps)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = 1e-6, *, offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, weight, eps, offset=offset).to(x.dtype), total
+
+
+def swiglu(
+    gate: Tensor, up: Tensor | None = None, *, gate_multiplier: float = 1.0, down_multiplier: float = 1.0
+) -> Tensor:
+    if up is None:
+        gate, up = gate.tensor_split(2, dim=-1)
+    y = F.silu(gate if gate_multiplier == 1 else gate * gate_multiplier) * up
+    return y if down_multiplier == 1 else y * down_multiplier
+
+
+def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    half = cos.shape[-1] // 2
+    cos, sin = cos[..., :half].unsqueeze(-3), sin[..., :half].unsqueeze(-3)
+
+    def rotate(x: Tensor) -> Tensor:
+        first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
+
+    return rotate(q), rotate(k)
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    use_token_scaling: bool = False,
+) -> Tensor:
+    z = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    if softcap is not None:
+        z = softcap * torch.tanh(z / softcap)
+    kept = target != ignore_index
+    classes = torch.where(kept, target, 0)
+    weight = None if weight is None else weight.to(z.dtype)
+    rows = F.cross_entropy(
+        z, target, weight, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
+    )
+    if reduction == "mean":
+        rows = rows / (kept if weight is None else weight[classes] * kept).sum().where(kept.any(), 1)
+    if z_loss:
+        count = kept.sum().clamp(min=1) if reduction == "mean" else 1
+        rows = rows + z_loss * z.logsumexp(-1).square() * kept / count
+    if use_token_scaling:
+        rows = rows * z.detach().softmax(-1).gather(1, classes[:, None])[:, 0]
+    return rows if reduction == "none" else rows.sum()
+
+
+def linear_cross_entropy(
+    hidden: Tensor, head_weight: Tensor, target: Tensor, *, bias: Tensor | None = None, **options: Any
+) -> Tensor:
+    loss = cross_entropy(F.linear(hidden, head_weight, bias).flatten(0, -2), target.flatten(), **options)
+    return loss if loss.dim() == 0 else loss.view(target.shape)

@@ -1,0 +1,75 @@
+import os
+import warnings
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import warpsmith as ws
+from support.fences import Fences
+from warpsmith import backends
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support.compare")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch):
+    """No test sees the caller's settings, or leaves a pin behind."""
+    for name in list(os.environ):
+        if name.startswith("WARPSMITH_") and name != "WARPSMITH_VECTORS":
+            monkeypatch.delenv(name)
+    torch.manual_seed(0)
+    yield
+    ws.set_backend(None)
+
+
+def _use_backend(name):
+    if name != "cpu":
+        if not backends.built_with_cuda():
+            pytest.skip("this build has the cpu backend alone")
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+        if name not in ws.available_backends("cuda"):
+            pytest.skip(f"{name} does not run on this GPU")
+    ws.set_backend(name)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ws.FallbackWarning)  # For ops that sm90 leaves to cuda.
+        yield torch.device("cpu" if name == "cpu" else "cuda")
+
+
+@pytest.fixture(params=["cpu", "cuda", "sm90"])
+def device(request, _isolated):
+    """Runs the test once on each backend."""
+    yield from _use_backend(request.param)
+
+
+@pytest.fixture(params=["cuda", "sm90"])
+def gpu(request, _isolated):
+    """Runs the test once on each GPU backend."""
+    yield from _use_backend(request.param)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def fenced(monkeypatch):
+    """Every tensor that the ops allocate starts as NaN, between guard bytes that are checked afterwards."""
+    fences = Fences(monkeypatch)
+    yield
+    fences.check()

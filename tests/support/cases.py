@@ -1,0 +1,95 @@
+"""One entry for each op. Adding one here puts it through the whole contract in ops/test_contract.py."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+import warpsmith as ws
+from warpsmith import reference
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    ours: Callable
+    oracle: Callable
+    #: inputs(rows, width, dtype, device), by keyword.
+    inputs: Callable
+    #: What backends are selected by.
+    op: str
+    #: The size of the terms that cancel in the results when rows are narrow.
+    floor: float = 0.0
+
+
+def randn(*shape, dtype, device, scale=1.0):
+    return (torch.randn(shape, device=device) * scale).to(dtype)
+
+
+def away_from_zero(*shape, dtype, device):
+    """Keeps the RMS of a narrow row near 1, where the norm's gradient is well conditioned."""
+    x = torch.randn(shape, device=device)
+    return (x + x.sign() * 0.5).to(dtype)
+
+
+def targets(rows, classes, device):
+    target = torch.randint(classes, (rows,), device=device)
+    target[2::5] = -100
+    return target
+
+
+def norm_inputs(rows, width, dtype, device):
+    x = away_from_zero(rows, width, dtype=dtype, device=device)
+    return {"x": x, "weight": 1 + randn(width, dtype=dtype, device=device, scale=0.3)}
+
+
+def add_norm_inputs(rows, width, dtype, device):
+    inputs = norm_inputs(rows, width, dtype, device)
+    return inputs | {"residual": (torch.rand(rows, width, device=device) - 0.5).to(dtype) / 2}
+
+
+def swiglu_inputs(rows, width, dtype, device):
+    return {name: randn(rows, width, dtype=dtype, device=device, scale=2) for name in ("gate", "up")}
+
+
+def packed_swiglu_inputs(rows, width, dtype, device):
+    return {"gate": randn(rows, 2 * width, dtype=dtype, device=device, scale=2)}
+
+
+def rope_inputs(rows, width, dtype, device, batch=2, heads=(3, 1)):
+    angles = torch.rand(batch, rows, width, device=device) * 6.3
+    q, k = (randn(batch, count, rows, width, dtype=dtype, device=device) for count in heads)
+    return {"q": q, "k": k, "cos": angles.cos().to(dtype), "sin": angles.sin().to(dtype)}
+
+
+def loss_inputs(rows, width, dtype, device):
+    return {
+        "logits": randn(rows, width, dtype=dtype, device=device, scale=2),
+        "target": targets(rows, width, device),
+    }
+
+
+def linear_loss_inputs(rows, width, dtype, device, hidden=24):
+    return {
+        "hidden": randn(rows, hidden, dtype=dtype, device=device),
+        "head_weight": randn(width, hidden, dtype=dtype, device=device, scale=hidden**-0.5),
+        "bias": randn(width, dtype=dtype, device=device, scale=0.3),
+        "target": targets(rows, width, device),
+    }
+
+
+def _chunked_loss(hidden, head_weight, bias, target):
+    return ws.linear_cross_entropy(hidden, head_weight, target, bias=bias, chunk_tokens=max(16, len(target) // 3))
+
+
+CASES = (
+    Case("rms_norm", ws.rms_norm, reference.rms_norm, norm_inputs, "rms_norm", floor=1),
+    Case("add_rms_norm", ws.add_rms_norm, reference.add_rms_norm, add_norm_inputs, "add_rms_norm", floor=1),
+    Case("swiglu", ws.swiglu, reference.swiglu, swiglu_inputs, "swiglu", floor=1),
+    Case("packed_swiglu", ws.swiglu, reference.swiglu, packed_swiglu_inputs, "swiglu", floor=1),
+    Case("rope", ws.rope, reference.rope, rope_inputs, "rope"),
+    Case("cross_entropy", ws.cross_entropy, reference.cross_entropy, loss_inputs, "cross_entropy"),
+    Case(
+        "linear_cross_entropy", _chunked_loss, reference.linear_cross_entropy, linear_loss_inputs, "cross_entropy"
+    ),
+)
