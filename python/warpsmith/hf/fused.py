@@ -1,0 +1,116 @@
+"""Autograd functions that span several of a model's modules.
+
+Weights stay the model's own parameters. Where one matmul serves several, they are joined for that matmul alone,
+in each direction, so no copy is kept or can go stale.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from warpsmith.ops.activation import swiglu_backward_op, swiglu_op
+from warpsmith.ops.norm import rms_norm_backward_op, rms_norm_op
+from warpsmith.ops.operator import refuse_double_backward
+from warpsmith.ops.rope import rope_into_packed_op, split_heads
+
+_SWIGLU_OPTIONS = (1.0, 1.0, "")
+
+
+def _project(x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...]) -> Tensor:
+    return F.linear(x, torch.cat(weights), None if biases[0] is None else torch.cat(biases))
+
+
+def _parameter_gradients(
+    grad: Tensor, x: Tensor | None, weights: Sequence[Tensor], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """The gradients of the weights and then of the biases, as `needs` lists them."""
+    count, sizes = len(weights), [weight.shape[0] for weight in weights]
+    rows = grad.flatten(0, -2)
+    gradients: list[Tensor | None] = [None] * (2 * count)
+    if x is not None and any(needs[:count]):
+        gradients[:count] = (rows.T @ x.flatten(0, -2)).split(sizes)
+    if any(needs[count:]):
+        gradients[count:] = rows.sum(0).split(sizes)
+    return [gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)]
+
+
+class SwigluMlp(torch.autograd.Function):
+    """A whole SwiGLU MLP: `apply(x, w_gate, w_up, b_gate, b_up, w_down, b_down)`.
+
+    The activation is not kept: the backward kernel reads what it is made from anyway, and writes it again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Any) -> Tensor:
+        w_gate, w_up, b_gate, b_up, w_down, b_down = parameters
+        packed = _project(x, (w_gate, w_up), (b_gate, b_up))
+        ctx.save_for_backward(x, packed, w_gate, w_up, w_down)
+        return F.linear(swiglu_op(packed, None, *_SWIGLU_OPTIONS), w_down, b_down)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        x, packed, w_gate, w_up, w_down = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        grad_packed, _, activation = swiglu_backward_op(grad @ w_down, packed, None, needs[5], *_SWIGLU_OPTIONS)
+        down = _parameter_gradients(grad, activation, (w_down,), needs[5:])
+        del activation
+        grad_x = grad_packed @ torch.cat((w_gate, w_up)) if needs[0] else None
+        return grad_x, *_parameter_gradients(grad_packed, x, (w_gate, w_up), needs[1:5]), *down
+
+
+class QkvProjection(torch.autograd.Function):
+    """q, k and v as `[B, H, T, d]` views of one matmul's result, rotated where they lie if there are tables.
+
+    `apply(x, cos, sin, head_dim, w_q, w_k, w_v, b_q, b_k, b_v)`.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, cos: Tensor | None, sin: Tensor | None, head_dim: int, *parameters: Any
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        weights = parameters[:3]
+        heads = (weights[0].shape[0] // head_dim, weights[1].shape[0] // head_dim)
+        packed = _project(x, weights, parameters[3:]).unflatten(-1, (-1, head_dim))
+        if cos is not None:
+            rope_into_packed_op(packed, *heads, None, None, cos, sin, False)
+        ctx.save_for_backward(x, cos, sin, *weights)
+        return split_heads(packed, *heads)
+
+    @staticmethod
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        x, cos, sin, *weights = ctx.saved_tensors
+        batch, q_heads, tokens, head_dim = grad_q.shape
+        k_heads = grad_k.shape[1]
+        packed = grad_q.new_empty((batch, tokens, q_heads + k_heads + grad_v.shape[1], head_dim))
+        q_place, k_place, v_place = split_heads(packed, q_heads, k_heads)
+        v_place.copy_(grad_v)
+        if cos is None:
+            q_place.copy_(grad_q)
+            k_place.copy_(grad_k)
+        else:
+            rope_into_packed_op(packed, q_heads, k_heads, grad_q, grad_k, cos, sin, True)
+        grad = packed.flatten(2)
+        grad_x = grad @ torch.cat(weights) if ctx.needs_input_grad[0] else None
+        return grad_x, None, None, None, *_parameter_gradients(grad, x, weights, ctx.needs_input_grad[4:])
+
+
+class NormAndResidual(torch.autograd.Function):
+    """`apply(x, weight, eps)` gives `(rms_norm(x), x)`, so that one kernel adds x's two gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weight)
+        ctx.options = (eps, 0.0, "llama", "")
+        return rms_norm_op(x, weight, *ctx.options), x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        refuse_double_backward()
+        options = (ctx.needs_input_grad[1], *ctx.options)
+        grad_x, _, grad_weight = rms_norm_backward_op(grad_y, grad_residual, *ctx.saved_tensors, *options)
+        return grad_x, grad_weight, None

@@ -1,0 +1,88 @@
+"""When a fused path may stand in for calling a module.
+
+Each function returns the obstacle, or None. They run at every call, since hooks and adapters may come and go
+after `patch`, and `patch_report` shows what they return.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class PatchedForward(functools.partial[Any]):
+    """A forward that `patch` has set on one module. It survives `copy.deepcopy` and pickling."""
+
+
+def is_patched(module: nn.Module) -> bool:
+    return isinstance(module.__dict__.get("forward"), PatchedForward)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    return "forward" in module.__dict__ and not is_patched(module)
+
+
+def tensor_obstacle(x: Tensor) -> str | None:
+    if not torch.compiler.is_compiling() and type(x) not in (Tensor, nn.Parameter):
+        return f"is a {type(x).__name__}"
+    if x.dtype not in KERNEL_DTYPES:
+        return f"is {x.dtype}"
+    if not (x.is_cuda or x.is_cpu):
+        return f"is on {x.device}"
+    return None
+
+
+def skip_obstacle(module: nn.Module) -> str | None:
+    """Why something would be lost if the module's work were done without calling it."""
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return "has a hook"
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        return "is under a global hook"
+    return "has a forward of its own" if has_foreign_forward(module) else None
+
+
+def weight_obstacle(module: Any) -> str | None:
+    obstacle = tensor_obstacle(module.weight)
+    return obstacle and f"has a weight that {obstacle}"
+
+
+def linear_obstacle(parent: nn.Module, *names: str) -> str | None:
+    """Why the named children cannot be used as plain weights and biases in one matmul."""
+    first = getattr(parent, names[0])
+    for name in names:
+        linear = getattr(parent, name)
+        if type(linear) is not nn.Linear:
+            return f"{name} is a {type(linear).__module__}.{type(linear).__name__}, not a plain nn.Linear"
+        if obstacle := skip_obstacle(linear) or weight_obstacle(linear):
+            return f"{name} {obstacle}"
+        if (linear.bias is None) != (first.bias is None) or linear.weight.dtype != first.weight.dtype:
+            return f"{name} differs from {names[0]} in bias or dtype"
+    return None
+
+
+def norm_obstacle(parent: nn.Module, name: str) -> str | None:
+    """Why the named norm cannot be fused with its neighbours."""
+    norm = getattr(parent, name)
+    obstacle = (skip_obstacle(norm) or weight_obstacle(norm)) if is_patched(norm) else "is not patched"
+    return obstacle and f"{name} {obstacle}"
+
+
+def activation_obstacle(mlp: Any) -> str | None:
+    from transformers.activations import SiLUActivation
+
+    if type(mlp.act_fn) not in (nn.SiLU, SiLUActivation):
+        return f"act_fn is {type(mlp.act_fn).__name__}, not SiLU"
+    obstacle = skip_obstacle(mlp.act_fn)
+    return obstacle and f"act_fn {obstacle}"
+
+
+def loss_obstacle(model: Any) -> str | None:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    if model.loss_function is not ForCausalLMLoss:
+        return "the model has a loss_function of its own"
+    return linear_obstacle(model, "lm_head")

@@ -1,0 +1,306 @@
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers.models.llama import modeling_llama
+
+import warpsmith as ws
+from support.compare import assert_close, assert_identical, relative_error
+from support.models import FAMILY_OPTIONS, loss_and_gradients, small_batch, small_model
+
+
+@pytest.fixture(params=FAMILY_OPTIONS)
+def family(request):
+    return request.param
+
+
+def assert_same_training(stock, patched, **batch):
+    expected, actual = loss_and_gradients(stock, **batch), loss_and_gradients(patched, **batch)
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert_close(actual[name], expected[name], ulps=32, floor=1e-3, name=name)
+
+
+def assert_patch_changes_nothing(model, **batch):
+    patched = ws.patch(copy.deepcopy(model))
+    assert_same_training(model, patched, **(batch or small_batch(model.device)))
+    return ws.patch_report(patched)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_stock_loss_and_gradients(family, device, attention):
+    model = small_model(family, device)
+    model.set_attn_implementation(attention)
+    report = assert_patch_changes_nothing(model)
+    assert set(report.left) == {"model", "model.embed_tokens", "model.rotary_emb"} | {
+        f"model.layers.{index}.self_attn.o_proj" for index in range(2)
+    }
+
+
+def test_the_fused_ops_run(family):
+    model = ws.patch(small_model(family))
+    with torch.profiler.profile() as profile:
+        loss_and_gradients(model, **small_batch())
+    calls = {event.key.split("::")[-1]: event.count for event in profile.key_averages() if "::" in event.key}
+    assert calls["add_rms_norm"] == 2
+    assert calls["rms_norm"] + 2 == calls["rms_norm_backward"] == (9 if family == "qwen3" else 5)
+    assert calls["swiglu"] == calls["swiglu_backward"] == 2
+    assert calls["rope" if family == "qwen3" else "rope_into_packed"] == 4
+    assert calls["linear_cross_entropy"] == 1
+    assert not {"silu", "rsqrt", "log_softmax"} & set(calls)
+
+
+@pytest.mark.parametrize("mode", ["bf16", "fp16", "autocast"])
+def test_16_bits_are_as_accurate_as_stock(family, device, mode):
+    dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "autocast": torch.float32}[mode]
+    model, batch = small_model(family, device, dtype), small_batch(device, tokens=40)
+    exact = loss_and_gradients(copy.deepcopy(model).double(), **batch)
+
+    def error(model):
+        with torch.autocast(device.type, torch.bfloat16, enabled=mode == "autocast"):
+            loss = model(**batch).loss
+        loss.backward()
+        assert loss.item() == pytest.approx(exact["loss"].item(), rel=5e-3)
+        pairs = [(p.grad.flatten(), exact[name].flatten()) for name, p in model.named_parameters()]
+        return relative_error(*map(torch.cat, zip(*pairs, strict=True)))
+
+    assert error(ws.patch(copy.deepcopy(model))) < 1.2 * error(model)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda batch: {"num_items_in_batch": 57},
+        lambda batch: {"num_items_in_batch": torch.tensor(57)},
+        lambda batch: {"shift_labels": batch["labels"].flip(1)},
+        lambda batch: {"ignore_index": 7, "labels": batch["labels"].clamp(min=7)},
+        lambda batch: {"attention_mask": (batch["labels"] != -100).long()},
+        lambda batch: {"position_ids": torch.stack([torch.arange(13), torch.arange(13) % 7]), "use_cache": False},
+        lambda batch: {"logits_to_keep": 5, "labels": batch["labels"][:, -5:]},
+        lambda batch: {"logits_to_keep": torch.tensor([1, 4, 9]), "labels": batch["labels"][:, -3:]},
+    ],
+    ids=["items", "items-tensor", "shift", "ignore", "padding", "packed", "keep", "keep-tensor"],
+)
+def test_forward_keywords(family, extra):
+    batch = small_batch()
+    assert_patch_changes_nothing(small_model(family), **batch | extra(batch))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(family, device, reentrant):
+    model = small_model(family, device)
+    patched = ws.patch(copy.deepcopy(model))
+    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_training(model, patched, **small_batch(device))
+
+
+@pytest.mark.parametrize("trained", ["lm_head", "up_proj.weight", "k_proj.bias", "layernorm", "down_proj", "embed"])
+def test_frozen_parameters(trained):
+    model = small_model(tie_word_embeddings=False)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trained in name)
+    assert_patch_changes_nothing(model)
+
+
+def test_gradients_accumulate_and_an_optimizer_follows_stock(device):
+    models = [small_model(device=device)]
+    models.append(ws.patch(copy.deepcopy(models[0])))
+    batches = [small_batch(device) for _ in range(4)]
+    for model in models:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for index, batch in enumerate(batches):
+            model(**batch).loss.backward()
+            if index % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    for stock, patched in zip(*(model.parameters() for model in models), strict=True):
+        assert_close(patched, stock, ulps=32)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_compiles_as_one_graph(family, device):
+    torch.compiler.reset()
+    model = small_model(family, device, num_hidden_layers=1)
+    patched = ws.patch(copy.deepcopy(model))
+    patched.compile(fullgraph=True)
+    assert_same_training(model, patched, **small_batch(device), use_cache=False)
+
+
+def test_logits_are_skipped_only_when_training_with_labels():
+    model, batch = small_model(), small_batch()
+    expected = model(**batch)
+    ws.patch(model)
+    assert model(**batch).logits is None
+    assert_close(model(**batch, skip_logits=False).logits, expected.logits, ulps=8)
+    assert_close(model(batch["input_ids"]).logits, expected.logits, ulps=8)
+    assert_close(model.eval()(**batch).logits, expected.logits, ulps=8)
+    skipped = model(**batch, skip_logits=True)
+    assert skipped.logits is None
+    assert_close(skipped.loss, expected.loss)
+    with pytest.raises(ValueError, match="expected labels or shift_labels"):
+        model(batch["input_ids"], skip_logits=True)
+
+
+def test_other_outputs_keep_their_values_and_places(family):
+    model, batch = small_model(family), small_batch() | {"output_hidden_states": True, "return_dict": False}
+    loss, _, cache, states = model(**batch)
+    patched_loss, logits, patched_cache, patched_states = ws.patch(model)(**batch)
+    assert logits is None
+    expected, actual = (
+        (loss, cache.layers[0].keys, *states),
+        (patched_loss, patched_cache.layers[0].keys, *patched_states),
+    )
+    for pair in zip(actual, expected, strict=True):
+        assert_close(*pair, ulps=8)
+
+
+def test_generate(family, device):
+    model, prompt = small_model(family, device).eval(), small_batch(device)["input_ids"]
+    options = {"max_new_tokens": 8, "do_sample": False, "attention_mask": torch.ones_like(prompt)}
+    assert torch.equal(model.generate(prompt, **options), ws.patch(model).generate(prompt, **options))
+
+
+def test_one_instance_alone_changes_and_unpatch_restores_it(family):
+    model, batch = small_model(family), small_batch()
+    other, parameters = copy.deepcopy(model), dict(model.named_parameters())
+    before, attributes = loss_and_gradients(model, **batch), [set(vars(module)) for module in model.modules()]
+    assert ws.patch(ws.patch(model)) is model
+    assert list(model.state_dict()) == list(other.state_dict())
+    assert all(parameter is parameters[name] for name, parameter in model.named_parameters())
+    assert_identical(loss_and_gradients(other, **batch), before)
+    assert small_model(family)(**batch).logits is not None
+    assert ws.unpatch(model) is model
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert_identical(loss_and_gradients(model, **batch), before)
+
+
+def test_the_signature_that_trainer_reads_is_kept():
+    model = small_model()
+    stock = list(inspect.signature(model.forward).parameters)
+    assert list(inspect.signature(ws.patch(model).forward).parameters) == [*stock[:-1], "skip_logits", "kwargs"]
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["copy", "pickle"]
+)
+def test_a_clone_is_patched_and_has_its_own_weights(family, clone):
+    model, batch = ws.patch(small_model(family)), small_batch()
+    expected, cloned = loss_and_gradients(model, **batch), clone(model)
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert_identical(loss_and_gradients(cloned, **batch), expected)
+
+
+def test_saves_as_a_stock_model(tmp_path):
+    model = ws.patch(small_model())
+    model.save_pretrained(tmp_path)
+    assert_same_training(AutoModelForCausalLM.from_pretrained(tmp_path).train(), model, **small_batch())
+
+
+class Adapter(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * 1.5
+
+
+def adapt(model, name):
+    model.get_submodule(name).__class__ = Adapter
+
+
+def hook(model, name):
+    model.get_submodule(name).register_forward_hook(lambda _module, _inputs, output: output * 1.5)
+
+
+def rebind(model, name):
+    module = model.get_submodule(name)
+    module.forward = lambda x: type(module).forward(module, x) * 1.5
+
+
+@pytest.mark.parametrize("before_patch", [True, False])
+@pytest.mark.parametrize(
+    ("change", "name", "owner", "reason"),
+    [
+        (adapt, "lm_head", "", "not a plain nn.Linear"),
+        (hook, "lm_head", "", "lm_head has a hook"),
+        (adapt, "model.layers.0.self_attn.v_proj", "model.layers.0.self_attn", "not a plain nn.Linear"),
+        (hook, "model.layers.1.mlp.down_proj", "model.layers.1.mlp", "down_proj has a hook"),
+        (rebind, "model.layers.1.mlp.up_proj", "model.layers.1.mlp", "up_proj has a forward of its own"),
+        (hook, "model.layers.1.mlp.act_fn", "model.layers.1.mlp", "act_fn has a hook"),
+        (hook, "model.layers.0.post_attention_layernorm", "model.layers.0", "layernorm has a hook"),
+        (rebind, "model.layers.0.input_layernorm", "model.layers.0", "input_layernorm is not patched"),
+    ],
+)
+def test_adapters_and_hooks_are_honoured_and_reported(change, name, owner, reason, before_patch):
+    stock = small_model()
+    patched = copy.deepcopy(stock)
+    change(stock, name)
+    change(patched if before_patch else ws.patch(patched), name)
+    assert_same_training(stock, ws.patch(patched), **small_batch())
+    assert reason in ws.patch_report(patched).left[owner]
+
+
+def test_a_head_bias_is_used():
+    model = small_model(tie_word_embeddings=False)
+    model.lm_head = nn.Linear(64, model.config.vocab_size, bias=True)
+    assert assert_patch_changes_nothing(model).replaced[""] == "linear_cross_entropy"
+
+
+def test_another_activation_is_left():
+    report = assert_patch_changes_nothing(small_model(hidden_act="gelu"))
+    assert "not SiLU" in report.left["model.layers.0.mlp"]
+
+
+def test_a_custom_loss_is_left():
+    model = small_model()
+    model.loss_function = lambda logits, **_: logits.square().mean()
+    assert "loss_function" in assert_patch_changes_nothing(model).left[""]
+
+
+def test_float64_is_left():
+    model, batch = small_model(dtype=torch.float64), small_batch()
+    expected = loss_and_gradients(model, **batch)
+    assert_identical(loss_and_gradients(ws.patch(model), **batch), expected)
+    assert "torch.float64" in ws.patch_report(model).left["model.norm"]
+
+
+def test_a_subclass_with_its_own_forward_is_left():
+    class Scaled(LlamaForCausalLM):
+        def forward(self, **batch):
+            output = super().forward(**batch)
+            output.loss = output.loss * 3
+            return output
+
+    model = small_model()
+    model.__class__ = Scaled
+    assert "no replacement for Scaled" in assert_patch_changes_nothing(model).left[""]
+
+
+def test_a_class_that_another_library_changed_is_left(monkeypatch):
+    monkeypatch.setattr(
+        modeling_llama.LlamaMLP, "forward", lambda self, x: self.down_proj(self.up_proj(x) + self.gate_proj(x))
+    )
+    assert "model.layers.0.mlp" in assert_patch_changes_nothing(small_model()).left
+
+
+def test_an_unknown_family_is_left_with_a_warning():
+    model = small_model("gemma", head_dim=16)
+    with pytest.warns(UserWarning, match="left all of this GemmaForCausalLM as it is"):
+        report = assert_patch_changes_nothing(model)
+    assert not report.replaced
+
+
+def test_the_report_reads_well():
+    text = str(ws.patch_report(ws.patch(small_model("qwen3"))))
+    assert "  model.layers.*.self_attn.q_norm (2): rms_norm\n" in text
+    assert "\nLeft:\n" in text
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="precision is 'int3', expected 'bf16'"):
+        ws.patch(small_model(), precision="int3")
+    with pytest.raises(TypeError, match=r"model is a str, expected a torch\.nn\.Module"):
+        ws.patch("llama")
