@@ -1,0 +1,1 @@
+"""`warpsmith bench`."""

@@ -1,0 +1,93 @@
+"""Times contenders against each other."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+# GPU cycles of waiting before a timed run, about 2 ms, so that the host has queued it all before it starts.
+_HEAD_START_CYCLES = 4_000_000
+
+
+@dataclass
+class Contender:
+    name: str
+    run: Callable[[], Any]
+    #: Called before each run, outside the timing.
+    prepare: Callable[[], Any] = lambda: None
+    #: Further fields of its record.
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+Clock = Callable[[Callable[[], Any]], float]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def wall_clock(device: torch.device) -> Clock:
+    """Milliseconds until the device has finished, the host's share included."""
+
+    def clock(run: Callable[[], Any]) -> float:
+        synchronize(device)
+        start = time.perf_counter()
+        run()
+        synchronize(device)
+        return (time.perf_counter() - start) * 1e3
+
+    return clock
+
+
+def device_clock(device: torch.device) -> Clock:
+    """Milliseconds on the GPU from a cold L2, gaps between kernels included. Wall time on the CPU."""
+    if device.type != "cuda":
+        return wall_clock(device)
+    larger_than_l2 = torch.empty(
+        4 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.uint8, device=device
+    )
+
+    def clock(run: Callable[[], Any]) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+        larger_than_l2.zero_()
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end))
+
+    return clock
+
+
+def race(contenders: list[Contender], clock: Clock, repeats: int) -> list[dict[str, Any]]:
+    """Runs each contender once a round, in a new random order, so that a drifting clock favours none.
+
+    Returns a record for each, with the median and the 10th and 90th percentiles. A first round is not counted.
+    """
+    times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    order = random.Random(0)
+    for _ in range(repeats + 1):
+        for contender in order.sample(contenders, len(contenders)):
+            contender.prepare()
+            times[contender.name].append(clock(contender.run))
+    records = []
+    for contender in contenders:
+        low, *_, high = statistics.quantiles(samples := times[contender.name][1:], n=10, method="inclusive")
+        spread = {"median_ms": statistics.median(samples), "p10_ms": low, "p90_ms": high, "repeats": repeats}
+        records.append({"contender": contender.name, **spread, **contender.facts})
+    return records
+
+
+def peak_bytes(device: torch.device, run: Callable[[], Any]) -> int | None:
+    """The most that PyTorch held on a GPU during `run`."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(device)
+    run()
+    return torch.cuda.max_memory_allocated(device)

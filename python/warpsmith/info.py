@@ -1,0 +1,55 @@
+"""Show the devices, the backends, and which backend each op would take and why."""
+
+import argparse
+import os
+import platform
+from importlib import metadata
+
+import torch
+
+import warpsmith
+from warpsmith import backends
+from warpsmith.usage import UsageError
+
+
+def versions() -> dict[str, str]:
+    """Of everything that is installed and bears on a result."""
+    found = {
+        "warpsmith": warpsmith.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    for package in ("apache-tvm-ffi", "transformers", "triton", "liger-kernel"):
+        for distribution in metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found
+
+
+def add_arguments(_parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def _choice(op: str, device: torch.device) -> str:
+    try:
+        backend, reason = backends.explain_backend(op, device)
+    except warpsmith.BackendError as error:
+        backend, reason = "none", str(error)
+    return f"{backend:<5} {reason}"
+
+
+def run(_arguments: argparse.Namespace) -> None:
+    print(", ".join(f"{name} {version}" for name, version in versions().items()))
+    if not backends.built_with_cuda():
+        print("Built with the cpu backend alone. For GPUs, install again with CUDA 13's nvcc on the PATH.")
+    elif len(backends.devices()) == 1:
+        print("Built with the cpu, cuda and sm90 backends. No GPU with a driver for CUDA 13 was found.")
+    for name in sorted(name for name in os.environ if name.startswith("WARPSMITH_")):
+        print(f"{name}={os.environ[name]}")
+    try:
+        for device in backends.devices():
+            names = ", ".join(backends.available_backends(device)) or "none"
+            print(f"\n{device}: {backends.describe_device(device)}\n  backends: {names}")
+            for op in backends.op_names():
+                print(f"  {op:<16}{_choice(op, device)}")
+    except ValueError as error:  # A mistyped variable.
+        raise UsageError(str(error)) from None

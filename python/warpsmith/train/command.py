@@ -1,0 +1,109 @@
+"""Train a language model. With no arguments, a small built-in one on Python's own documentation."""
+
+import argparse
+import itertools
+import time
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from warpsmith.presets import PRESETS
+from warpsmith.train.checkpoint import Checkpoint, list_checkpoints
+from warpsmith.train.documents import FORMATS
+from warpsmith.train.settings import Settings
+from warpsmith.train.trainer import Trainer
+from warpsmith.usage import UsageError, add_device_argument, at_least, use_device
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    # Defaults are filled in later, so that a resumed run can tell which flags were given.
+    def setting(flag: str, description: str, **options: Any) -> None:
+        default = getattr(Settings, flag[2:].replace("-", "_"), None)
+        parser.add_argument(flag, default=None, help=description.format(default), **options)
+
+    setting("--model", f"a Hub name, a folder, or a preset: {', '.join(PRESETS)} (default: {{}})")
+    setting("--tokenizer", "a Hub name, a folder, or 'bytes' (default: the model's; bytes for a preset)")
+    setting(
+        "--data",
+        "text or JSON Lines files",
+        nargs="+",
+        metavar="FILE",
+        type=lambda path: str(Path(path).absolute()),
+    )
+    setting("--data-format", "(default: by each file's name and first line)", choices=FORMATS)
+    setting(
+        "--text-field", "the key of the text in JSON Lines (default: 'text', or the only string)", metavar="KEY"
+    )
+    setting("--steps", "optimizer steps (default: {})", type=at_least(1))
+    setting("--batch-size", "sequences in one forward pass (default: the preset's, or {})", type=at_least(1))
+    setting("--seq-len", "tokens in a sequence (default: the preset's, or {})", type=at_least(2))
+    setting("--grad-accum", "batches in a step (default: {})", type=at_least(1))
+    setting("--lr", "peak learning rate (default: the preset's, or {})", type=at_least(0, float))
+    setting("--warmup-steps", "(default: {})", type=at_least(0))
+    setting("--weight-decay", "(default: {})", type=at_least(0, float))
+    setting("--max-grad-norm", "0 for no clipping (default: {})", type=at_least(0, float))
+    setting("--seed", "for the weights and the order of the data (default: {})", type=at_least(0))
+    setting(
+        "--dtype",
+        "mixed is fp32 weights under bf16 autocast"
+        " (default: fp32 on the CPU; on a GPU, bf16 for a preset, else mixed)",
+        choices=("fp32", "bf16", "mixed"),
+    )
+    switch = argparse.BooleanOptionalAction
+    setting("--stock", "leave the model unpatched, for comparison", action=switch)
+    setting("--checkpointing", "recompute activations in the backward pass, to save memory", action=switch)
+    setting("--deterministic", "make PyTorch's own GPU kernels repeat bit for bit, as ours do", action=switch)
+    setting("--save-every", "steps between checkpoints; 0 for none at all (default: {})", type=at_least(0))
+    setting("--keep", "how many of the latest checkpoints to keep (default: {})", type=at_least(1))
+    add_device_argument(parser)
+    parser.add_argument("--out", type=Path, help="the run's folder (default: a new one under runs/)")
+    parser.add_argument("--resume", type=Path, metavar="PATH", help="a run's folder, or one of its checkpoints")
+
+
+def _new_folder() -> Path:
+    name = time.strftime("%Y%m%d-%H%M%S")
+    for attempt in itertools.count():
+        folder = Path("runs") / (f"{name}-{attempt}" if attempt else name)
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return folder
+
+
+def _check_folder(folder: Path, resumed: Checkpoint | None) -> None:
+    """No run may write over another's checkpoints."""
+    for latest in list_checkpoints(folder)[-1:]:
+        if resumed is None:
+            raise UsageError(
+                f"{folder} already has {latest.name}; go on with --resume {folder}, or give another --out"
+            )
+        if latest.resolve() != resumed.folder.resolve():
+            raise UsageError(f"{folder} has {latest.name}, which is not the one being resumed; give another --out")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    device = use_device(arguments.device)
+    flags = {
+        field.name: value for field in fields(Settings) if (value := getattr(arguments, field.name)) is not None
+    }
+    resumed = Checkpoint.open(arguments.resume) if arguments.resume else None
+    settings = (
+        resumed.settings.resumed_with(flags) if resumed else Settings.from_flags(flags, device.type == "cuda")
+    )
+    if resumed and resumed.step >= settings.steps:
+        print(f"{resumed.folder} is at step {resumed.step} of {settings.steps}; raise --steps to go on.")
+        return
+    folder = arguments.out or (resumed.folder.resolve().parent if resumed else None)
+    if folder:
+        _check_folder(folder, resumed)
+
+    trainer = Trainer(settings, device, resumed)
+    folder = folder or _new_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    print(trainer.describe(), flush=True)
+    trainer.train(folder)

@@ -1,0 +1,65 @@
+"""The settings of a run, which a checkpoint stores."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from warpsmith.presets import PRESETS
+from warpsmith.usage import UsageError
+
+#: The settings that a resumed run may change. The data may move, so long as its tokens are the same.
+CHANGEABLE = frozenset(
+    ("steps", "save_every", "keep", "stock", "checkpointing", "deterministic", "data", "data_format", "text_field")
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is a flag. The defaults suit a pretrained model, and a preset brings some of its own."""
+
+    model: str = "tiny"
+    tokenizer: str | None = None
+    data: list[str] = field(default_factory=list)
+    data_format: str = "auto"
+    text_field: str | None = None
+    steps: int = 200
+    batch_size: int = 4
+    seq_len: int = 512
+    grad_accum: int = 1
+    lr: float = 5e-5
+    warmup_steps: int = 20
+    weight_decay: float = 0.01
+    max_grad_norm: float = 1.0
+    seed: int = 0
+    dtype: str = "fp32"
+    stock: bool = False
+    checkpointing: bool = False
+    deterministic: bool = False
+    save_every: int = 100
+    keep: int = 2
+
+    @staticmethod
+    def from_flags(flags: dict[str, Any], on_gpu: bool) -> "Settings":
+        defaults: dict[str, Any] = {}
+        if preset := PRESETS.get(flags.get("model", Settings.model)):
+            defaults = {"batch_size": preset.batch_size, "seq_len": preset.seq_len, "lr": preset.lr}
+        if on_gpu:
+            # bf16 weights would round away the small updates of fine-tuning.
+            defaults["dtype"] = "bf16" if preset else "mixed"
+        return Settings(**defaults | flags)
+
+    def resumed_with(self, flags: dict[str, Any]) -> "Settings":
+        for name, value in flags.items():
+            if name not in CHANGEABLE and value != (saved := getattr(self, name)):
+                raise UsageError(
+                    f"--{name.replace('_', '-')} is {value}, but the run being resumed has {saved}; leave the flag"
+                    " out, or start a new run with the checkpoint as its --model"
+                )
+        return replace(self, **flags)
+
+    def learning_rate(self, step: int) -> float:
+        """Rises linearly over the warm-up, then follows a cosine down to a tenth. Steps count from 1."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        progress = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+        return self.lr * (0.55 + 0.45 * math.cos(math.pi * progress))

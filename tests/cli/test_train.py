@@ -1,0 +1,183 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from support.models import small_model
+from warpsmith.train.documents import builtin_documents
+
+SMALL = ("--seq-len", 32, "--batch-size", 4, "--warmup-steps", 2)
+
+
+def losses(run):
+    records = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
+    assert [record["step"] for record in records] == list(range(records[0]["step"], records[-1]["step"] + 1))
+    return [record["loss"] for record in records]
+
+
+def checkpoints(run):
+    return sorted(path.name for path in Path(run).iterdir() if path.is_dir())
+
+
+@pytest.fixture
+def train(warpsmith, tmp_path):
+    (tmp_path / "data.txt").write_text(builtin_documents()[0] * 4)
+    return lambda *flags, **options: warpsmith(
+        "train", "--data", "data.txt", "--device", "cpu", *SMALL, *flags, **options
+    )
+
+
+def test_with_no_data_it_learns_pythons_documentation(warpsmith, device):
+    printed = warpsmith("train", "--steps", 40, *SMALL, "--device", device)
+    (run,) = Path("runs").iterdir()
+    assert losses(run)[-1] < losses(run)[0] - 1.5
+    assert all(word in printed for word in ("warpsmith's kernels", "loss", "tokens/s", "peak"))
+
+    folder = run / "checkpoint-000040"
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer("the value of the statement is an object", return_tensors="pt").input_ids
+    assert model(ids, labels=ids).loss < 4
+    assert tokenizer.decode(tokenizer("caf\u00e9 x").input_ids) == "caf\u00e9 x"
+
+
+def test_follows_the_stock_model(train):
+    train("--steps", 10, "--out", "ours")
+    assert "stock kernels" in train("--steps", 10, "--out", "stock", "--stock")
+    assert losses("ours") == pytest.approx(losses("stock"), abs=1e-3)
+
+
+@pytest.mark.parametrize("flags", [("--batch-size", 2, "--grad-accum", 2), ("--checkpointing",)])
+def test_ways_to_save_memory_keep_the_losses(train, flags):
+    train("--steps", 5, "--out", "plain")
+    train("--steps", 5, "--out", "lean", *flags)
+    assert losses("lean") == pytest.approx(losses("plain"), abs=1e-3)
+
+
+def test_the_seed_decides_the_run(train):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        train("--steps", 3, "--out", name, "--seed", seed, "--save-every", 0)
+    assert losses("a") == losses("b") != losses("c")
+    assert checkpoints("a") == []
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "mixed"])
+def test_resumes_to_the_same_losses(train, warpsmith, device, dtype):
+    train("--steps", 9, "--save-every", 3, "--out", "run", "--dtype", dtype, "--device", device, "--deterministic")
+    assert checkpoints("run") == ["checkpoint-000006", "checkpoint-000009"]
+    whole = losses("run")
+    shutil.rmtree("run/checkpoint-000009")
+    with Path("run/metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 10, "lo')
+    warpsmith("train", "--resume", "run", "--device", device)
+    assert losses("run") == whole
+
+
+def test_a_folder_model_with_dropout_resumes_to_the_same_losses(train, warpsmith):
+    model = small_model("qwen3", attention_dropout=0.3)
+    model.resize_token_embeddings(300, mean_resizing=False)
+    model.save_pretrained("model")
+    assert "--tokenizer names another" in train("--model", "model", status=1)
+    train("--model", "model", "--tokenizer", "bytes", "--steps", 4, "--save-every", 2, "--out", "run")
+    shutil.rmtree("model")
+    warpsmith("train", "--resume", "run/checkpoint-000002", "--out", "again", "--device", "cpu")
+    assert losses("again") == losses("run")[2:]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_a_stopped_run_goes_on_to_the_same_losses(train, warpsmith, stop):
+    # The warm-up outlasts the run, so its learning rates do not depend on its length.
+    flags = ("--warmup-steps", 10**6, "--lr", 100, "--save-every", 1 if stop == signal.SIGKILL else 10**6)
+    command = [sys.executable, "-m", "warpsmith", "train", "--data", "data.txt", "--device", "cpu", "--out", "run"]
+    command += map(str, (*SMALL, *flags, "--steps", 10**6))
+    metrics = Path("run/metrics.jsonl")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        while process.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") >= 3):
+            time.sleep(0.01)
+        process.send_signal(stop)
+        printed = process.communicate()[0]
+    if stop != signal.SIGKILL:
+        assert (process.returncode, "--resume run" in printed, "Traceback" in printed) == (130, True, False)
+
+    steps = metrics.read_text().count("\n") + 2
+    warpsmith("train", "--resume", "run", "--steps", steps, "--device", "cpu")
+    train(*flags, "--steps", steps, "--out", "whole")
+    assert losses("run") == pytest.approx(losses("whole"), abs=1e-4)  # The processes may differ in threads.
+
+
+def test_a_failed_save_leaves_earlier_checkpoints_whole(train, warpsmith, monkeypatch):
+    train("--steps", 2, "--keep", 1, "--out", "run")
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", full_disk)
+        assert "earlier checkpoints are whole" in warpsmith("train", "--resume", "run", "--steps", 4, status=1)
+    assert checkpoints("run") == ["checkpoint-000002"]
+    warpsmith("train", "--resume", "run", "--steps", 4)
+    assert checkpoints("run") == ["checkpoint-000004"]
+
+
+def test_a_run_that_diverges_stops_without_saving_it(train):
+    assert "Try a lower --lr" in train("--lr", 1e18, "--steps", 20, "--out", "run", status=1)
+    assert checkpoints("run") == []
+
+
+def test_runs_do_not_overwrite_each_other(train, warpsmith):
+    train("--steps", 2, "--save-every", 1, "--out", "run")
+    before = losses("run")
+    assert "already has checkpoint-000002" in train("--out", "run", status=1)
+    assert "give another --out" in warpsmith("train", "--resume", "run/checkpoint-000001", status=1)
+    assert "raise --steps" in warpsmith("train", "--resume", "run")
+    assert losses("run") == before
+
+
+def test_a_resume_that_could_not_match_is_refused(train, warpsmith):
+    train("--steps", 2, "--out", "run")
+
+    def refusal(*flags):
+        return warpsmith("train", "--resume", "run", "--steps", 3, *flags, status=1)
+
+    assert "--batch-size is 5, but the run being resumed has 4" in refusal("--batch-size", 5)
+    Path("other.txt").write_text("other words " * 20)
+    assert "the data is not what" in refusal("--data", "other.txt")
+
+    state = Path("run/checkpoint-000002/training_state.json")
+    saved = state.read_text()
+    state.write_text(saved.replace('"format_version": 1', '"format_version": 2'))
+    assert "format version 2, and this release reads 1" in refusal()
+    state.write_text(saved[:50])
+    assert "is damaged" in refusal()
+    state.write_text(saved)
+    Path("run/checkpoint-000002/model.safetensors").write_bytes(b"cut")
+    assert "model.safetensors has 3 bytes" in refusal()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--data", "missing.txt"), "missing.txt does not exist"),
+        (("--data", "."), "is a folder"),
+        (("--model", "./missing"), "a Hub name, a folder or a preset (tiny, llama-1b): there is no such folder"),
+        (("--seq-len", 8000), "fewer than one sequence"),
+        (("--device", "tpu"), "--device is 'tpu', expected one of: cpu"),
+        (("--resume", "."), "has no training_state.json"),
+    ],
+)
+def test_mistakes_get_a_message_and_leave_nothing(train, flags, message):
+    assert message in train(*flags, status=1)
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("flags", [("--steps", 0), ("--lr", "nan"), ("--batch-size", "1.5"), ("--seed", -1)])
+def test_numbers_out_of_range(train, capsys, flags):
+    with pytest.raises(SystemExit):
+        train(*flags)
+    assert f"argument {flags[0]}: got '{flags[1]}', expected" in capsys.readouterr().err
