@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(warpsmith LANGUAGES CXX)
 
 set(WARPSMITH_CUDA AUTO CACHE STRING "Build the GPU backends: ON, OFF, or AUTO for when nvcc is found")
-option(WARPSMITH_FFI "Build the TVM FFI binding that the Python package loads" ${SKBUILD})
+option(WARPSMITH_FFI "Build the TVM FFI binding that the Python package loads" OFF)
 option(WARPSMITH_TESTS "Build the C++ tests and examples" OFF)
 option(WARPSMITH_WERROR "Treat warnings as errors" OFF)
 

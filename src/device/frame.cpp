@@ -1,7 +1,6 @@
 #include "device/frame.hpp"
 
 #include <cstdint>
-#include <numeric>
 
 namespace warpsmith {
 namespace {
@@ -12,6 +11,11 @@ constexpr Index kNarrowTo = 128;
 
 Index element_address(const Rows& rows) {
   return static_cast<Index>(reinterpret_cast<std::uintptr_t>(rows.data)) / size_of(rows.dtype);
+}
+
+// The phases of a frame's rows are this far apart: the lowest bit of the step, as the alignment is a power of two.
+int phase_spacing(const Frame& frame) {
+  return frame.phase_step == 0 ? frame.alignment : frame.phase_step & -frame.phase_step;
 }
 
 }  // namespace
@@ -31,10 +35,10 @@ Frame Frame::of_dense(const Rows& like) {
   return of({.width = like.width, .row_stride = like.count > 1 ? like.width : 0, .dtype = like.dtype});
 }
 
-int Frame::period() const { return alignment / std::gcd(phase_step, alignment); }
+int Frame::period() const { return alignment / phase_spacing(*this); }
 
 Index Frame::packets() const {
-  const int spacing = alignment / period();
+  const int spacing = phase_spacing(*this);
   return ceil_div(width + alignment - spacing + (first_phase % spacing), lanes);
 }
 

@@ -2,8 +2,6 @@
 
 // Reduces a value over the threads that share a row: part of a warp, some warps, or a cluster of blocks.
 
-#include <cooperative_groups.h>
-
 #include <cuda/ptx>
 #include <cuda/std/array>
 #include <cuda/std/bit>
@@ -132,7 +130,6 @@ class GroupReducer {
   // so all reads here.
   __device__ __forceinline__ Stat across_blocks(const Stat& stat, Slots& slots) const {
     namespace ptx = cuda::ptx;
-    const auto cluster = cooperative_groups::this_cluster();
     const int peer = static_cast<int>(threadIdx.x);
     if (peer == 0) {
       ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &slots.arrivals,
@@ -140,7 +137,7 @@ class GroupReducer {
     }
     if (peer < cluster_size_) {
       const auto words = cuda::std::bit_cast<Words>(stat);
-      Slots* remote = cluster.map_shared_rank(&slots, peer);
+      auto* remote = static_cast<Slots*>(__cluster_map_shared_rank(&slots, peer));
       Words& mine = remote->blocks[blockIdx.x & (cluster_size_ - 1)];
 #pragma unroll
       for (int word = 0; word < kWords; ++word) ptx::st_async(&mine[word], words[word], &remote->arrivals);

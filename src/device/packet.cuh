@@ -156,6 +156,28 @@ __device__ __forceinline__ T* row_start(const Rows& output, Index row) {
   return static_cast<T*>(output.data) + (row * output.row_stride);
 }
 
+/// Writes the first or the last 1 to 7 lanes of an aligned packet of 16-bit elements, with a store for each bit of
+/// their number. Element by element, the ends of narrow rows would be half of all the writes that L2 sees.
+template <class T>
+__device__ __forceinline__ void store_end(T* first, const Packet<T, 8>& packet, unsigned missing) {
+  const uint4 words = packet.chunks[0];
+  const bool leading = (missing & 1U) == 0;
+  const unsigned count = 8 - __popc(missing);
+  const auto word_of = [&](unsigned lane) {
+    const unsigned low = (lane & 2U) == 0 ? words.x : words.y;
+    const unsigned high = (lane & 2U) == 0 ? words.z : words.w;
+    return lane < 4 ? low : high;
+  };
+  if ((count & 4U) != 0) {
+    *reinterpret_cast<uint2*>(first + (leading ? 0 : 4)) =
+        leading ? uint2{words.x, words.y} : uint2{words.z, words.w};
+  }
+  const unsigned pair = leading ? count & 4U : 8 - (count & 6U);
+  if ((count & 2U) != 0) *reinterpret_cast<unsigned*>(first + pair) = word_of(pair);
+  const unsigned single = leading ? count & 6U : 8 - count;
+  if ((count & 1U) != 0) first[single] = {static_cast<std::uint16_t>(word_of(single) >> (leading ? 0 : 16))};
+}
+
 /// Rounds and writes the lanes that are on the row.
 template <class T, int Lanes>
 __device__ __forceinline__ void store(T* row, const Slice<Lanes>& slice,
@@ -163,14 +185,18 @@ __device__ __forceinline__ void store(T* row, const Slice<Lanes>& slice,
   const auto packet = Packet<T, Lanes>::rounded(values);
   T* first = row + slice.column;
   if (slice.full() && is_packet_aligned(first)) {
-#pragma unroll
-    for (int chunk = 0; chunk < packet.kChunks; ++chunk)
-      reinterpret_cast<uint4*>(first)[chunk] = packet.chunks[chunk];
-  } else {
-#pragma unroll
-    for (int lane = 0; lane < Lanes; ++lane) {
-      if (slice.has(lane)) first[lane] = packet.element(lane);
+    *reinterpret_cast<Packet<T, Lanes>*>(first) = packet;
+    return;
+  }
+  if constexpr (sizeof(T) == 2) {
+    if (is_packet_aligned(first) && slice.has(0) != slice.has(Lanes - 1)) {
+      store_end(first, packet, slice.missing);
+      return;
     }
+  }
+#pragma unroll
+  for (int lane = 0; lane < Lanes; ++lane) {
+    if (slice.has(lane)) first[lane] = packet.element(lane);
   }
 }
 

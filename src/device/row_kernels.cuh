@@ -9,6 +9,7 @@
 //   Columns              What it knows about one packet of columns, whatever the row.
 //   kReduces, kWritesRows, kSumsColumns
 //   kResidentThreads     How many threads of the resident kernel its registers allow on an SM.
+//   kThreadColumns       The most columns that one of them takes.
 //
 //   Vector  column_input()                                   A per-column vector, or an absent one.
 //   Columns begin_columns(values of column_input)
@@ -52,6 +53,7 @@ RowLaunch<Op> plan_row_launch(const DeviceInfo& device, int max_cluster_size, Op
                      .frame = frame,
                      .packet_bytes = Op::In::kChunks * kPacketBytes,
                      .resident_threads = Op::kResidentThreads,
+                     .thread_columns = Op::kThreadColumns,
                      .reduces = Op::kReduces,
                      .writes_rows = Op::kWritesRows,
                      .sums_columns = Op::kSumsColumns};

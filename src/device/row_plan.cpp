@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
-#include <numeric>
 #include <optional>
 
 namespace warpsmith {
@@ -15,7 +14,7 @@ constexpr int kPacketsPerLine = 8;        // In 128 bytes.
 
 // Blocks that end after a few rows keep the card's accesses close together, which is worth about 4% on an H100
 // and far more on narrow odd rows. Larger clusters take too long to start for that.
-constexpr int kRowsPerGroup = 4;
+constexpr int rows_per_group(const RowWork& work) { return work.reduces ? 4 : 2; }
 constexpr int kLargestBriefCluster = 2;
 
 // Ops with a single pass stream rows from this width on.
@@ -35,18 +34,17 @@ RowPlan spread(const RowWork& work, int threads, int block_limit) {
 }
 
 // A grid of about `wanted` clusters whose row step is a whole number of periods. When rounding down would idle
-// more than an eighth of the card, the grid runs in several waves instead.
+// more than a seventh of the card, the grid runs in several waves instead.
 Index periodic_clusters(const RowWork& work, const RowPlan& plan, Index wanted) {
-  const int period = work.frame.period();
-  const int multiple = period / std::gcd(period, plan.block_rows);
+  const int multiple = std::max(work.frame.period() / plan.block_rows, 1);  // Both are powers of two.
   Index slots = wanted;
-  while (8 * (slots % multiple) > slots) slots += wanted;
+  while (7 * (slots % multiple) > slots) slots += wanted;
   return std::min(slots - (slots % multiple), ceil_div(work.rows, plan.block_rows));
 }
 
 std::optional<RowPlan> resident_layout(const DeviceInfo& device, const RowWork& work, int threads) {
   RowPlan plan = spread(work, threads, kRowBlockThreads);
-  if (plan.block_packets * work.frame.lanes > Index{kColumnsPerThread} * plan.row_threads) return std::nullopt;
+  if (plan.block_packets * work.frame.lanes > Index{work.thread_columns} * plan.row_threads) return std::nullopt;
 
   const Index packets = std::max<Index>(plan.block_packets, 1);
   const Index slots = plan.block_rows > 1 ? round_up(packets, plan.row_threads) * plan.block_rows : packets;
@@ -64,6 +62,7 @@ std::optional<RowPlan> resident_layout(const DeviceInfo& device, const RowWork& 
 // Whether twice the threads, which must still have two packets each, would be faster.
 bool wants_more_threads(const RowWork& work, int threads) {
   if (2 * threads > kRowBlockThreads || work.frame.packets() < Index{4} * threads) return false;
+  if (!work.writes_rows) return threads < 4;  // Fewer would read less than 64 bytes at a time.
   const bool odd = work.frame.period() > 1;
   // Fewer groups leave fewer partial sums, but an odd row would idle too much of a large block.
   if (work.sums_columns) return !odd || 2 * threads <= kSmallBlockThreads;
@@ -85,7 +84,7 @@ std::optional<RowPlan> resident_plan(const DeviceInfo& device, const RowWork& wo
   Index clusters =
       Index{device.resident_clusters(plan->cluster_size)} * (work.resident_threads / plan->block_threads());
   if (!work.sums_columns && plan->cluster_size <= kLargestBriefCluster) {
-    const Index brief = ceil_div(work.rows, Index{plan->block_rows} * kRowsPerGroup);
+    const Index brief = ceil_div(work.rows, Index{plan->block_rows} * rows_per_group(work));
     clusters = std::max(clusters, std::min<Index>(brief, std::numeric_limits<int>::max() / kMaxClusterSize));
   }
   plan->clusters = periodic_clusters(work, *plan, clusters);

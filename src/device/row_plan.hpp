@@ -9,8 +9,8 @@ namespace warpsmith {
 
 /// The largest block.
 inline constexpr int kRowBlockThreads = 512;
-/// Columns whose weights and sums one thread of a resident kernel holds in registers.
-inline constexpr int kColumnsPerThread = 40;
+/// Columns for which one thread can hold a weight and a sum in registers.
+inline constexpr int kRegisterColumns = 40;
 /// Room kept in each block for the reduction's static shared memory.
 inline constexpr int kReductionSharedBytes = 2560;
 
@@ -19,6 +19,7 @@ struct RowWork {
   Frame frame;
   int packet_bytes = kPacketBytes;          ///< Of all inputs together.
   int resident_threads = kRowBlockThreads;  ///< On an SM, as the resident kernel's registers allow.
+  int thread_columns = kRegisterColumns;    ///< The most that one of them takes.
   bool reduces = true;
   bool writes_rows = true;
   bool sums_columns = false;

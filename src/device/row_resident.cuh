@@ -11,7 +11,7 @@ namespace warpsmith::row_kernels {
 
 /// The row in hand and the next, in shared memory. Each thread reads only the slots that it filled, so they need no
 /// barrier: a thread refills a stage after its own last read of it.
-template <class In>
+template <class In, int Rounds>
 class Staging {
  public:
   __device__ __forceinline__ Staging(uint4* shared, const RowPlan& plan)
@@ -36,7 +36,7 @@ class Staging {
       };
       if (reader.reads_whole(share.full())) {
 #pragma unroll
-        for (int round = 0; round < kColumnsPerThread / In::kLanes; ++round) copy(round, round < share.count);
+        for (int round = 0; round < Rounds; ++round) copy(round, round < share.count);
       } else {
 #pragma unroll 1
         for (int round = 0; round < share.count; ++round) {
@@ -95,11 +95,8 @@ __device__ __forceinline__ void write_column_sums(const cuda::std::array<Columns
                                                   int width, float* scratch, float* partial) {
   const bool alone = plan.block_rows == 1;
   if (!alone) __syncthreads();  // Every thread has finished with its staging slots, which the sums now take.
-  float* sums = alone ? partial : scratch + (group * width);
-#pragma unroll
-  for (int round = 0; round < static_cast<int>(Rounds); ++round) {
-    if (round < share.count) store(sums, share.slice(round), columns[round].sums);
-  }
+  float* sums = alone ? partial : &scratch[group * Index{width}];
+  for_each_round<Rounds>(share.count, [&](int round) { store(sums, share.slice(round), columns[round].sums); });
   if (alone) return;
   __syncthreads();  // Every group's sums are in.
   for (int column = static_cast<int>(threadIdx.x); column < width; column += plan.block_threads()) {
@@ -115,14 +112,14 @@ __global__ void __launch_bounds__(kRowBlockThreads, Op::kResidentThreads / kRowB
     resident(const __grid_constant__ Op op, const __grid_constant__ RowPlan plan, const Frame frame,
              const Index rows) {
   using In = Op::In;
-  constexpr int kRounds = kColumnsPerThread / In::kLanes;
+  constexpr int kRounds = Op::kThreadColumns / In::kLanes;
   extern __shared__ __align__(128) uint4 staging_area[];  // NOLINT(*-avoid-c-arrays): CUDA's only spelling.
   __shared__ typename GroupReducer<typename Op::Stat>::Storage reduction_area;
 
   const Place place = Place::in(plan);
   Index index = place.block_row + place.group;
   const auto share = Share<int, In::kLanes>::of(plan, place, frame, index);
-  Staging<In> staging(staging_area, plan);
+  Staging<In, kRounds> staging(staging_area, plan);
   const auto prefetch = [&](int rows_ahead) {
     const Index ahead = index + (rows_ahead * plan.row_step);
     if (ahead < rows) staging.fill(op.inputs, ahead, share.opaque());
@@ -132,11 +129,9 @@ __global__ void __launch_bounds__(kRowBlockThreads, Op::kResidentThreads / kRowB
   // The small loads go first, or they would queue behind the rows.
   typename Op::Row next = op.begin_row(min(index, rows - 1));
   cuda::std::array<ColumnValues<In::kLanes>, kRounds> column_values{};
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    if (round < share.count)
-      column_values[round] = ColumnValues<In::kLanes>::load(op.column_input(), share.slice(round));
-  }
+  for_each_round<kRounds>(share.count, [&](int round) {
+    column_values[round] = ColumnValues<In::kLanes>::load(op.column_input(), share.slice(round));
+  });
 #pragma unroll 1
   for (int ahead = 0; ahead < plan.stages; ++ahead) prefetch(ahead);
   GroupReducer<typename Op::Stat> reduce(reduction_area, plan.row_threads, plan.cluster_size);
@@ -157,21 +152,16 @@ __global__ void __launch_bounds__(kRowBlockThreads, Op::kResidentThreads / kRowB
 
     typename Op::Stat stat{};
     if constexpr (Op::kReduces) {
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        if (round >= pass.count) break;
+      for_each_round<kRounds>(pass.count, [&](int round) {
         op.accumulate(stat, row, columns[round], staging.read(round), pass.slice(round));
-      }
+      });
       stat = reduce(stat);
     }
     op.finish(row, stat, index, place.leads() && index < rows);
     if constexpr (Op::kWritesRows) {
       pass = pass.opaque();
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        if (round >= pass.count) break;
-        op.emit(row, columns[round], staging.read(round), pass.slice(round));
-      }
+      for_each_round<kRounds>(
+          pass.count, [&](int round) { op.emit(row, columns[round], staging.read(round), pass.slice(round)); });
     }
     prefetch(plan.stages);
   }

@@ -73,4 +73,14 @@ struct Share {
   }
 };
 
+/// Calls `body(round)` for each round below `count`, unrolled so that the round can index registers.
+template <int Most, class Body>
+__device__ __forceinline__ void for_each_round(int count, const Body& body) {
+#pragma unroll
+  for (int round = 0; round < Most; ++round) {
+    if (round >= count) break;
+    body(round);
+  }
+}
+
 }  // namespace warpsmith::row_kernels

@@ -29,6 +29,18 @@ __device__ __forceinline__ void stream_share(const Op& op, const typename Op::In
   }
 }
 
+/// Keeps the column sums in the cluster's row of partial sums, which starts at `offset`. The phase never changes,
+/// so this thread alone wrote them for the cluster's earlier rows.
+template <class Op>
+__device__ __forceinline__ void emit_and_sum(const Op& op, const typename Op::Row& row,
+                                             typename Op::Columns& columns, const typename Op::In::Values& values,
+                                             const Slice<Op::In::kLanes>& slice, Index offset, bool first_row) {
+  const bool sums = op.partial_sums != nullptr;
+  if (sums && !first_row) columns.sums = load_columns({op.partial_sums + offset, 1}, slice);
+  op.emit(row, columns, values, slice);
+  if (sums) store(op.partial_sums + offset, slice, columns.sums);
+}
+
 template <class Op>
 __global__ void __launch_bounds__(kRowBlockThreads, Op::kSumsColumns ? 1 : 2)
     streaming(const __grid_constant__ Op op, const __grid_constant__ RowPlan plan, const Frame frame,
@@ -58,12 +70,7 @@ __global__ void __launch_bounds__(kRowBlockThreads, Op::kSumsColumns ? 1 : 2)
     if constexpr (Op::kWritesRows) {
       stream_share(op, readers, share, [&](Columns columns, const In::Values& values, const auto& slice) {
         if constexpr (Op::kSumsColumns) {
-          // The phase never changes, so this thread alone wrote these sums for the cluster's earlier rows.
-          float* partial = op.partial_sums + (place.cluster * frame.width);
-          const bool sums = op.partial_sums != nullptr;
-          if (sums && block_row != place.block_row) columns.sums = load_columns({partial, 1}, slice);
-          op.emit(row, columns, values, slice);
-          if (sums) store(partial, slice, columns.sums);
+          emit_and_sum(op, row, columns, values, slice, place.cluster * frame.width, block_row == place.block_row);
         } else {
           op.emit(row, columns, values, slice);
         }

@@ -29,7 +29,7 @@ const char* exception_name(ErrorKind kind);
 template <class T>
 struct Wire {
   using Type = T;
-  static const T& convert(const T& value) { return value; }
+  static T convert(const T& value) { return value; }
 };
 
 template <>
@@ -59,7 +59,7 @@ struct Exported;
 template <class Result, class... Parameters, Result (*Function)(Parameters...)>
 struct Exported<Function> {
   // NOLINTNEXTLINE(performance-unnecessary-value-param): TVM FFI unpacks arguments into values.
-  static Result call(typename Wire<std::remove_cvref_t<Parameters>>::Type... arguments) {
+  static Result call(Wire<std::remove_cvref_t<Parameters>>::Type... arguments) {
     try {
       return Function(Wire<std::remove_cvref_t<Parameters>>::convert(arguments)...);
     } catch (const Error& error) {

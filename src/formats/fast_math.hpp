@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 
 #include "core/base.hpp"
 
@@ -10,8 +11,8 @@ namespace warpsmith {
 /// below 2^-126 are 0.
 WS_HOST_DEVICE float fast_exp(float x) {
 #ifdef __CUDA_ARCH__
-  float result = 0;  // NOLINT(misc-const-correctness): the instruction writes it.
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.442695041F));
+  float result = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * std::numbers::log2e_v<float>));
   return result;
 #else
   return std::exp(x);

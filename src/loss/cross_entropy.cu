@@ -22,7 +22,9 @@ struct CrossEntropy {
   static constexpr bool kReduces = Which != Pass::kBackward;
   static constexpr bool kWritesRows = Which != Pass::kForward;
   static constexpr bool kSumsColumns = false;
-  static constexpr int kResidentThreads = (Full ? 1 : 2) * kRowBlockThreads;
+  // With no class weights to hold, registers are left for twice the threads or for twice the columns.
+  static constexpr int kResidentThreads = (Full || !kWritesRows ? 1 : 2) * kRowBlockThreads;
+  static constexpr int kThreadColumns = (Full || kWritesRows ? 1 : 2) * kRegisterColumns;
   using In = Inputs<kLanes, T>;
   using Stat = std::conditional_t<Full, FullSoftmaxStat, SoftmaxStat>;
   struct Row {

@@ -38,7 +38,8 @@ RmsNormBackwardCall checked(const RmsNormBackward& tensors, const Arguments& che
                 "grad_residual must be given exactly when input is wider than grad_y");
   if (tensors.grad_weight) {
     check.require(tensors.weight.has_value(), "grad_weight is given, expected a weight with it");
-    call.grad_weight = check("grad_weight", tensors.grad_weight).like(tensors.weight.value()).output().vector();
+    call.grad_weight =
+        check("grad_weight", tensors.grad_weight).like(tensors.weight.value_or(input)).output().vector();
   }
   return call;
 }

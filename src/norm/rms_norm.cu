@@ -20,6 +20,7 @@ struct Forward {
   static constexpr bool kWritesRows = true;
   static constexpr bool kSumsColumns = false;
   static constexpr int kResidentThreads = kRowBlockThreads;
+  static constexpr int kThreadColumns = kRegisterColumns;
   using In = std::conditional_t<Adds, Inputs<kLanes, T, S>, Inputs<kLanes, T>>;
   using Stat = Sum;
   struct Row {
@@ -87,6 +88,7 @@ struct Backward {
   static constexpr bool kWritesRows = true;
   static constexpr bool kSumsColumns = true;
   static constexpr int kResidentThreads = kRowBlockThreads;
+  static constexpr int kThreadColumns = kRegisterColumns;
   using In = std::conditional_t<Adds, Inputs<kLanes, S, T, S>, Inputs<kLanes, S, T>>;
   struct Stat {
     float squares = 0.0F;

@@ -57,6 +57,41 @@ __device__ __forceinline__ Columns from_partner_lane(const Columns& own, int dis
   return Columns::from_words([&](int index) { return __shfl_xor_sync(0xFFFFFFFFU, own.word(index), distance); });
 }
 
+// The offset of a column. More than one lane means contiguous.
+template <int Lanes>
+__device__ __forceinline__ Index column_offset(const HeadTensor& tensor, Index column) {
+  return Lanes == 1 ? column * tensor.column_stride : column;
+}
+
+template <int Lanes>
+struct Angles {
+  Floats<Lanes> cos;
+  Floats<Lanes> sin;
+
+  // The tables may have any dtype and any alignment.
+  static __device__ __forceinline__ Angles load(const RopeCall& call, Index batch, Index token, Index column,
+                                                bool wanted) {
+    const auto load_table = [&](const HeadTensor& table) {
+      const Index offset = table.offset(batch, 0, token) + column_offset<Lanes>(table, column);
+      return ColumnValues<Lanes>::load({wanted ? table.data : nullptr, 1, table.dtype}, {offset, 0});
+    };
+    const ColumnValues<Lanes> cos_values = load_table(call.cos);
+    const ColumnValues<Lanes> sin_values = load_table(call.sin);
+    return {cos_values.floats(call.cos.dtype), sin_values.floats(call.sin.dtype)};
+  }
+
+  template <class Columns>
+  [[nodiscard]] __device__ __forceinline__ Columns turned(const Columns& half, const Columns& partner,
+                                                          float sign) const {
+    Floats<Lanes> values = half.floats();
+    const Floats<Lanes> partners = partner.floats();
+#pragma unroll
+    for (int lane = 0; lane < Lanes; ++lane)
+      values[lane] = turn(values[lane], partners[lane], cos[lane], sign * sin[lane]);
+    return Columns::rounded(values);
+  }
+};
+
 template <class T, int Lanes, Partner Other>
 __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ RopeCall call, const Items items) {
   using Columns = Access<T, Lanes>::Type;
@@ -75,12 +110,9 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
   const bool first_half = item < items.paired;
   const bool rotates = kShuffles ? item < 2 * items.paired : first_half;
   const Index column = (item * Lanes) + (kShuffles || rotates ? 0 : call.pairs);
-  const auto stepped = [](const HeadTensor& of, Index columns) {
-    return columns * (Lanes == 1 ? of.column_stride : 1);
-  };
   const auto place = [&](const HeadTensor& of, int nth, Index shift) {
-    T* const start = static_cast<T*>(of.data) + of.offset(batch, head, token) + stepped(of, column);
-    return reinterpret_cast<Columns*>(start + (nth * groups * of.head_stride) + stepped(of, shift));
+    T* const start = static_cast<T*>(of.data) + of.offset(batch, head, token) + column_offset<Lanes>(of, column);
+    return reinterpret_cast<Columns*>(start + (nth * groups * of.head_stride) + column_offset<Lanes>(of, shift));
   };
   cuda::std::array<Columns, kHeadsPerThread> own{};
   cuda::std::array<Columns, kHeadsPerThread> other{};
@@ -90,30 +122,15 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
     if (!kShuffles && rotates && has_head(nth)) other[nth] = *place(tensor.in, nth, call.pairs);
   }
 
-  const auto load_table = [&](const HeadTensor& table) {
-    const Index offset = table.offset(batch, 0, token) + stepped(table, first_half ? column : column - call.pairs);
-    return ColumnValues<Lanes>::load({active && rotates ? table.data : nullptr, 1, table.dtype}, {offset, 0});
-  };
-  const ColumnValues<Lanes> cos_values = load_table(call.cos);
-  const ColumnValues<Lanes> sin_values = load_table(call.sin);
-  const Floats<Lanes> cos = cos_values.floats(call.cos.dtype);
-  const Floats<Lanes> sin = sin_values.floats(call.sin.dtype);
-  const auto turned = [&](const Columns& half, const Columns& partner, float sign) {
-    Floats<Lanes> values = half.floats();
-    const Floats<Lanes> partners = partner.floats();
-#pragma unroll
-    for (int lane = 0; lane < Lanes; ++lane)
-      values[lane] = turn(values[lane], partners[lane], cos[lane], sign * sin[lane]);
-    return Columns::rounded(values);
-  };
-
+  const Angles<Lanes> angles =
+      Angles<Lanes>::load(call, batch, token, first_half ? column : column - call.pairs, active && rotates);
   const float sign = first_half ? -call.direction : call.direction;
 #pragma unroll
   for (int nth = 0; nth < kHeadsPerThread; ++nth) {
     if constexpr (kShuffles) other[nth] = from_partner_lane(own[nth], static_cast<int>(items.paired));
     if (!has_head(nth)) continue;
-    *place(tensor.out, nth, 0) = rotates ? turned(own[nth], other[nth], sign) : own[nth];
-    if (!kShuffles && rotates) *place(tensor.out, nth, call.pairs) = turned(other[nth], own[nth], -sign);
+    *place(tensor.out, nth, 0) = rotates ? angles.turned(own[nth], other[nth], sign) : own[nth];
+    if (!kShuffles && rotates) *place(tensor.out, nth, call.pairs) = angles.turned(other[nth], own[nth], -sign);
   }
 }
 

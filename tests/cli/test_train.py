@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.models import small_model
+from warpsmith.train.checkpoint import Checkpoint
 from warpsmith.train.documents import builtin_documents
 
 SMALL = ("--seq-len", 32, "--batch-size", 4, "--warmup-steps", 2)
@@ -181,3 +182,18 @@ def test_numbers_out_of_range(train, capsys, flags):
     with pytest.raises(SystemExit):
         train(*flags)
     assert f"argument {flags[0]}: got '{flags[1]}', expected" in capsys.readouterr().err
+
+
+def test_a_state_of_format_version_1_opens(tmp_path):
+    """Later releases must keep this passing, unchanged."""
+    settings = {
+        "model": "llama-1b", "tokenizer": "bytes", "data": ["/a.jsonl"], "data_format": "jsonl", "text_field": "body",
+        "steps": 9, "batch_size": 2, "seq_len": 8, "grad_accum": 3, "lr": 0.5, "warmup_steps": 1,
+        "weight_decay": 0.2, "max_grad_norm": 2.0, "seed": 7, "dtype": "mixed", "stock": True,
+        "checkpointing": True, "deterministic": True, "save_every": 4, "keep": 5,
+    }  # fmt: skip
+    state = {"format_version": 1, "step": 4, "settings": settings, "data_fingerprint": "ab", "file_sizes": {}}
+    (tmp_path / "training_state.json").write_text(json.dumps(state))
+    checkpoint = Checkpoint.open(tmp_path)
+    assert (checkpoint.step, checkpoint.data_fingerprint) == (4, "ab")
+    assert {name: getattr(checkpoint.settings, name) for name in settings} == settings

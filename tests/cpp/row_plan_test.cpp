@@ -19,7 +19,7 @@ constexpr auto kKinds = std::to_array<RowWork>({{.packet_bytes = 16},
                                                 {.packet_bytes = 32, .sums_columns = true},
                                                 {.packet_bytes = 80, .sums_columns = true},
                                                 {.resident_threads = 1024},
-                                                {.resident_threads = 1024, .writes_rows = false},
+                                                {.thread_columns = 80, .writes_rows = false},
                                                 {.resident_threads = 1024, .reduces = false}});
 
 // What the kernels take for granted.
@@ -37,7 +37,7 @@ testing::AssertionResult is_sound(const DeviceInfo& device, const RowWork& work,
       {"one phase a group",
        !keeps_columns || plan.row_step >= work.rows || plan.row_step % work.frame.period() == 0},
       {"one owner of streamed sums", plan.resident || !work.sums_columns || plan.block_rows == 1},
-      {"columns that fit in registers", !plan.resident || rounds * work.frame.lanes <= kColumnsPerThread},
+      {"columns that fit in registers", !plan.resident || rounds * work.frame.lanes <= work.thread_columns},
       {"a slot for each packet", !plan.resident || plan.stage_slots >= plan.block_packets * plan.block_rows},
       {"shared memory that fits", plan.shared_bytes + kReductionSharedBytes + 1024 <= device.shared_bytes_per_sm},
   });

@@ -181,8 +181,27 @@ def test_one_instance_alone_changes_and_unpatch_restores_it(family):
 
 def test_the_signature_that_trainer_reads_is_kept():
     model = small_model()
-    stock = list(inspect.signature(model.forward).parameters)
-    assert list(inspect.signature(ws.patch(model).forward).parameters) == [*stock[:-1], "skip_logits", "kwargs"]
+    stock = inspect.signature(model.forward)
+    assert inspect.signature(ws.patch(model).forward) == stock
+
+
+def test_positional_arguments():
+    model, (ids, labels) = small_model(), small_batch().values()
+    arguments = (ids, torch.ones_like(ids), None, None, None, labels)
+    assert_close(model(*arguments).loss, ws.patch(model)(*arguments).loss)
+    with pytest.raises(TypeError, match="multiple values"):
+        model(ids, input_ids=ids)
+
+
+def test_a_forward_with_unknown_parameters_is_left(monkeypatch):
+    stock = modeling_llama.LlamaMLP.forward
+
+    def forward(self, x, gain=2):
+        return stock(self, x) * gain
+
+    forward.__module__ = stock.__module__  # As if a later release of transformers had written it.
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", forward)
+    assert "model.layers.0.mlp" in assert_patch_changes_nothing(small_model()).left
 
 
 @pytest.mark.parametrize(

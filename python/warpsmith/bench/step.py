@@ -54,7 +54,7 @@ _VARIANTS: dict[str, Callable[[Any], Forward]] = {
 }
 
 
-class _Training:
+class Training:
     def __init__(self, preset: str, dtype: torch.dtype, device: torch.device) -> None:
         shape = PRESETS[preset]
         self.device, self.model = device, shape.build(device, dtype).train()
@@ -81,7 +81,7 @@ class _Training:
         self.steps(forward, 1)
 
 
-def _check(training: _Training, forwards: dict[str, Forward]) -> dict[str, dict[str, Any]]:
+def _check(training: Training, forwards: dict[str, Forward]) -> dict[str, dict[str, Any]]:
     """Times each one's first forward and backward pass, and compares its gradients with the stock model's."""
     facts, gradients = {}, {}
     for name, forward in forwards.items():
@@ -104,7 +104,7 @@ def _check(training: _Training, forwards: dict[str, Forward]) -> dict[str, dict[
 def time_step(
     preset: str, dtype: torch.dtype, device: torch.device, peers: Sequence[str], repeats: int
 ) -> list[dict[str, Any]]:
-    training = _Training(preset, dtype, device)
+    training = Training(preset, dtype, device)
     forwards = {name: _VARIANTS[name](_twin(training.model)) for name in ("warpsmith", *peers)}
     facts = _check(training, forwards)
     ops = ("rms_norm", "add_rms_norm", "swiglu", "rope", "cross_entropy")

@@ -1,5 +1,6 @@
 """The model families that `patch` knows, and how it recognises their parts."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,9 +61,35 @@ FAMILIES = (
 _PARTS = {(family.module_name, family.prefix + part.value): (family, part) for family in FAMILIES for part in Part}
 
 
-def recognise(module: nn.Module) -> tuple[Family, Part] | None:
+_DECODER = "attention_mask position_ids cache"
+# The parameters of each stock forward, after self. A forward with others may compute something else.
+_PARAMETERS = {
+    Part.NORM: "hidden_states",
+    Part.MLP: "x",
+    Part.ATTENTION: "hidden_states position_embeddings attention_mask cache kwargs",
+    Part.LAYER: f"hidden_states {_DECODER} use_cache position_embeddings kwargs",
+    Part.CAUSAL_LM: f"input_ids {_DECODER} inputs_embeds labels use_cache logits_to_keep kwargs",
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    """A module that is recognised."""
+
+    family: Family
+    part: Part
+    #: Those of its stock forward. Earlier releases of transformers call the cache `past_key_values`.
+    parameters: tuple[str, ...]
+
+
+def recognise(module: nn.Module) -> Site | None:
     """Goes by the class that defines the module's `forward`, so a subclass with its own is not recognised."""
-    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
-    if getattr(owner.forward, "__module__", None) != owner.__module__:  # type: ignore[attr-defined]
-        return None  # Another library has replaced the class's forward.
-    return _PARTS.get((owner.__module__, owner.__name__))
+    owner: Any = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    found = _PARTS.get((owner.__module__, owner.__name__))
+    # Another library may have replaced the class's forward.
+    if found is None or getattr(owner.forward, "__module__", None) != owner.__module__:
+        return None
+    family, part = found
+    parameters = tuple(inspect.signature(owner.forward).parameters)[1:]
+    known = " ".join(parameters).replace("past_key_values", "cache") == _PARAMETERS[part]
+    return Site(family, part, parameters) if known else None

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith.hf import guards
-from warpsmith.hf.families import Family
+from warpsmith.hf.families import Family, Site
 from warpsmith.hf.fused import NormAndResidual, QkvProjection, SwigluMlp
 from warpsmith.ops.activation import swiglu
 from warpsmith.ops.linear_cross_entropy import linear_cross_entropy
@@ -20,6 +20,14 @@ def _parameters(*linears: Any) -> list[Tensor | None]:
     return [autocast_operand(getattr(linear, name)) for name in ("weight", "bias") for linear in linears]
 
 
+def _by_name(site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments as keywords, since their names differ between releases of transformers."""
+    names = site.parameters[:-1]
+    if len(args) > len(names):
+        raise TypeError(f"forward() got {len(args)} positional arguments, expected at most {len(names)}")
+    return dict(**{names[index]: value for index, value in enumerate(args)}, **kwargs)
+
+
 def _norm_fits(norm: Any, x: Tensor) -> bool:
     # The stock norm promotes to a wider weight's dtype. Under autocast the next matmul narrows that again.
     return not guards.tensor_obstacle(x) and (norm.weight.dtype == x.dtype or is_autocasting(x))
@@ -30,7 +38,7 @@ def _trains(x: Tensor) -> bool:
     return torch.is_grad_enabled() and x.dim() == 3 and not guards.tensor_obstacle(x)
 
 
-def norm(self: Any, _family: Family, hidden_states: Tensor) -> Any:
+def norm(self: Any, _site: Site, hidden_states: Tensor) -> Any:
     if guards.weight_obstacle(self) or not _norm_fits(self, hidden_states):
         return type(self).forward(self, hidden_states)
     return rms_norm(hidden_states, self.weight, self.variance_epsilon, casting_mode="llama")
@@ -40,7 +48,7 @@ def mlp_obstacle(self: Any) -> str | None:
     return guards.linear_obstacle(self, "gate_proj", "up_proj") or guards.linear_obstacle(self, "down_proj")
 
 
-def mlp(self: Any, _family: Family, x: Tensor) -> Any:
+def mlp(self: Any, _site: Site, x: Tensor) -> Any:
     if guards.activation_obstacle(self):
         return type(self).forward(self, x)
     if _trains(x) and not mlp_obstacle(self):
@@ -79,18 +87,16 @@ def _rotated_heads(self: Any, family: Family, x: Tensor, cos: Tensor, sin: Tenso
     return *(rope if fits else family.modeling.apply_rotary_pos_emb)(q, k, cos, sin), v
 
 
-def attention(
-    self: Any,
-    family: Family,
-    hidden_states: Tensor,
-    position_embeddings: Any = None,
-    attention_mask: Tensor | None = None,
-    past_key_values: Any = None,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
-    q, k, v = _rotated_heads(self, family, hidden_states, *position_embeddings)
-    if past_key_values is not None:
-        k, v = past_key_values.update(k, v, self.layer_idx)
+def attention(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    family, kwargs = site.family, _by_name(site, args, kwargs)
+    hidden_states, attention_mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask", None)
+    q, k, v = _rotated_heads(self, family, hidden_states, *kwargs.pop("position_embeddings"))
+    cache = kwargs.pop("past_key_values", None)
+    if "cache" in site.parameters:
+        if (cache := kwargs.pop("cache", cache)) is not None:
+            k, v = cache.update(k, v, self.layer_idx, kwargs=kwargs)
+    elif cache is not None:
+        k, v = cache.update(k, v, self.layer_idx)
     modeling = family.modeling
     attend = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
         self.config._attn_implementation, modeling.eager_attention_forward
@@ -104,24 +110,9 @@ def layer_obstacle(self: Any) -> str | None:
     return guards.norm_obstacle(self, "input_layernorm") or guards.norm_obstacle(self, "post_attention_layernorm")
 
 
-def layer(
-    self: Any,
-    _family: Family,
-    hidden_states: Tensor,
-    attention_mask: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    past_key_values: Any = None,
-    use_cache: bool | None = False,
-    position_embeddings: Any = None,
-    **kwargs: Any,
-) -> Any:
-    kwargs.update(
-        attention_mask=attention_mask,
-        position_ids=position_ids,
-        past_key_values=past_key_values,
-        use_cache=use_cache,
-        position_embeddings=position_embeddings,
-    )
+def layer(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
+    kwargs = {"attention_mask": None, **_by_name(site, args, kwargs)}
+    hidden_states = kwargs.pop("hidden_states")
     first, second = self.input_layernorm, self.post_attention_layernorm
     if layer_obstacle(self) or not (_norm_fits(first, hidden_states) and _norm_fits(second, hidden_states)):
         return type(self).forward(self, hidden_states, **kwargs)
@@ -150,52 +141,31 @@ def _fused_loss(head: Any, hidden: Tensor, labels: Any, kwargs: dict[str, Any]) 
     )
 
 
-def causal_lm(
-    self: Any,
-    family: Family,
-    input_ids: Tensor | None = None,
-    attention_mask: Tensor | None = None,
-    position_ids: Tensor | None = None,
-    past_key_values: Any = None,
-    inputs_embeds: Tensor | None = None,
-    labels: Tensor | None = None,
-    use_cache: bool | None = None,
-    logits_to_keep: int | Tensor = 0,
-    skip_logits: bool | None = None,
-    **kwargs: Any,
-) -> Any:
+def _kept_positions(modeling: Any, hidden: Tensor, keep: int | Tensor) -> Any:
+    if hasattr(modeling, "slice_logits_to_keep"):
+        return modeling.slice_logits_to_keep(hidden, keep)
+    return hidden[:, keep] if isinstance(keep, Tensor) else hidden[:, -keep:]
+
+
+def causal_lm(self: Any, site: Site, /, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
     """The stock forward, with `skip_logits`: compute the loss without the logits, and return None for them.
 
     None, the default, means "in training mode, when there are labels".
     """
+    kwargs = _by_name(site, args, kwargs)
+    labels = kwargs.get("labels")
     if skip_logits and labels is None and kwargs.get("shift_labels") is None:
         raise ValueError("skip_logits is True, expected labels or shift_labels with it")
     if skip_logits is None:
         skip_logits = self.training and labels is not None
-    inputs = {
-        "input_ids": input_ids,
-        "attention_mask": attention_mask,
-        "position_ids": position_ids,
-        "past_key_values": past_key_values,
-        "inputs_embeds": inputs_embeds,
-        "use_cache": use_cache,
-    }
     if not skip_logits or guards.loss_obstacle(self):
-        return type(self).forward(self, **inputs, labels=labels, logits_to_keep=logits_to_keep, **kwargs)
+        return type(self).forward(self, **kwargs)
 
-    return_dict = kwargs.pop("return_dict", None)
-    outputs = self.model(**inputs, return_dict=True, **kwargs)
-    hidden = outputs.last_hidden_state
-    if isinstance(logits_to_keep, Tensor):
-        hidden = hidden[:, logits_to_keep]
-    elif logits_to_keep:
-        hidden = hidden[:, -logits_to_keep:]
-    result = family.modeling.CausalLMOutputWithPast(
-        loss=_fused_loss(self.lm_head, hidden, labels, kwargs),
-        past_key_values=outputs.past_key_values,
-        hidden_states=outputs.hidden_states,
-        attentions=outputs.attentions,
-    )
+    kwargs.pop("labels", None)
+    keep, return_dict = kwargs.pop("logits_to_keep", 0), kwargs.pop("return_dict", None)
+    modeling, outputs = site.family.modeling, self.model(**kwargs, return_dict=True)
+    loss = _fused_loss(self.lm_head, _kept_positions(modeling, outputs.last_hidden_state, keep), labels, kwargs)
+    others = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
     if self.config.return_dict if return_dict is None else return_dict:
-        return result
-    return result.loss, None, *result.to_tuple()[1:]  # The rest keep their stock places.
+        return modeling.CausalLMOutputWithPast(loss=loss, **others)
+    return loss, None, *others.values()  # The rest keep their stock places.

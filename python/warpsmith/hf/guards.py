@@ -5,6 +5,7 @@ after `patch`, and `patch_report` shows what they return.
 """
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -16,6 +17,12 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 class PatchedForward(functools.partial[Any]):
     """A forward that `patch` has set on one module. It survives `copy.deepcopy` and pickling."""
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """The stock forward's. Trainer and `generate` read it to decide what to pass."""
+        module = self.args[0]
+        return inspect.signature(type(module).forward.__get__(module))
 
 
 def is_patched(module: nn.Module) -> bool:

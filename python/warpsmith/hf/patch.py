@@ -39,9 +39,8 @@ def patch(model: Model, precision: str = "bf16") -> Model:
         raise ValueError(f"patch: precision is {precision!r}, expected 'bf16'")
     modules = _modules(model)
     for module in modules:
-        if (found := recognise(module)) and "forward" not in vars(module):
-            family, part = found
-            module.forward = guards.PatchedForward(_FORWARDS[part], module, family)
+        if (site := recognise(module)) and "forward" not in vars(module):
+            module.forward = guards.PatchedForward(_FORWARDS[site.part], module, site)
     if not any(map(guards.is_patched, modules)):
         known = ", ".join(family.prefix for family in FAMILIES)
         message = f"warpsmith.patch left all of this {type(model).__name__} as it is; it knows {known}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from warpsmith.hf import forwards, guards
-from warpsmith.hf.families import Family, Part, recognise
+from warpsmith.hf.families import Part, Site, recognise
 
 
 @dataclass
@@ -35,7 +35,8 @@ class _Status:
     absorbed: tuple[str, ...] = ()
 
 
-def _status(module: nn.Module, family: Family, part: Part) -> _Status:
+def _status(module: nn.Module, site: Site) -> _Status:
+    part = site.part
     if part is Part.NORM:
         obstacle = guards.weight_obstacle(module)
         return _Status(None, obstacle) if obstacle else _Status("rms_norm")
@@ -48,7 +49,7 @@ def _status(module: nn.Module, family: Family, part: Part) -> _Status:
     if part is Part.ATTENTION:
         if obstacle := forwards.attention_obstacle(module):
             return _Status("rope", f"separate matmuls, since {obstacle}")
-        rotation = "rope" if family.normalises_qk else "rope in place"
+        rotation = "rope" if site.family.normalises_qk else "rope in place"
         return _Status(f"one QKV matmul, {rotation}", None, ("q_proj", "k_proj", "v_proj"))
     if part is Part.LAYER:
         obstacle = forwards.layer_obstacle(module)
@@ -74,8 +75,8 @@ def patch_report(model: nn.Module) -> PatchReport:
     for name, module in model.named_modules():
         if module in absorbed:
             continue
-        if guards.is_patched(module) and (found := recognise(module)):
-            status = _status(module, *found)
+        if guards.is_patched(module) and (site := recognise(module)):
+            status = _status(module, site)
         else:
             status = _Status(None, _unpatched_reason(module))
         absorbed.update(getattr(module, child) for child in status.absorbed)
