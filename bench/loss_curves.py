@@ -27,8 +27,8 @@ def main() -> None:
         losses = read_losses(run)
         smoothed = np.convolve(losses - reference, np.ones(WINDOW) / WINDOW, mode="valid")
         print(
-            f"{run.name}: loss {losses[0]:.3f} to {losses[-WINDOW:].mean():.3f}; mean distance from the first run"
-            f" {np.abs(losses - reference).mean():.4f}, or {np.abs(smoothed).mean():.4f} over {WINDOW}-step averages"
+            f"{run.name}: loss {losses[0]:.3f} to {losses[-WINDOW:].mean():.3f}; mean gap to the first run"
+            f" {np.abs(losses - reference).mean():.4f}, or {np.abs(smoothed).mean():.4f} in {WINDOW}-step means"
         )
         axes.plot(np.arange(1, len(losses) + 1), losses, linewidth=0.9, label=run.name)
     axes.set(xlabel="step", ylabel="loss", yscale="log")

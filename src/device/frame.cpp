@@ -13,7 +13,7 @@ Index element_address(const Rows& rows) {
   return static_cast<Index>(reinterpret_cast<std::uintptr_t>(rows.data)) / size_of(rows.dtype);
 }
 
-// The phases of a frame's rows are this far apart: the lowest bit of the step, as the alignment is a power of two.
+// How far apart the rows' phases are: the step's lowest bit, since the alignment is a power of two.
 int phase_spacing(const Frame& frame) {
   return frame.phase_step == 0 ? frame.alignment : frame.phase_step & -frame.phase_step;
 }

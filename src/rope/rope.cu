@@ -109,6 +109,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
 
   const bool first_half = item < items.paired;
   const bool rotates = kShuffles ? item < 2 * items.paired : first_half;
+  const bool takes_both = !kShuffles && rotates;
   const Index column = (item * Lanes) + (kShuffles || rotates ? 0 : call.pairs);
   const auto place = [&](const HeadTensor& of, int nth, Index shift) {
     T* const start = static_cast<T*>(of.data) + of.offset(batch, head, token) + column_offset<Lanes>(of, column);
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
 #pragma unroll
   for (int nth = 0; nth < kHeadsPerThread; ++nth) {
     if (has_head(nth)) own[nth] = *place(tensor.in, nth, 0);
-    if (!kShuffles && rotates && has_head(nth)) other[nth] = *place(tensor.in, nth, call.pairs);
+    if (takes_both && has_head(nth)) other[nth] = *place(tensor.in, nth, call.pairs);
   }
 
   const Angles<Lanes> angles =
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
     if constexpr (kShuffles) other[nth] = from_partner_lane(own[nth], static_cast<int>(items.paired));
     if (!has_head(nth)) continue;
     *place(tensor.out, nth, 0) = rotates ? angles.turned(own[nth], other[nth], sign) : own[nth];
-    if (!kShuffles && rotates) *place(tensor.out, nth, call.pairs) = angles.turned(other[nth], own[nth], -sign);
+    if (takes_both) *place(tensor.out, nth, call.pairs) = angles.turned(other[nth], own[nth], -sign);
   }
 }
 

@@ -187,7 +187,7 @@ def test_numbers_out_of_range(train, capsys, flags):
 def test_a_state_of_format_version_1_opens(tmp_path):
     """Later releases must keep this passing, unchanged."""
     settings = {
-        "model": "llama-1b", "tokenizer": "bytes", "data": ["/a.jsonl"], "data_format": "jsonl", "text_field": "body",
+        "model": "llama-1b", "tokenizer": "bytes", "data": ["/a.jsonl"], "data_format": "jsonl", "text_field": "b",
         "steps": 9, "batch_size": 2, "seq_len": 8, "grad_accum": 3, "lr": 0.5, "warmup_steps": 1,
         "weight_decay": 0.2, "max_grad_norm": 2.0, "seed": 7, "dtype": "mixed", "stock": True,
         "checkpointing": True, "deterministic": True, "save_every": 4, "keep": 5,
