@@ -28,7 +28,10 @@ def test_every_suite_writes_records_and_a_plot(bench, device):
     bench("sweep", "host", "--ops", "rms_norm", "--peers", "--device", device, "--out", "b.jsonl")
     written = records("a.jsonl") + records("b.jsonl")
     assert {record["suite"] for record in written} == {"ops", "sweep", "tokens", "host", "step"}
-    assert {record["op"] for record in written if record["suite"] == "ops"} == set(WORKLOADS)
+    assert {record["op"] for record in written if record["suite"] == "ops"} == {
+        *WORKLOADS,
+        "linear_cross_entropy x4",
+    }
     assert {record["contender"] for record in written} == {"warpsmith", "eager", "copy"}
     for record in written:
         assert record["p10_ms"] <= record["median_ms"] <= record["p90_ms"]
@@ -72,7 +75,7 @@ def test_overwritten_inputs_are_restored(monkeypatch):
         return gate * up
 
     monkeypatch.setattr(ops, "implementations", lambda *_: {"warpsmith": ws.swiglu, "peer": overwriting})
-    _, peer, _ = ops.time_op(WORKLOADS["swiglu"], (4, 8), torch.float32, torch.device("cpu"), [], repeats=3)
+    ((_, peer, _),) = ops.time_op(WORKLOADS["swiglu"], (4, 8), torch.float32, torch.device("cpu"), [], repeats=3)
     assert peer["correct"] is False
     assert len(seen) > 3
     assert all(gate.any() and torch.equal(gate, seen[0]) for gate in seen)

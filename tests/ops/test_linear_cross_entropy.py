@@ -19,7 +19,7 @@ OPERANDS = ("hidden", "head_weight", "bias")
 @pytest.mark.parametrize("trained", [c for n in (1, 2) for c in itertools.combinations(OPERANDS, n)], ids="+".join)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_frozen_operands(device, trained, reduction, fenced):
-    inputs = linear_loss_inputs(47, 1123, torch.float32, device)
+    inputs = linear_loss_inputs(47, 4123, torch.float32, device)
     frozen = {name: inputs.pop(name) for name in OPERANDS if name not in trained}
     ours = functools.partial(ws.linear_cross_entropy, **frozen, reduction=reduction, chunk_tokens=16)
     wide = {name: x.double() for name, x in frozen.items()}
@@ -116,7 +116,7 @@ def test_compiled_with_ignored_rows_and_a_split_head(device, reduction):
     torch.compiler.reset()
     ours = torch.compile(functools.partial(ws.linear_cross_entropy, reduction=reduction), fullgraph=True)
     oracle = functools.partial(reference.linear_cross_entropy, reduction=reduction)
-    assert_matches(ours, oracle, linear_loss_inputs(20, 1123, torch.float32, device))
+    assert_matches(ours, oracle, linear_loss_inputs(20, 4123, torch.float32, device))
 
 
 @pytest.mark.parametrize(

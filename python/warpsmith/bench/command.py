@@ -79,17 +79,17 @@ def _races(
     setting = (_DTYPES[arguments.dtype], device, peers, arguments.repeats or (7 if suite == "step" else 30))
     if suite == "ops":
         for workload in map(WORKLOADS.__getitem__, ops):
-            yield time_op(workload, workload.small_shape if small else workload.shape, *setting)
+            yield from time_op(workload, workload.small_shape if small else workload.shape, *setting)
     elif suite == "sweep":
         elements = _SMALL_SWEEP_ELEMENTS if small else _SWEEP_ELEMENTS
         for op in (op for op in _SWEEP_OPS if op in ops):
             for width in (width for width in _SWEEP_WIDTHS if 4 * width <= elements):
-                yield time_op(WORKLOADS[op], (elements // width, width), *setting)
+                yield from time_op(WORKLOADS[op], (elements // width, width), *setting)
     elif suite == "tokens":
         workload = WORKLOADS["linear_cross_entropy"]
         tokens, *rest = workload.small_shape if small else workload.shape
         for count in (tokens // 2, tokens, tokens * 2, tokens * 3):
-            yield time_op(workload, (count, *rest), *setting)
+            yield from time_op(workload, (count, *rest), *setting)
     elif suite == "host":
         yield from time_host(*setting)
     else:

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from warpsmith.usage import UsageError
 
 # Of the dtype's epsilon, at an element's size plus its row's mean size. FP32 gets more, for its long sums.
 _TOLERANCE = {torch.bfloat16: 16, torch.float16: 16, torch.float32: 1024}
+_IN_A_ROW = 4
 
 
 def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:
@@ -74,9 +75,15 @@ def _copy_contender(traffic_bytes: int, device: torch.device) -> Contender:
     return Contender("copy", functools.partial(torch.empty_like(source).copy_, source))
 
 
+def _in_a_row(run: Callable[[], Any]) -> None:
+    for _ in range(_IN_A_ROW):
+        run()
+
+
 def time_op(
     workload: Workload, shape: Shape, dtype: torch.dtype, device: torch.device, peers: Sequence[str], repeats: int
-) -> list[dict[str, Any]]:
+) -> Iterator[list[dict[str, Any]]]:
+    """Yields the records of each race."""
     operands = _Operands(workload, shape, dtype, device)
     exact = operands.run(workload.eager, torch.float64 if dtype == torch.float32 else torch.float32)
     contenders = []
@@ -94,11 +101,17 @@ def time_op(
         contenders.append(Contender(name, run, operands.restore, facts))
     del exact
 
-    traffic = workload.traffic_bytes(shape, dtype)
+    traffic, clock = workload.traffic_bytes(shape, dtype), device_clock(device)
     if traffic:
         contenders.append(_copy_contender(traffic, device))
-    records = race(contenders, device_clock(device), repeats)
-    for record in records if traffic else ():
-        record["copy_share"] = records[-1]["median_ms"] / record["median_ms"]
-        record["gb_per_s"] = (traffic or 0) / record["median_ms"] / 1e6
-    return [{"op": workload.name, "shape": list(shape)} | record for record in records]
+    records = [{"op": workload.name, "shape": list(shape)} | record for record in race(contenders, clock, repeats)]
+    if traffic:
+        for record in records:
+            record["copy_share"] = records[-1]["median_ms"] / record["median_ms"]
+            record["gb_per_s"] = traffic / record["median_ms"] / 1e6
+    yield records
+
+    if not traffic:
+        # Matmuls run into the card's power limit, so a single call's time depends on what ran just before it.
+        sustained = race(contenders, lambda run: clock(functools.partial(_in_a_row, run)) / _IN_A_ROW, repeats)
+        yield [{"op": f"{workload.name} x{_IN_A_ROW}", "shape": list(shape)} | record for record in sustained]

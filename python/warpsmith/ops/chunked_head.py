@@ -84,7 +84,7 @@ class HeadGradients(NamedTuple):
     ) -> "HeadGradients":
         needs_hidden, needs_head, needs_bias = needs
         classes, width = head.shape
-        first = classes // 1024 * 256
+        first = classes // 4096 * 256  # A sixteenth, in whole tiles. These rows cost a copy.
         return HeadGradients(
             dense_like(hidden) if needs_hidden else None,
             head.new_empty((first, width), dtype=accumulator) if needs_head else None,
@@ -114,8 +114,8 @@ def finish_gradients(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of hidden, head and bias, from the fields of a HeadGradients, which it uses up.
 
-    The head's first rows are narrowed and freed before its whole gradient is allocated, so that this step needs
-    no more memory than the chunks did.
+    The head's first rows are narrowed and freed before its gradient is allocated, so that the whole accumulator
+    and the whole gradient never exist together.
     """
 
     def narrowed(total: Tensor | None) -> Tensor | None:
