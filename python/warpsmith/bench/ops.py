@@ -104,7 +104,9 @@ def time_op(
     traffic, clock = workload.traffic_bytes(shape, dtype), device_clock(device)
     if traffic:
         contenders.append(_copy_contender(traffic, device))
-    records = [{"op": workload.name, "shape": list(shape)} | record for record in race(contenders, clock, repeats)]
+    records: list[dict[str, Any]] = [
+        {"op": workload.name, "shape": list(shape)} | record for record in race(contenders, clock, repeats)
+    ]
     if traffic:
         for record in records:
             record["copy_share"] = records[-1]["median_ms"] / record["median_ms"]
