@@ -93,6 +93,7 @@ struct Angles {
 };
 
 template <class T, int Lanes, Partner Other>
+// NOLINTNEXTLINE(readability-function-cognitive-complexity): the branches are predicates on one straight path.
 __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ RopeCall call, const Items items) {
   using Columns = Access<T, Lanes>::Type;
   constexpr bool kShuffles = Other == Partner::kShuffled;
