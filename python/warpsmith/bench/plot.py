@@ -9,7 +9,7 @@ _COLOURS = {"warpsmith": "#0072b2", "eager": "#999999", "compile": "#e69f00", "l
 
 
 def _label(record: Record) -> str:
-    return f"{record['op']}\n{' x '.join(map(str, record['shape']))}"
+    return f"{record['op']}\n{'x'.join(map(str, record['shape']))}"
 
 
 def _draw_races(axes: Any, records: list[Record]) -> None:
@@ -21,7 +21,7 @@ def _draw_races(axes: Any, records: list[Record]) -> None:
         positions = [list(ours).index(_label(record)) - 0.4 + (place + 0.5) * width for record in own]
         speeds = [ours[_label(record)] / record["median_ms"] for record in own]
         axes.bar_label(axes.bar(positions, speeds, width, label=name, color=_COLOURS[name]), fmt="%.2f", fontsize=7)
-    axes.set_xticks(range(len(ours)), list(ours), fontsize=8)
+    axes.set_xticks(range(len(ours)), list(ours), fontsize=7)
     axes.set_ylabel("speed relative to warpsmith")
     axes.margins(y=0.1)
 
