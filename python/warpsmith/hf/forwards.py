@@ -66,12 +66,12 @@ def attention_obstacle(self: Any) -> str | None:
 def _rotation_fits(x: Tensor, cos: Tensor, sin: Tensor) -> bool:
     if cos.requires_grad or sin.requires_grad or guards.tensor_obstacle(x) or guards.tensor_obstacle(cos):
         return False
-    return cos.dtype == x.dtype or is_autocasting(x)
+    return cos.shape[-2] == x.shape[-2] and (cos.dtype == x.dtype or is_autocasting(x))
 
 
 def _rotated_heads(self: Any, family: Family, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
     if _trains(x) and not attention_obstacle(self):
-        rotates = not family.normalises_qk and cos.shape[-2] == x.shape[1] and _rotation_fits(x, cos, sin)
+        rotates = not family.normalises_qk and _rotation_fits(x, cos, sin)
         tables = (cos, sin) if rotates else (None, None)
         parameters = _parameters(self.q_proj, self.k_proj, self.v_proj)
         q, k, v = QkvProjection.apply(autocast_operand(x), *tables, self.head_dim, *parameters)
@@ -83,8 +83,8 @@ def _rotated_heads(self: Any, family: Family, x: Tensor, cos: Tensor, sin: Tenso
     if family.normalises_qk:
         q = self.q_norm(q.transpose(1, 2)).transpose(1, 2)
         k = self.k_norm(k.transpose(1, 2)).transpose(1, 2)
-    fits = cos.shape[-2] == q.shape[2] and _rotation_fits(q, cos, sin)
-    return *(rope if fits else family.modeling.apply_rotary_pos_emb)(q, k, cos, sin), v
+    rotate = rope if _rotation_fits(q, cos, sin) else family.modeling.apply_rotary_pos_emb
+    return *rotate(q, k, cos, sin), v
 
 
 def attention(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+from warpsmith.ops.tensors import KERNEL_DTYPES
 
 
 class PatchedForward(functools.partial[Any]):

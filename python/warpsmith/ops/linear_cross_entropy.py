@@ -23,9 +23,8 @@ from warpsmith.ops.loss_steps import (
     public_results,
 )
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import autocast_operand
+from warpsmith.ops.tensors import KERNEL_DTYPES, autocast_operand
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _TENSOR_ARGUMENTS = 7
 _FP16_PEAK_EXPONENT = 7
 
@@ -122,7 +121,7 @@ def _check_operands(hidden: Tensor, head: Tensor, bias: Tensor | None, target: T
     def wrong(name: str, came: object, expected: object) -> str:
         return f"linear_cross_entropy: {name} {came}, expected {expected}"
 
-    if hidden.dtype not in _FLOATS:
+    if hidden.dtype not in KERNEL_DTYPES:
         raise TypeError(wrong("hidden has dtype", hidden.dtype, "float32, bfloat16 or float16"))
     if hidden.dim() == 0:
         raise ValueError(wrong("hidden has shape", [], "[..., width]"))

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +41,10 @@ def _deferred_interrupts() -> Iterator[list[int]]:
 
 
 @contextmanager
-def _determinism(wanted: bool) -> Iterator[None]:
+def _determinism() -> Iterator[None]:
     before = torch.are_deterministic_algorithms_enabled()
-    if wanted:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(wanted or before)
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:
@@ -154,7 +153,7 @@ class Trainer:
         """Raises KeyboardInterrupt if it was told to stop, after saving."""
         settings, losses, saved = self.settings, [], None
         with (
-            _determinism(settings.deterministic),
+            _determinism() if settings.deterministic else nullcontext(),
             _deferred_interrupts() as interrupts,
             progress(run, self.step, settings.steps) as record,
         ):
