@@ -25,20 +25,45 @@ class Preset:
             return AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
-def _llama(layers: int, hidden: int, mlp: int, heads: tuple[int, int], vocabulary: int) -> dict[str, Any]:
+def _decoder(layers: int, hidden: int, heads: tuple[int, int], vocabulary: int) -> dict[str, Any]:
     return {
         "num_hidden_layers": layers,
         "hidden_size": hidden,
-        "intermediate_size": mlp,
         "num_attention_heads": heads[0],
         "num_key_value_heads": heads[1],
         "vocab_size": vocabulary,
-        "tie_word_embeddings": True,
         "max_position_embeddings": 8192,
     }
 
 
+def _dense(width: int) -> dict[str, Any]:
+    return {"intermediate_size": width, "tie_word_embeddings": True}
+
+
+def _sparse(experts: int, width: int, top: int) -> dict[str, Any]:
+    return {
+        "num_experts": experts,
+        "moe_intermediate_size": width,
+        "num_experts_per_tok": top,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
+    }
+
+
+_TINY = _decoder(2, 128, (4, 2), END_OF_TEXT + 1)
+_BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.01}
+
 PRESETS = {
-    "tiny": Preset("llama", _llama(2, 128, 384, (4, 2), END_OF_TEXT + 1), batch_size=8, seq_len=128, lr=3e-3),
-    "llama-1b": Preset("llama", _llama(16, 2048, 8192, (32, 8), 128256), batch_size=4, seq_len=4096, lr=2e-4),
+    "tiny": Preset("llama", _TINY | _dense(384), batch_size=8, seq_len=128, lr=3e-3),
+    "tiny-moe": Preset("qwen3_moe", _TINY | _sparse(8, 128, 2) | _BALANCED, batch_size=8, seq_len=128, lr=3e-3),
+    "llama-1b": Preset(
+        "llama", _decoder(16, 2048, (32, 8), 128256) | _dense(8192), batch_size=4, seq_len=4096, lr=2e-4
+    ),
+    "qwen3-moe-4l": Preset(
+        "qwen3_moe",
+        _decoder(4, 2048, (32, 4), 151936) | _sparse(128, 768, 8) | {"head_dim": 128},
+        batch_size=4,
+        seq_len=4096,
+        lr=2e-4,
+    ),
 }

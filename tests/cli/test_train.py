@@ -166,7 +166,7 @@ def test_a_resume_that_could_not_match_is_refused(train, warpsmith):
     [
         (("--data", "missing.txt"), "missing.txt does not exist"),
         (("--data", "."), "is a folder"),
-        (("--model", "./missing"), "a Hub name, a folder or a preset (tiny, llama-1b): there is no such folder"),
+        (("--model", "./missing"), "preset (tiny, tiny-moe, llama-1b, qwen3-moe-4l): there is no such folder"),
         (("--seq-len", 8000), "fewer than one sequence"),
         (("--device", "tpu"), "--device is 'tpu', expected one of: cpu"),
         (("--resume", "."), "has no training_state.json"),
