@@ -73,3 +73,13 @@ def fenced(monkeypatch):
     fences = Fences(monkeypatch)
     yield
     fences.check()
+
+
+@pytest.fixture
+def big(gpu):
+    """Makes random bf16 tensors for the tests marked `huge`."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 40 << 30:
+        pytest.skip("less than 40 GiB of GPU memory is free")
+    yield lambda *shape: torch.randn(shape, dtype=torch.bfloat16, device=gpu)
+    torch.cuda.empty_cache()

@@ -11,7 +11,18 @@
 namespace warpsmith {
 
 /// No op takes kFloat64 or kOther; they let a binding pass any tensor on and get an error that names it.
-enum class DType : std::uint8_t { kFloat32, kBFloat16, kFloat16, kInt32, kInt64, kUInt8, kFloat64, kOther };
+enum class DType : std::uint8_t {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kInt32,
+  kInt64,
+  kUInt8,
+  kFloat64,
+  kOther,
+  kFloat8E4M3,
+  kBool
+};
 
 [[nodiscard]] std::string_view to_string(DType dtype);
 [[nodiscard]] int size_of(DType dtype);

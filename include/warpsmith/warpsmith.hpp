@@ -7,5 +7,6 @@
 #include "warpsmith/loss.hpp"
 #include "warpsmith/norm.hpp"
 #include "warpsmith/rope.hpp"
+#include "warpsmith/routing.hpp"
 #include "warpsmith/tensor.hpp"
 // IWYU pragma: end_exports

@@ -1,5 +1,6 @@
 """Fused C++ and CUDA kernels for training language models in PyTorch."""
 
+from warpsmith import routing
 from warpsmith._native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.patch import patch, unpatch
@@ -27,6 +28,7 @@ __all__ = [
     "patch_report",
     "rms_norm",
     "rope",
+    "routing",
     "set_backend",
     "swiglu",
     "unpatch",

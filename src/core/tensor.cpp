@@ -22,7 +22,9 @@ constexpr auto kDTypes = std::to_array<DTypeFacts>({{"float32", 4},
                                                     {"int64", 8},
                                                     {"uint8", 1},
                                                     {"float64", 8},
-                                                    {"(unsupported)", 1}});
+                                                    {"(unsupported)", 1},
+                                                    {"float8_e4m3fn", 1},
+                                                    {"bool", 1}});
 
 }  // namespace
 

@@ -19,7 +19,9 @@ DType to_dtype(DLDataType type) {
                                                 {kDLInt, 64, DType::kInt64},
                                                 {kDLInt, 32, DType::kInt32},
                                                 {kDLUInt, 8, DType::kUInt8},
-                                                {kDLFloat, 64, DType::kFloat64}});
+                                                {kDLFloat, 64, DType::kFloat64},
+                                                {kDLFloat8_e4m3fn, 8, DType::kFloat8E4M3},
+                                                {kDLBool, 8, DType::kBool}});
   for (const Known& known : kKnown) {
     if (type.code == known.code && type.bits == known.bits && type.lanes == 1) return known.dtype;
   }

@@ -10,15 +10,6 @@ from warpsmith import reference
 pytestmark = [pytest.mark.huge, pytest.mark.xdist_group("huge")]
 
 
-@pytest.fixture
-def big(gpu):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 40 << 30:
-        pytest.skip("less than 40 GiB of GPU memory is free")
-    yield lambda *shape: torch.randn(shape, dtype=torch.bfloat16, device=gpu)
-    torch.cuda.empty_cache()
-
-
 def rows_of(width):
     """A row count just past the mark, and the rows to check."""
     mark = 2**31 // width

@@ -1,0 +1,54 @@
+#include "routing/arguments.hpp"
+
+#include <algorithm>
+
+#include "core/device.hpp"
+#include "core/environment.hpp"
+
+namespace warpsmith {
+
+Matrix as_matrix(Argument argument) {
+  const Rows rows = argument.rank(2, 2).rows();
+  return {rows.data, rows.count, rows.width, rows.row_stride, rows.column_stride, rows.dtype};
+}
+
+Matrix as_ids(Argument argument) { return as_matrix(argument.dtype({DType::kInt64, DType::kInt32})); }
+
+Matrix as_column(const Vector& vector, Index count) {
+  return {vector.data, count, 1, vector.stride, 1, vector.dtype};
+}
+
+void require_between(const Arguments& check, std::string_view name, Index value, Index lowest, Index highest) {
+  check.require(value >= lowest && value <= highest, name, " is ", value, ", expected ", lowest, " to ", highest);
+}
+
+bool checks_values(Device device) { return device.type == DeviceType::kCpu || environment_flag("WARPSMITH_DEBUG"); }
+
+HostTable::HostTable(const Matrix& table, Device device, void* stream) : table_(table) {
+  if (device.type == DeviceType::kCpu || table.size() == 0) return;
+  const Index bytes = size_of(table.dtype);
+  const auto [lowest, highest] =
+      std::minmax({Index{0}, table.offset(table.rows - 1, 0), table.offset(0, table.columns - 1),
+                   table.offset(table.rows - 1, table.columns - 1)});
+  copy_.resize((highest - lowest + 1) * bytes);
+  const DeviceGuard guard(device);
+  gpu::copy_to_host(copy_.data(), static_cast<char*>(table.data) + (lowest * bytes), copy_.size(), stream);
+  table_.data = copy_.data() - (lowest * bytes);
+}
+
+std::vector<int> checked_uses(const Arguments& check, const Matrix& positions, Index rows, Device device,
+                              void* stream) {
+  const HostTable table(positions, device, stream);
+  std::vector<int> uses(rows);
+  for (Index token = 0; token < positions.rows; ++token) {
+    for (Index k = 0; k < positions.columns; ++k) {
+      const Index position = table(token, k);
+      check.require(position < rows, "token_topk_to_pos[", token, ", ", k, "] is ", position,
+                    ", expected -1 or one of ", rows, " rows");
+      if (position >= 0) ++uses[position];
+    }
+  }
+  return uses;
+}
+
+}  // namespace warpsmith
