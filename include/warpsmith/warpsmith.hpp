@@ -4,6 +4,7 @@
 #include "warpsmith/activation.hpp"
 #include "warpsmith/backend.hpp"
 #include "warpsmith/error.hpp"
+#include "warpsmith/gemm.hpp"
 #include "warpsmith/loss.hpp"
 #include "warpsmith/norm.hpp"
 #include "warpsmith/rope.hpp"

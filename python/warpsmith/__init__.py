@@ -1,13 +1,17 @@
 """Fused C++ and CUDA kernels for training language models in PyTorch."""
 
-from warpsmith import routing
+from warpsmith import nn, routing
 from warpsmith._native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.patch import patch, unpatch
 from warpsmith.hf.report import PatchReport, patch_report
 from warpsmith.ops.activation import swiglu
 from warpsmith.ops.cross_entropy import CrossEntropyOutput, cross_entropy
+from warpsmith.ops.glu import Glu
+from warpsmith.ops.grouped_mm import grouped_mm
+from warpsmith.ops.grouped_weight_gradient import ExpertBuffers, grouped_weight_gradient
 from warpsmith.ops.linear_cross_entropy import linear_cross_entropy
+from warpsmith.ops.moe import moe
 from warpsmith.ops.norm import add_rms_norm, rms_norm
 from warpsmith.ops.rope import rope
 
@@ -16,14 +20,20 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "CrossEntropyOutput",
+    "ExpertBuffers",
     "FallbackWarning",
+    "Glu",
     "PatchReport",
     "add_rms_norm",
     "available_backends",
     "cross_entropy",
     "explain_backend",
+    "grouped_mm",
+    "grouped_weight_gradient",
     "last_backend",
     "linear_cross_entropy",
+    "moe",
+    "nn",
     "patch",
     "patch_report",
     "rms_norm",

@@ -4,11 +4,14 @@ On float64 inputs these are the oracle for tests and for the benchmark's check. 
 a model would otherwise run, and so the eager and torch.compile contenders.
 """
 
+import itertools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from warpsmith.ops.glu import Glu
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, offset: float = 0.0) -> Tensor:
@@ -79,3 +82,42 @@ def linear_cross_entropy(
 ) -> Tensor:
     loss = cross_entropy(F.linear(hidden, head_weight, bias).flatten(0, -2), target.flatten(), **options)
     return loss if loss.dim() == 0 else loss.view(target.shape)
+
+
+def grouped_mm(a: Tensor, b: Tensor, ends: Tensor, *, bias: Tensor | None = None) -> Tensor:
+    """A group at a time, with the ends read on the host."""
+    bounds = [0, *ends.tolist()]
+    groups = [slice(start, end) for start, end in itertools.pairwise(bounds)]
+    if b.dim() == 2:
+        return torch.stack([a[:, rows] @ b[rows] for rows in groups])
+    products = [a[rows] @ b[e] + (0 if bias is None else bias[e]) for e, rows in enumerate(groups)]
+    return torch.cat([*products, a.new_zeros((a.shape[0] - bounds[-1], b.shape[2]))])
+
+
+def gated(x: Tensor, glu: Glu) -> Tensor:
+    gate, up = (x[..., ::2], x[..., 1::2]) if glu.interleaved else x.tensor_split(2, dim=-1)
+    gate = gate.clamp(max=glu.limit)
+    return (up.clamp(-glu.limit, glu.limit) + glu.up_offset) * gate * torch.sigmoid(glu.alpha * gate)
+
+
+def moe(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    transposed: bool = False,
+    glu: Glu | None = None,
+) -> Tensor:
+    """An expert at a time, on `[T, H]`."""
+    y = torch.zeros_like(x)
+    for e, (first, second) in enumerate(zip(gate_up, down, strict=True)):
+        tokens, slots = (expert_ids == e).nonzero(as_tuple=True)
+        rows = x[tokens] @ (first if transposed else first.T) + (0 if gate_up_bias is None else gate_up_bias[e])
+        rows = gated(rows, glu or Glu()) @ (second if transposed else second.T)
+        rows = rows + (0 if down_bias is None else down_bias[e])
+        y = y.index_add(0, tokens, (rows * expert_weights[tokens, slots, None]).to(y.dtype))
+    return y

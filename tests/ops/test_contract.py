@@ -33,17 +33,21 @@ def case(request):
 
 def check(case, inputs):
     ulps = 2
-    if case.name == "linear_cross_entropy":
-        # A matmul rounds the logits, and another sums over the classes in FP32.
-        head = inputs["head_weight"]
-        ulps = max(4, len(head) ** 0.5 / 4) if head.dtype == torch.float32 else 4
+    if case.multiplies:
+        # One matmul's result is rounded on its way to the next, and sums in FP32 run along the longest axis.
+        longest = max(max(x.shape) for x in inputs.values())
+        ulps = 8 if case.name == "moe" else 4
+        if next(iter(inputs.values())).dtype == torch.float32:
+            ulps *= max(1, longest**0.5 / 16)
     return assert_matches(case.ours, case.oracle, inputs, ulps=ulps, floor=case.floor)
 
 
 def assert_same_answer(case, actual, inputs):
-    if case.name == "linear_cross_entropy":  # A BLAS picks its kernel by layout.
+    if case.multiplies:
         for name, expected in evaluate(case.ours, inputs).items():
-            assert relative_error(actual[name], expected) < 4 * torch.finfo(inputs["hidden"].dtype).eps, name
+            assert (
+                relative_error(actual[name], expected) < 4 * torch.finfo(next(iter(inputs.values())).dtype).eps
+            ), name
     else:
         assert_identical(actual, evaluate(case.ours, inputs))
 
@@ -205,7 +209,9 @@ def test_same_bits_on_every_run(case, device, shape):
         assert_identical(evaluate(case.ours, inputs), first)
 
 
-@pytest.mark.parametrize("case", CASES[:-1], ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.name != "linear_cross_entropy"], ids=lambda case: case.name
+)
 def test_same_bits_on_any_number_of_cpu_threads(case):
     inputs, threads, results = case.inputs(300, 257, torch.float32, "cpu"), torch.get_num_threads(), []
     try:
@@ -290,10 +296,11 @@ def test_autocast(case, device):
             return case.ours(**inputs)
 
     actual = evaluate(autocast, inputs)
-    assert all(result.dtype == torch.float32 for result in actual.values())
-    # Only the head's matmuls are narrowed, as autocast would narrow them.
-    expected = evaluate(case.ours, inputs, BF16 if case.name == "linear_cross_entropy" else None)
-    assert_identical(actual, {name: result.float() for name, result in expected.items()})
+    narrowed = {"output 0"} if case.op == "grouped_mm" else set()
+    assert {name for name, result in actual.items() if result.dtype != torch.float32} == narrowed
+    # Only matmuls are narrowed, as autocast would narrow them.
+    expected = evaluate(case.ours, inputs, BF16 if case.multiplies else None)
+    assert_identical({name: result.to(expected[name].dtype) for name, result in actual.items()}, expected)
 
 
 class Recorder(TorchDispatchMode):
@@ -349,6 +356,8 @@ def test_a_wrong_dtype_is_named(case, device):
 def test_a_wrong_shape_is_named(case, device):
     inputs = case.inputs(4, 8, torch.float32, device)
     for name, x in list(inputs.items())[1:]:
+        if name == "expert_ids":  # It says how many slots there are.
+            continue
         with pytest.raises(ValueError, match=rf"{name} has shape \[.*\], expected"):
             case.ours(**inputs | {name: torch.cat([x, x], dim=-1)})
 

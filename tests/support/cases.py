@@ -20,6 +20,8 @@ class Case:
     op: str
     #: The size of the terms that cancel in the results when rows are narrow.
     floor: float = 0.0
+    #: Whether it has matmuls, which autocast narrows and whose kernel depends on the layout.
+    multiplies: bool = False
 
 
 def randn(*shape, dtype, device, scale=1.0):
@@ -82,6 +84,32 @@ def _chunked_loss(hidden, head_weight, bias, target):
     return ws.linear_cross_entropy(hidden, head_weight, target, bias=bias, chunk_tokens=max(16, len(target) // 3))
 
 
+def grouped_inputs(rows, width, dtype, device, depth=24):
+    return {
+        "a": randn(rows, depth, dtype=dtype, device=device),
+        "b": randn(3, width, depth, dtype=dtype, device=device, scale=depth**-0.5),
+        "bias": randn(3, width, dtype=dtype, device=device, scale=0.3),
+    }
+
+
+def _in_three_groups(multiply):
+    def grouped(a, b, bias):
+        ends = torch.arange(1, 4, device=a.device, dtype=torch.int32) ** 2 * a.shape[0] // 10
+        return multiply(a, b.mT, ends, bias=bias)
+
+    return grouped
+
+
+def moe_inputs(rows, width, dtype, device, experts=3, expert_width=8, slots=2):
+    return {
+        "x": randn(rows, width, dtype=dtype, device=device),
+        "gate_up": randn(experts, 2 * expert_width, width, dtype=dtype, device=device, scale=width**-0.5),
+        "down": randn(experts, width, expert_width, dtype=dtype, device=device, scale=width**-0.5),
+        "expert_ids": torch.randint(experts, (rows, slots), device=device),
+        "expert_weights": (torch.rand(rows, slots, device=device) / 2 + 0.25).bfloat16().to(dtype),
+    }
+
+
 CASES = (
     Case("rms_norm", ws.rms_norm, reference.rms_norm, norm_inputs, "rms_norm", floor=1),
     Case("add_rms_norm", ws.add_rms_norm, reference.add_rms_norm, add_norm_inputs, "add_rms_norm", floor=1),
@@ -90,6 +118,21 @@ CASES = (
     Case("rope", ws.rope, reference.rope, rope_inputs, "rope"),
     Case("cross_entropy", ws.cross_entropy, reference.cross_entropy, loss_inputs, "cross_entropy"),
     Case(
-        "linear_cross_entropy", _chunked_loss, reference.linear_cross_entropy, linear_loss_inputs, "cross_entropy"
+        "linear_cross_entropy",
+        _chunked_loss,
+        reference.linear_cross_entropy,
+        linear_loss_inputs,
+        "cross_entropy",
+        multiplies=True,
     ),
+    Case(
+        "grouped_mm",
+        _in_three_groups(ws.grouped_mm),
+        _in_three_groups(reference.grouped_mm),
+        grouped_inputs,
+        "grouped_mm",
+        floor=1,
+        multiplies=True,
+    ),
+    Case("moe", ws.moe, reference.moe, moe_inputs, "grouped_mm", multiplies=True),
 )

@@ -29,15 +29,27 @@ def define(
     - `save(ctx, outputs, *args)` keeps what the backward pass needs.
     - `backward(ctx, *grads)` returns the gradients of the leading arguments. A grad may be None.
     """
-    name = _LIBRARY.define(schema)
-    operator = getattr(torch.ops.warpsmith, name).default
-    dispatch = operator._op
-    argument_count = len(operator._schema.arguments)
 
     def kernel(*args: Any) -> Any:
         outputs = allocate(*args)
         launch(outputs, *args)
         return outputs
+
+    return define_composite(schema, allocate, kernel, save, backward)
+
+
+def define_composite(
+    schema: str,
+    allocate: Callable[..., Any],
+    kernel: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    backward: Callable[..., tuple[Tensor | None, ...]] | None = None,
+) -> Callable[..., Any]:
+    """As `define`, for an operator made of others: `kernel(*args)` returns outputs like those of `allocate`."""
+    name = _LIBRARY.define(schema)
+    operator = getattr(torch.ops.warpsmith, name).default
+    dispatch = operator._op
+    argument_count = len(operator._schema.arguments)
 
     def below_autograd(*args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():

@@ -1,0 +1,23 @@
+# Finds the CUTLASS headers that the Hopper GEMM is written with, and sets warpsmith_with_cutlass.
+
+find_package(Python COMPONENTS Interpreter QUIET)
+if(Python_FOUND)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('cutlass_library').submodule_search_locations[0])"
+    OUTPUT_VARIABLE cutlass_wheel OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+endif()
+# pip builds in a temporary environment, so a path that was found is not cached.
+find_path(WARPSMITH_CUTLASS_INCLUDE cute/arch/mma_sm90_gmma.hpp HINTS "${cutlass_wheel}/source/include" NO_CACHE)
+
+set(warpsmith_with_cutlass OFF)
+if(EXISTS "${WARPSMITH_CUTLASS_INCLUDE}/cute/arch/mma_sm90_gmma.hpp")
+  set(warpsmith_with_cutlass ON)
+else()
+  set(severity WARNING)
+  if(WARPSMITH_WERROR)
+    set(severity FATAL_ERROR)
+  endif()
+  message(${severity} "warpsmith: CUTLASS 4.2's headers were not found, and without them Hopper runs the slower "
+                      "portable GEMM. Install nvidia-cutlass with pip, or set WARPSMITH_CUTLASS_INCLUDE.")
+endif()

@@ -1,0 +1,105 @@
+"""Grouped matrix products. The gradients of each of the two kinds are products of these two kinds."""
+
+from typing import Any
+
+from torch import Tensor
+
+from warpsmith.ops import grouped_steps as steps
+from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import autocast_operand
+
+_GROUPS = "Tensor bounds, int alignment, bool masked, str backend"
+
+
+def _save_product(ctx: Any, _out: Tensor, a: Tensor, b: Tensor, _bias: Any, bounds: Tensor, *options: Any) -> None:
+    wants_a, wants_b = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(a if wants_b else None, b if wants_a else None, bounds)
+    ctx.options, ctx.column_major = options, steps.is_column_major(b)
+
+
+def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, bounds = ctx.saved_tensors
+    groups, grad = (bounds, *ctx.options), steps.by_rows(grad)
+    return (
+        None if b is None else product_op(grad, b.mT, None, *groups),
+        None if a is None else outer_op(a, grad, ctx.column_major, *groups),
+        steps.group_sums(grad, None, None, *groups) if ctx.needs_input_grad[2] else None,
+    )
+
+
+product_op = define(
+    f"grouped_mm(Tensor a, Tensor b, Tensor? bias, {_GROUPS}) -> Tensor",
+    steps.allocate_product,
+    steps.launch_product,
+    _save_product,
+    _product_backward,
+)
+
+
+def _save_outer(ctx: Any, _out: Tensor, a: Tensor, b: Tensor, _major: bool, bounds: Tensor, *options: Any) -> None:
+    wants_a, wants_b = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(a if wants_b else None, b if wants_a else None, bounds)
+    ctx.options = options
+
+
+def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    a, b, bounds = ctx.saved_tensors
+    if not grad.mT.is_contiguous():
+        grad = grad.contiguous()
+    return (
+        None if b is None else product_op(b, grad.mT, None, bounds, *ctx.options),
+        None if a is None else product_op(a, grad, None, bounds, *ctx.options),
+    )
+
+
+outer_op = define(
+    f"grouped_outer(Tensor a, Tensor b, bool column_major, {_GROUPS}) -> Tensor",
+    lambda a, b, *rest: steps.allocate_outer(a, b, None, *rest),
+    lambda out, a, b, *rest: steps.launch_outer(out, a, b, None, *rest),
+    _save_outer,
+    _outer_backward,
+)
+
+
+def describe_groups(
+    op: str, ends: Tensor | None, counts: Tensor | None, alignment: int
+) -> tuple[Tensor, int, bool]:
+    bounds = counts if ends is None else ends
+    if bounds is None or (ends is not None and counts is not None):
+        raise ValueError(f"{op}: {'neither' if bounds is None else 'both'} of ends and counts came, expected one")
+    return bounds, alignment, ends is None
+
+
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    ends: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    alignment: int = 1,
+    counts: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`[R, K] x [E, K, N] -> [R, N]`, plus `bias` `[E, N]`; or `[M, R] x [R, N] -> [E, M, N]`.
+
+    Group `e` of the `R` rows ends at `ends[e]` (int32), and starts where the one before ends, rounded up to
+    `alignment`. With `counts` instead, it is the first `counts[e]` of its `R / E` rows, and `a` may be
+    `[E, R / E, K]`. Rows in no group come out as zeros and add nothing to a gradient.
+    """
+    groups = (*describe_groups("grouped_mm", ends, counts, alignment), backend or "")
+    a, b, bias = autocast_operand(a), autocast_operand(b), autocast_operand(bias)
+    result: Tensor
+    if a.dim() == 2 and b.dim() == 3:
+        result = product_op(a, b, bias, *groups)
+    elif a.dim() == 3 and b.dim() == 3 and counts is not None and a.shape[0] == b.shape[0]:
+        result = product_op(a.flatten(0, 1), b, bias, *groups).view(*a.shape[:2], b.shape[2])
+    elif a.dim() == 2 and b.dim() == 2:
+        if bias is not None:
+            raise ValueError("grouped_mm: a bias came with two matrices, expected one only with b of [E, K, N]")
+        result = outer_op(a.T, b, False, *groups)
+    else:
+        raise ValueError(
+            f"grouped_mm: a and b have shapes {list(a.shape)} and {list(b.shape)}, expected [R, K] and [E, K, N],"
+            " or [M, R] and [R, N], or with counts [E, capacity, K] and [E, K, N]"
+        )
+    return result

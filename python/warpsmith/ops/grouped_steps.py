@@ -1,0 +1,141 @@
+"""The grouped products as operators with no derivative, from which `grouped_mm` and `moe` are made."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith._native import native
+from warpsmith.ops.operator import define
+
+_WORKSPACE_BYTES: int = native.grouped_workspace_bytes(0)
+_ROW_DOT_COLUMNS: int = native.row_dot_columns()
+GLU_SCHEMA = "bool interleaved, float alpha, float limit, float up_offset"
+
+
+def workspace(like: Tensor, size: int = _WORKSPACE_BYTES) -> Tensor:
+    return like.new_empty(size, dtype=torch.uint8)
+
+
+def by_rows(x: Tensor) -> Tensor:
+    """On a GPU, copying activations into contiguous rows costs less than multiplying them as they are."""
+    return x.contiguous() if x.is_cuda and x.dim() == 2 and (x.stride(1) != 1 or x.stride(0) == 0) else x
+
+
+def is_column_major(x: Tensor) -> bool:
+    return x.stride(-2) == 1 and x.stride(-1) != 1
+
+
+def allocate_product(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[-1]))
+
+
+def launch_product(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    bounds: Tensor,
+    alignment: int,
+    masked: bool,
+    backend: str,
+) -> None:
+    native.grouped_mm(by_rows(a), b, bounds, alignment, masked, None, bias, out, workspace(a), backend)
+
+
+def allocate_outer(
+    a: Tensor, b: Tensor, _gather: Tensor | None, column_major: bool, bounds: Tensor, *_: Any
+) -> Tensor:
+    rows, columns = a.shape[-1], b.shape[-1]
+    strides = (1, rows) if column_major else (columns, 1)
+    return a.new_empty_strided((bounds.numel(), rows, columns), (rows * columns, *strides))
+
+
+def launch_outer(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gather: Tensor | None,
+    _column_major: bool,
+    bounds: Tensor,
+    alignment: int,
+    masked: bool,
+    backend: str,
+) -> None:
+    native.grouped_weight_gradient(
+        by_rows(a), by_rows(b), bounds, alignment, masked, gather, out, None, False, workspace(a), backend
+    )
+
+
+gathered_outer_op = define(
+    "gathered_outer(Tensor a, Tensor b, Tensor? gather, bool column_major, Tensor bounds, int alignment,"
+    " bool masked, str backend) -> Tensor",
+    allocate_outer,
+    launch_outer,
+)
+
+
+def group_sums(rows: Tensor, scale: Tensor | None, gather: Tensor | None, *groups: Any) -> Tensor:
+    """`[E, N]`: the sum of `scale[r] * rows[r]` over each group, which is a bias's gradient."""
+    # Eight columns make the 16 bytes that TMA needs.
+    column = rows.new_ones((rows.shape[0], 8)) if scale is None else scale.to(rows.dtype)[:, None].repeat(1, 8)
+    sums: Tensor = gathered_outer_op(rows, column, gather, False, *groups)
+    return sums[..., 0]
+
+
+def _allocate_scatter(a: Tensor, b: Tensor, count: int, dtype: torch.dtype, *_: Any) -> Tensor:
+    return a.new_empty((count, b.shape[-1]), dtype=dtype)
+
+
+def _launch_scatter(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    _count: int,
+    _dtype: torch.dtype,
+    bias: Tensor | None,
+    targets: Tensor,
+    row_scale: Tensor | None,
+    ends: Tensor,
+    backend: str,
+) -> None:
+    native.grouped_mm_scatter(by_rows(a), b, ends, bias, targets, row_scale, out.zero_(), workspace(a), backend)
+
+
+scatter_op = define(
+    "grouped_mm_scatter(Tensor a, Tensor b, SymInt count, ScalarType dtype, Tensor? bias, Tensor targets,"
+    " Tensor? row_scale, Tensor ends, str backend) -> Tensor",
+    _allocate_scatter,
+    _launch_scatter,
+)
+
+_GluGradients = tuple[Tensor, Tensor, Tensor]
+
+
+def _allocate_glu_backward(a: Tensor, b: Tensor, _ends: Tensor, gather: Tensor, *_: Any) -> _GluGradients:
+    rows, width = gather.shape[0], b.shape[-1]
+    dots = a.new_empty((rows, (width + _ROW_DOT_COLUMNS - 1) // _ROW_DOT_COLUMNS), dtype=torch.float32)
+    return a.new_empty((rows, 2 * width)), a.new_empty((rows, width)), dots
+
+
+def _launch_glu_backward(
+    outputs: _GluGradients,
+    a: Tensor,
+    b: Tensor,
+    ends: Tensor,
+    gather: Tensor,
+    preactivation: Tensor,
+    row_scale: Tensor,
+    *options: Any,
+) -> None:
+    native.grouped_mm_glu_backward(
+        by_rows(a), b, ends, gather, preactivation, row_scale, *outputs, workspace(a), *options
+    )
+
+
+glu_backward_op = define(
+    "grouped_mm_glu_backward(Tensor a, Tensor b, Tensor ends, Tensor gather, Tensor preactivation,"
+    f" Tensor row_scale, {GLU_SCHEMA}, str backend) -> (Tensor, Tensor, Tensor)",
+    _allocate_glu_backward,
+    _launch_glu_backward,
+)

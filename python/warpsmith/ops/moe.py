@@ -1,0 +1,198 @@
+"""The experts of a mixture-of-experts layer.
+
+Rows are the tokens' slots in order of expert. Only the input and the first product are kept for the backward pass:
+the activation is worked out again, and with it the routing weights' gradient, since
+`<grad, activation @ down> = <grad @ down.T, activation>`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith import routing
+from warpsmith._native import native
+from warpsmith.ops import grouped_steps as steps
+from warpsmith.ops.glu import Glu
+from warpsmith.ops.grouped_mm import product_op
+from warpsmith.ops.operator import define_composite
+from warpsmith.ops.tensors import KERNEL_DTYPES, autocast_operand
+
+FINALIZES = ("gather", "scatter", "scatter_fp32")
+_SWIGLU = Glu()
+
+
+class _Layer(NamedTuple):
+    """The operator's tensors. The weights are [E, inputs, outputs]."""
+
+    x: Tensor
+    gate_up: Tensor
+    down: Tensor
+    weights: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    ends: Tensor
+    row_tokens: Tensor
+    row_experts: Tensor
+    slot_rows: Tensor
+
+    def row_weights(self) -> Tensor:
+        return routing.expand(self.weights.float().reshape(-1, 1), self.slot_rows.view(-1, 1), self.row_experts)[
+            :, 0
+        ]
+
+    def to_tokens(
+        self, rows: Tensor, matrices: Tensor, bias: Tensor | None, weighted: bool, finalize: str, backend: str
+    ) -> Tensor:
+        """Multiplies the rows by their experts' matrices, and sums each token's."""
+        if finalize == "gather":
+            products = product_op(rows, matrices, bias, self.ends, 1, False, backend)
+            return routing.reduce(products, self.slot_rows, self.weights if weighted else None)
+        dtype = torch.float32 if finalize == "scatter_fp32" else rows.dtype
+        scale = self.row_weights() if weighted else None
+        sums: Tensor = steps.scatter_op(
+            rows, matrices, self.x.shape[0], dtype, bias, self.row_tokens, scale, self.ends, backend
+        )
+        return sums.to(rows.dtype)
+
+
+_TENSORS = len(_Layer._fields)
+_Outputs = tuple[Tensor, Tensor | None]
+
+
+def _allocate(*arguments: Any) -> _Outputs:
+    layer, keeps = _Layer(*arguments[:_TENSORS]), arguments[_TENSORS]
+    shape = (layer.row_tokens.shape[0], layer.gate_up.shape[2])
+    return layer.x.new_empty(layer.x.shape), layer.x.new_empty(shape) if keeps else None
+
+
+def _compute(*arguments: Any) -> _Outputs:
+    layer, (keeps, finalize, *glu, backend) = _Layer(*arguments[:_TENSORS]), arguments[_TENSORS:]
+    x, rows = steps.by_rows(layer.x), layer.row_tokens.shape[0]
+    preactivation = x.new_empty((rows, layer.gate_up.shape[2])) if keeps else None
+    activation = x.new_empty((rows, layer.down.shape[1]))
+    operands = (x, layer.gate_up, layer.ends, layer.row_tokens, layer.gate_up_bias)
+    native.grouped_mm_glu(*operands, activation, preactivation, steps.workspace(x), *glu, backend)
+    return layer.to_tokens(activation, layer.down, layer.down_bias, True, finalize, backend), preactivation
+
+
+def _save(ctx: Any, outputs: _Outputs, *arguments: Any) -> None:
+    ctx.save_for_backward(*arguments[:_TENSORS], outputs[1])
+    ctx.options = arguments[_TENSORS + 1 :]
+    if outputs[1] is not None:
+        ctx.mark_non_differentiable(outputs[1])
+
+
+def _weights_gradient(layer: _Layer, grad_y: Tensor, row_dots: Tensor) -> Tensor:
+    grad = routing.reduce(row_dots, layer.slot_rows.view(-1, 1)).sum(1).view(layer.slot_rows.shape)
+    if layer.down_bias is not None:
+        experts = layer.row_experts[layer.slot_rows.clamp(min=0)].clamp(min=0).long()
+        grad = grad + torch.where(layer.slot_rows >= 0, (grad_y @ layer.down_bias.T).gather(1, experts), 0)
+    return grad.to(layer.weights.dtype)
+
+
+def _backward(ctx: Any, grad_y: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    *tensors, preactivation = ctx.saved_tensors
+    layer, (finalize, *glu, backend) = _Layer(*tensors), ctx.options
+    wanted = _Layer(*ctx.needs_input_grad[:_TENSORS])
+    grad_y, tokens, groups = steps.by_rows(grad_y), layer.row_tokens, (layer.ends, 1, False, backend)
+
+    def weight_gradient(by_token: Tensor, by_row: Tensor, like: Tensor) -> Tensor:
+        gradient: Tensor = steps.gathered_outer_op(by_token, by_row, tokens, steps.is_column_major(like), *groups)
+        return gradient
+
+    scale = layer.row_weights()
+    grad_rows, scaled_activation, row_dots = steps.glu_backward_op(
+        grad_y, layer.down.mT, layer.ends, tokens, preactivation, scale, *glu, backend
+    )
+    # In this order the largest temporaries are gone before the largest gradients come.
+    grad_weights = _weights_gradient(layer, grad_y, row_dots) if wanted.weights else None
+    grad_x = layer.to_tokens(grad_rows, layer.gate_up.mT, None, False, finalize, backend) if wanted.x else None
+    grad_gate_up_bias = steps.group_sums(grad_rows, None, None, *groups) if wanted.gate_up_bias else None
+    grad_gate_up = weight_gradient(layer.x, grad_rows, layer.gate_up) if wanted.gate_up else None
+    del grad_rows
+    grad_down = weight_gradient(grad_y, scaled_activation, layer.down.mT).mT if wanted.down else None
+    grad_down_bias = steps.group_sums(grad_y, scale, tokens, *groups) if wanted.down_bias else None
+    return grad_x, grad_gate_up, grad_down, grad_weights, grad_gate_up_bias, grad_down_bias
+
+
+_moe_op = define_composite(
+    "moe(Tensor x, Tensor gate_up, Tensor down, Tensor weights, Tensor? gate_up_bias, Tensor? down_bias, Tensor ends,"
+    " Tensor row_tokens, Tensor row_experts, Tensor slot_rows, bool keeps, str finalize,"
+    f" {steps.GLU_SCHEMA}, str backend) -> (Tensor, Tensor?)",
+    _allocate,
+    _compute,
+    _save,
+    _backward,
+)
+
+
+def _require(
+    name: str, tensor: Tensor | None, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], x: Tensor
+) -> None:
+    if tensor is None:
+        return
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"moe: {name} has dtype {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
+    if tensor.shape != shape:
+        raise ValueError(f"moe: {name} has shape {list(tensor.shape)}, expected {list(shape)}")
+    if tensor.device != x.device:
+        raise ValueError(f"moe: {name} is on {tensor.device}, expected {x.device}")
+
+
+def moe(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    precision: str = "bf16",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    transposed: bool = False,
+    glu: Glu = _SWIGLU,
+    finalize: str = "gather",
+    backend: str | None = None,
+) -> Tensor:
+    """For each token of `x` `[..., H]`, the sum over its `K` experts of `weight * down(glu(gate_up(x)))`.
+
+    `gate_up` is `[E, 2I, H]` and `down` `[E, H, I]`, or with `transposed` `[E, H, 2I]` and `[E, I, H]`. `expert_ids`
+    and `expert_weights` are `[..., K]`; a slot whose id is no expert's is skipped. `precision="bf16"` means no
+    quantization: the operands keep their dtype.
+
+    `finalize` is how a token's results are summed. "gather" gives the same bits on every run. "scatter" and
+    "scatter_fp32" add them from inside the product, in `x`'s dtype or float32, in an order that varies.
+    """
+    if precision != "bf16":
+        raise ValueError(f"moe: precision is {precision!r}, expected 'bf16'")
+    if finalize not in FINALIZES:
+        raise ValueError(f"moe: finalize is {finalize!r}, expected one of {', '.join(FINALIZES)}")
+    if x.dim() == 0 or expert_ids.dim() == 0 or gate_up.dim() != 3:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in (x, gate_up, expert_ids))
+        raise ValueError(
+            f"moe: x, gate_up and expert_ids have shapes {shapes}, expected [..., H], rank 3 and [..., K]"
+        )
+    x, gate_up, down = autocast_operand(x), autocast_operand(gate_up), autocast_operand(down)
+    gate_up_bias, down_bias = autocast_operand(gate_up_bias), autocast_operand(down_bias)
+    experts, width, hidden = gate_up.shape[0], gate_up.shape[2 if transposed else 1] // 2, x.shape[-1]
+    slots, same = (*x.shape[:-1], expert_ids.shape[-1]), (x.dtype,)
+    _require("x", x, x.shape, KERNEL_DTYPES, x)
+    _require(
+        "gate_up", gate_up, (experts, hidden, 2 * width) if transposed else (experts, 2 * width, hidden), same, x
+    )
+    _require("down", down, (experts, width, hidden) if transposed else (experts, hidden, width), same, x)
+    _require("gate_up_bias", gate_up_bias, (experts, 2 * width), same, x)
+    _require("down_bias", down_bias, (experts, hidden), same, x)
+    _require("expert_ids", expert_ids, slots, (torch.int64, torch.int32), x)
+    _require("expert_weights", expert_weights, slots, KERNEL_DTYPES, x)
+
+    tokens, ids, weights = (t[None].flatten(0, -2) if t.dim() != 2 else t for t in (x, expert_ids, expert_weights))
+    matrices = (gate_up, down) if transposed else (gate_up.mT, down.mT)
+    inputs = (tokens, *matrices, weights, gate_up_bias, down_bias)
+    keeps = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+    rows = routing.expert_mapping(ids, experts)
+    tables = (rows.expert_end, rows.pos_to_token, rows.pos_to_expert, rows.token_topk_to_pos)
+    options = (glu.interleaved, glu.alpha, glu.limit, glu.up_offset)
+    y: Tensor = _moe_op(*inputs, *tables, keeps, finalize, *options, backend or "")[0]
+    return y if x.dim() == 2 else y.view(x.shape)

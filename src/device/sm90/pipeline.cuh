@@ -1,0 +1,99 @@
+#pragma once
+
+// The rings through which a block's warps hand each other tiles and operands. They know nothing of formats.
+
+#include <cutlass/arch/barrier.h>
+
+#include <cuda/ptx>
+#include <cuda/std/array>
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "device/tile_cursor.cuh"
+
+namespace warpsmith {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+
+/// Read from one lane, so that the compiler knows the value to be the same in all.
+__device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(0xFFFFFFFFU, value, 0); }
+
+/// A slot's `full` barrier completes when it has been written, and its `empty` barrier when it has been read.
+template <int Slots>
+struct Ring {
+  cuda::std::array<std::uint64_t, Slots> full;
+  cuda::std::array<std::uint64_t, Slots> empty;
+
+  /// One warp's place in the ring.
+  struct Position {
+    int slot = 0;
+    unsigned phase = 0;
+
+    __device__ __forceinline__ void advance() {
+      if (++slot < Slots) return;
+      slot = 0;
+      phase ^= 1U;
+    }
+  };
+
+  __device__ __forceinline__ void initialise(int writers, int readers) {
+    for (int slot = 0; slot < Slots; ++slot) {
+      Barrier::init(&full[slot], writers);
+      Barrier::init(&empty[slot], readers);
+    }
+  }
+
+  __device__ __forceinline__ void await_full(Position at) const { Barrier::wait(&full[at.slot], at.phase); }
+  __device__ __forceinline__ void await_empty(Position at) const { Barrier::wait(&empty[at.slot], at.phase ^ 1U); }
+
+  /// Called by a whole warp: one arrival in each of the cluster's first `blocks` blocks.
+  __device__ __forceinline__ void release(int slot, int blocks) const {
+    Barrier::arrive(&empty[slot], lane_index(), static_cast<unsigned>(lane_index() < blocks));
+  }
+};
+
+/// Tiles, from one warp of a cluster's first block to every working warp of the cluster.
+struct TileFeed {
+  static constexpr int kSlots = 2;
+  using Position = Ring<kSlots>::Position;
+
+  cuda::std::array<Tile, kSlots> tiles;
+  Ring<kSlots> ring;
+
+  /// Takes units until none is left. A cluster's first is its own index and the rest come from `counter`, which
+  /// starts at zero, so that long tiles and short ones even out. No result depends on who takes which.
+  __device__ __forceinline__ void supply(const TileSchedule& schedule, int* counter) {
+    namespace ptx = cuda::ptx;
+    const int rank = lane_index() % schedule.cluster;
+    const int clusters = static_cast<int>(gridDim.x) / schedule.cluster;
+    TileCursor cursor(schedule);
+    int unit = static_cast<int>(blockIdx.x) / schedule.cluster;
+    for (Position at;;) {
+      const Tile tile = cursor.find(unit, rank);
+      if (lane_index() < schedule.cluster) {
+        *static_cast<Tile*>(__cluster_map_shared_rank(&tiles[at.slot], rank)) = tile;
+        ptx::mbarrier_arrive(ptx::sem_release, ptx::scope_cluster, ptx::space_cluster,
+                             static_cast<std::uint64_t*>(__cluster_map_shared_rank(&ring.full[at.slot], rank)));
+      }
+      if (tile.group < 0) return;
+      at.advance();
+      ring.await_empty(at);
+      if (lane_index() == 0) unit = clusters + atomicAdd(counter, 1);
+      unit = warp_uniform(unit);
+    }
+  }
+
+  __device__ __forceinline__ Tile take(Position& at) {
+    namespace ptx = cuda::ptx;
+    while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, &ring.full[at.slot], at.phase)) {
+    }
+    const Tile tile = tiles[at.slot];
+    __syncwarp();
+    ring.release(at.slot, 1);
+    at.advance();
+    return tile;
+  }
+};
+
+}  // namespace warpsmith

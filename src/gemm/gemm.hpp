@@ -1,0 +1,121 @@
+#pragma once
+
+// What the backends of grouped_mm receive: one description for every product and every epilogue.
+
+#include <string>
+
+#include "core/operands.hpp"
+#include "core/registry.hpp"
+#include "device/tile_schedule.hpp"
+#include "warpsmith/gemm.hpp"
+
+namespace warpsmith {
+
+/// A strided matrix, or one for each group.
+struct Matrices {
+  void* data = nullptr;
+  int rows = 0;
+  int columns = 0;
+  Index row_stride = 0;
+  Index column_stride = 0;
+  Index group_stride = 0;
+  DType dtype = DType::kFloat32;
+
+  WS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  [[nodiscard]] WS_HOST_DEVICE int element_bytes() const { return dtype == DType::kFloat32 ? 4 : 2; }
+
+  template <class T>
+  [[nodiscard]] WS_HOST_DEVICE T* at(Index row, Index column, Index group = 0) const {
+    return static_cast<T*>(data) + (group * group_stride) + (row * row_stride) + (column * column_stride);
+  }
+
+  [[nodiscard]] WS_HOST_DEVICE Vector row(Index index, Index group = 0) const {
+    const Index offset = (group * group_stride) + (index * row_stride);
+    return {static_cast<char*>(data) + (offset * element_bytes()), column_stride, dtype};
+  }
+
+  [[nodiscard]] Matrices transposed() const {
+    return {data, columns, rows, column_stride, row_stride, group_stride, dtype};
+  }
+
+  /// Whether neighbours in a column are nearer in memory than neighbours in a row.
+  [[nodiscard]] bool column_major() const { return column_stride != 1 && row_stride == 1; }
+};
+
+enum class Epilogue : std::uint8_t { kStore, kAccumulate, kScatter, kGlu, kGluBackward };
+
+/// Accumulator columns come in panels of this many.
+inline constexpr int kPanel = 64;
+
+struct GemmCall {
+  bool sums_rows = false;  ///< A weight gradient: aᵀ · b over each group's rows.
+  Matrices a;
+  Matrices b;
+  GroupTable groups;
+  Vector gather;
+  Matrices bias;  ///< A row for each group.
+  void* workspace = nullptr;
+
+  Epilogue epilogue = Epilogue::kStore;
+  Matrices out;  ///< With kGlu it is y, and with kGluBackward scaled_y.
+  Vector out_pointers;
+  Vector targets;
+  Vector row_scale;
+  GluOptions glu;
+  Matrices preactivation;
+  Matrices grad_preactivation;
+  Matrices row_dots;
+
+  /// The gate and up halves of b are read a panel of each in turn, so that a tile holds both.
+  [[nodiscard]] WS_HOST_DEVICE bool pairs_panels() const { return epilogue == Epilogue::kGlu && !glu.interleaved; }
+
+  /// How many accumulator columns there are.
+  [[nodiscard]] WS_HOST_DEVICE int width() const {
+    return pairs_panels() ? static_cast<int>(2 * round_up(out.columns, kPanel)) : b.columns;
+  }
+
+  struct Columns {
+    int first;
+    int left;  ///< How many exist from there on, which may be none or fewer.
+  };
+
+  /// The columns of b that accumulator columns hold, from `column` to the end of its panel.
+  [[nodiscard]] WS_HOST_DEVICE Columns source(int column) const {
+    if (!pairs_panels()) return {column, b.columns - column};
+    const int within = (column / (2 * kPanel) * kPanel) + (column % kPanel);
+    return {(column / kPanel % 2 * out.columns) + within, out.columns - within};
+  }
+
+  /// The row of `a` that stands at a row of the groups, or -1.
+  [[nodiscard]] WS_HOST_DEVICE int source_row(int row) const {
+    if (!gather) return row;
+    const int index = gather.at<std::int32_t>(row);
+    return index >= 0 && index < a.rows ? index : -1;
+  }
+
+  [[nodiscard]] TileSchedule schedule(int tile_rows, int tile_columns, int cluster = 1) const {
+    return {.groups = groups,
+            .sums_rows = sums_rows,
+            .adds = epilogue == Epilogue::kAccumulate || epilogue == Epilogue::kScatter,
+            .rows = sums_rows ? a.columns : groups.rows,
+            .columns = width(),
+            .depth = a.columns,
+            .tile_rows = tile_rows,
+            .tile_columns = tile_columns,
+            .cluster = cluster};
+  }
+};
+
+struct GemmKernels {
+  void (*multiply)(const GemmCall&, const Target&);
+  std::string (*decline)(const GemmCall&, const DeviceInfo&) = [](const GemmCall&, const DeviceInfo&) {
+    return std::string();
+  };
+};
+
+extern const GemmKernels kGemmCpu;
+extern const GemmKernels kGemmCuda;
+extern const GemmKernels kGemmSm90;
+
+}  // namespace warpsmith

@@ -1,0 +1,89 @@
+#include "gemm/plan.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+extern "C" {
+int ws_tune[16];
+}
+
+namespace warpsmith {
+namespace {
+
+/// TMA and the 16-byte accesses beside it want contiguous rows that start and end on 16-byte boundaries.
+bool in_whole_pieces(const Matrices& matrix, int groups) {
+  const auto whole = [&](Index elements) { return elements > 0 && elements * matrix.element_bytes() % 16 == 0; };
+  return reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 && matrix.column_stride == 1 &&
+         whole(matrix.columns) && (matrix.rows == 1 || whole(matrix.row_stride)) &&
+         (groups == 1 || whole(matrix.group_stride)) &&
+         matrix.row_stride * matrix.element_bytes() < (Index{1} << 32U) &&
+         matrix.group_stride * matrix.element_bytes() < (Index{1} << 40U);
+}
+
+Matrices row_major(const Matrices& matrix) { return matrix.column_major() ? matrix.transposed() : matrix; }
+
+/// The groups that have a result, and the rows of each, if all are the same size.
+std::pair<Index, Index> typical_groups(const TileSchedule& schedule) {
+  if (schedule.sums_rows) return {schedule.groups.count, schedule.rows};
+  const Index busy = std::max(std::min(schedule.groups.count, schedule.rows), 1);
+  return {busy, ceil_div(schedule.rows, busy)};
+}
+
+/// In proportion to the time that typical groups take.
+Index cost(const TileSchedule& schedule, const DeviceInfo& device) {
+  constexpr int kColumnsWorthOfA = 48;  // Loading A costs the same however wide the tile is.
+  const auto [groups, rows] = typical_groups(schedule);
+  const Index waves = ceil_div(groups * schedule.units(static_cast<int>(rows)), device.sm_count);
+  return waves * (schedule.tile_columns + kColumnsWorthOfA);
+}
+
+}  // namespace
+
+Index most_units(const TileSchedule& schedule) {
+  if (schedule.sums_rows) return Index{schedule.groups.count} * schedule.units(schedule.rows);
+  const Index unit_rows = Index{schedule.tile_rows} * schedule.cluster;
+  return ((schedule.rows / unit_rows) + std::min(schedule.group_count(), schedule.rows)) * schedule.column_tiles();
+}
+
+std::string hopper_objection(const GemmCall& call, const DeviceInfo& /*device*/) {
+  if (call.a.dtype == DType::kFloat32) return "it multiplies bfloat16 and float16, not float32";
+  if (most_units(call.schedule(kHopperTileRows, kPanel)) == 0) return {};
+  if (!call.a || !call.b) return "an operand is empty";
+  const int groups = call.groups.count;
+  const bool dense_groups = call.sums_rows && !call.out_pointers;
+  struct Operand {
+    const char* name;
+    Matrices matrix;
+    int groups = 1;
+  };
+  for (const Operand& operand :
+       {Operand{"a", call.a},
+        {"b", call.sums_rows ? call.b : row_major(call.b), call.sums_rows ? 1 : groups},
+        {"the result", call.sums_rows ? row_major(call.out) : call.out, dense_groups ? groups : 1},
+        {"bias", call.bias},
+        {"preactivation", call.preactivation},
+        {"grad_preactivation", call.grad_preactivation}}) {
+    if (operand.matrix && !in_whole_pieces(operand.matrix, operand.groups)) {
+      return concat(operand.name, " is not made of contiguous rows that start and end on 16-byte boundaries");
+    }
+  }
+  return {};
+}
+
+HopperPlan plan_hopper(const GemmCall& call, const DeviceInfo& device) {
+  TileSchedule schedule = call.schedule(kHopperTileRows, 256);
+  if (call.epilogue == Epilogue::kStore || call.epilogue == Epilogue::kAccumulate) {
+    const TileSchedule narrow = call.schedule(kHopperTileRows, 128);
+    if (ws_tune[0] ? ws_tune[0] == 128 : cost(narrow, device) < cost(schedule, device)) schedule = narrow;
+  }
+  // A cluster saves loads where tiles stand above each other, and gains nothing on a single wave.
+  const auto [groups, rows] = typical_groups(schedule);
+  const bool stacked = rows > kHopperTileRows && groups * schedule.units(static_cast<int>(rows)) > device.sm_count;
+  if (stacked && device.resident_clusters(2) > 0) schedule.cluster = 2;
+  if (ws_tune[1]) schedule.cluster = ws_tune[1];
+  const Index clusters = std::min<Index>(most_units(schedule), device.resident_clusters(schedule.cluster));
+  return {schedule, clusters * schedule.cluster};
+}
+
+}  // namespace warpsmith

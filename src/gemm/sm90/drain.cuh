@@ -1,0 +1,112 @@
+#pragma once
+
+// Gets a warp's results out while it multiplies its next tile.
+//
+// When a tile ends, its sums are rounded into pieces. One waits in the warp's buffer and one in registers, so the
+// accumulators are free at once. The epilogue then takes one short step after each stage of the next tile, while
+// the tensor cores work. Warps never wait for each other here.
+
+#include "gemm/sm90/piece.cuh"
+
+namespace warpsmith::sm90 {
+
+/// What an epilogue is made of. It also has:
+///
+///   using Out                               the type that sums are rounded to
+///   static constexpr int kSteps             steps for each piece
+///   void write(const Piece&)                puts a piece in the buffer, once the buffer is free
+///   void step(const Tile&, int, int)        a step for a piece; the tile's row is the warp's first
+struct EpilogueBase {
+  static constexpr int kBufferBytes = kPieceBytes;
+  static constexpr int kLeadSteps = 0;  ///< Steps before the first piece's, numbered up to -1.
+
+  const Arguments& arguments;
+  char* buffer;
+
+  /// Before the tile is multiplied, and while the one before still drains.
+  __device__ __forceinline__ void preview(const Tile& /*tile*/) {}
+  /// After it is multiplied.
+  template <class Sums>
+  __device__ __forceinline__ void adjust(Sums& /*sums*/) {}
+  __device__ __forceinline__ void lead(const Tile& /*tile*/, int /*step*/) {}
+  /// Before the block exits.
+  __device__ __forceinline__ void close() {}
+};
+
+template <class Math, class Epilogue>
+class Drain {
+ public:
+  __device__ __forceinline__ Drain(const Arguments& arguments, char* buffer) : epilogue_{{{arguments, buffer}}} {}
+
+  [[nodiscard]] __device__ __forceinline__ bool busy() const { return step_ < kEnd; }
+  [[nodiscard]] __device__ __forceinline__ Epilogue& epilogue() { return epilogue_; }
+
+  /// Only when not busy.
+  __device__ __forceinline__ void accept(Math::Sums& sums, const Tile& tile) {
+    const Arguments& arguments = epilogue_.arguments;
+    if (tile.row >= tile.extent || tile.column >= arguments.schedule.columns) return;
+    if constexpr (!Math::kSumsRows) {
+      if (arguments.call.bias && tile.row < tile.live) add_bias(sums, tile);
+    }
+    epilogue_.adjust(sums);
+    if (tile.row + kWarpRows > tile.live && tile.live < tile.extent) fill_dead_rows(sums, tile);
+    tile_ = tile;
+#pragma unroll
+    for (int piece = 0; piece <= kFirstLate; ++piece) {
+      epilogue_.write(make_piece<Out>(sums, piece));
+      if (piece == kFirstLate) break;
+      for (int step = 0; step < Epilogue::kSteps; ++step) epilogue_.step(tile_, piece, step);
+    }
+    if constexpr (kPieces > 1) held_ = make_piece<Out>(sums, kPieces - 1);
+    step_ = (kFirstLate * Epilogue::kSteps) - Epilogue::kLeadSteps;
+  }
+
+  /// Only when busy.
+  __device__ __forceinline__ void step() {
+    if (Epilogue::kLeadSteps > 0 && step_ < 0) {
+      epilogue_.lead(tile_, step_);
+    } else {
+      if (kPieces > 1 && step_ == kEnd - Epilogue::kSteps) epilogue_.write(held_);
+      const auto step = static_cast<unsigned>(step_);
+      epilogue_.step(tile_, step / Epilogue::kSteps, step % Epilogue::kSteps);
+    }
+    ++step_;
+  }
+
+ private:
+  using Out = Epilogue::Out;
+  static constexpr int kPieces = Math::kColumns / kPieceColumns<Out>;
+  static constexpr int kFirstLate = kPieces > 2 ? kPieces - 2 : 0;  ///< Earlier pieces leave before accept returns.
+  static constexpr int kEnd = kPieces * Epilogue::kSteps;
+
+  __device__ __forceinline__ void add_bias(Math::Sums& sums, const Tile& tile) const {
+    using T = Math::Element;
+    const GemmCall& call = epilogue_.arguments.call;
+#pragma unroll
+    for (int panel = 0; panel < Math::kColumns / kPanel; ++panel) {
+      const auto [first, left] = call.source(tile.column + (panel * kPanel));
+      const auto* pairs = reinterpret_cast<const std::uint32_t*>(call.bias.at<const T>(tile.group, first));
+#pragma unroll
+      for (int run = 0; run < 8; ++run) {
+        const float2 bias = unpack<T>(8 * run < left ? __ldg(&pairs[(4 * run) + (lane_index() % 4)]) : 0);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[(32 * panel) + (4 * run) + i] += i % 2 == 0 ? bias.x : bias.y;
+      }
+    }
+  }
+
+  /// Selects, since zero times a NaN weight would not be zero.
+  __device__ __forceinline__ static void fill_dead_rows(Math::Sums& sums, const Tile& tile) {
+    const float dead = tile.poisoned ? NAN : 0.0F;
+    const int row = tile.row + (lane_index() / 4);
+#pragma unroll
+    for (int i = 0; i < Math::kColumns / 2; ++i) sums[i] = row + (i / 2 % 2 * 8) < tile.live ? sums[i] : dead;
+  }
+
+  Epilogue epilogue_;
+  Tile tile_;
+  Piece held_{};
+  int step_ = kEnd;
+};
+
+}  // namespace warpsmith::sm90

@@ -1,0 +1,213 @@
+#pragma once
+
+// The gated activation and its backward pass. In a step, each lane takes eight columns of y in one row.
+
+#include "activation/glu.hpp"
+#include "gemm/sm90/drain.cuh"
+
+namespace warpsmith::sm90 {
+
+/// Eight 16-bit elements.
+struct alignas(16) Chunk {
+  cuda::std::array<std::uint32_t, 4> pairs;
+};
+
+/// The 16 preactivations behind eight columns of y, in the order that memory has them.
+struct GluChunks {
+  Chunk first;
+  Chunk second;
+
+  /// From alternating gates and ups to a chunk of each.
+  [[nodiscard]] __device__ __forceinline__ GluChunks separated() const {
+    GluChunks result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Chunk& source = i < 2 ? first : second;
+      const int pair = 2 * (i % 2);
+      result.first.pairs[i] = __byte_perm(source.pairs[pair], source.pairs[pair + 1], 0x5410);
+      result.second.pairs[i] = __byte_perm(source.pairs[pair], source.pairs[pair + 1], 0x7632);
+    }
+    return result;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ GluChunks interleaved() const {
+    GluChunks result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Chunk& target = i < 2 ? result.first : result.second;
+      const int pair = 2 * (i % 2);
+      target.pairs[pair] = __byte_perm(first.pairs[i], second.pairs[i], 0x5410);
+      target.pairs[pair + 1] = __byte_perm(first.pairs[i], second.pairs[i], 0x7632);
+    }
+    return result;
+  }
+};
+
+template <class T>
+struct GluEpilogueBase : EpilogueBase {
+  using Out = T;
+
+  __device__ __forceinline__ void write(const Piece& piece) const {
+    __syncwarp();
+    write_piece<T, Swizzled>(piece, buffer);
+    __syncwarp();
+  }
+
+ protected:
+  [[nodiscard]] __device__ __forceinline__ Chunk buffered(int row, int chunk) const {
+    return *reinterpret_cast<const Chunk*>(buffer + Swizzled::offset(row, chunk));
+  }
+
+  __device__ __forceinline__ static Chunk* chunk_at(const Matrices& matrix, int row, int column) {
+    return reinterpret_cast<Chunk*>(static_cast<T*>(matrix.data) + (row * matrix.row_stride) + column);
+  }
+
+  /// In a matrix of preactivations, the first chunk for a column of y, and how many chunks on the second is.
+  [[nodiscard]] __device__ __forceinline__ Chunk* first_chunk(const Matrices& matrix, int row, int column) const {
+    return chunk_at(matrix, row, arguments.call.glu.interleaved ? 2 * column : column);
+  }
+  [[nodiscard]] __device__ __forceinline__ unsigned second_chunk() const {
+    return arguments.call.glu.interleaved ? 1 : static_cast<unsigned>(arguments.call.out.columns) / 8;
+  }
+
+  __device__ __forceinline__ void store(const Matrices& matrix, int row, int column,
+                                        const GluChunks& chunks) const {
+    Chunk* const first = first_chunk(matrix, row, column);
+    put(first, chunks.first);
+    put(first + second_chunk(), chunks.second);
+  }
+
+  __device__ __forceinline__ static void put(Chunk* to, const Chunk& chunk) {
+    __stcg(reinterpret_cast<uint4*>(to), {chunk.pairs[0], chunk.pairs[1], chunk.pairs[2], chunk.pairs[3]});
+  }
+
+  /// Calls `body(i, low, high)` with the elements of each pair of columns.
+  template <class Body>
+  __device__ __forceinline__ void for_each_pair(GluChunks chunks, const Body& body) const {
+    const GluOptions& options = arguments.call.glu;
+    if (options.interleaved) chunks = chunks.separated();
+    const auto all = [&]<bool Clamps>(std::bool_constant<Clamps>) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float2 gate = unpack<T>(chunks.first.pairs[i]);
+        const float2 up = unpack<T>(chunks.second.pairs[i]);
+        body(i, GluElement<Clamps>(gate.x, up.x, options), GluElement<Clamps>(gate.y, up.y, options));
+      }
+    };
+    if (options.limit < INFINITY) {
+      all(std::true_type());
+    } else {
+      all(std::false_type());
+    }
+  }
+};
+
+template <class T>
+struct GluEpilogue : GluEpilogueBase<T> {
+  static constexpr int kSteps = 4;
+
+  __device__ __forceinline__ void step(const Tile& tile, int piece, int step) const {
+    const GemmCall& call = this->arguments.call;
+    const int line = (4 * step) + (lane_index() / 8);
+    const int chunk = lane_index() % 8;
+    const int column = (tile.column / 2) + (piece * kPanel) + (8 * chunk);
+    if (tile.row + line < tile.extent && column < call.out.columns) {
+      const int row = tile.start + tile.row + line;
+      const GluChunks chunks{this->buffered(line, call.glu.interleaved ? 2 * chunk : chunk),
+                             this->buffered(line, call.glu.interleaved ? (2 * chunk) + 1 : 8 + chunk)};
+      if (call.preactivation) this->store(call.preactivation, row, column, chunks);
+      Chunk y;
+      this->for_each_pair(chunks, [&](int i, auto low, auto high) { y.pairs[i] = pack<T>(low.y(), high.y()); });
+      this->put(this->chunk_at(call.out, row, column), y);
+    }
+    __syncwarp();
+  }
+};
+
+/// A step's preactivations are fetched into L2 as the tile starts to drain, and into registers a step ahead.
+template <class T>
+struct GluBackwardEpilogue : GluEpilogueBase<T> {
+  static constexpr int kSteps = 8;
+  static constexpr int kLeadSteps = 3;
+  static_assert(kPieceColumns<T> == kRowDotColumns);
+
+  GluChunks saved{};
+  float scale = 0;
+
+  __device__ __forceinline__ void lead(const Tile& tile, int step) {
+    if (step == -kLeadSteps) prefetch(tile);
+    if (step == -1) load(tile, 0);
+  }
+
+  __device__ __forceinline__ void step(const Tile& tile, int piece, int step) {
+    const GemmCall& call = this->arguments.call;
+    const auto [line, column] = place(tile, (piece * kSteps) + step);
+    const int row = tile.start + tile.row + line;
+    const bool inside = tile.row + line < tile.extent && column < call.out.columns;
+    float dot = 0;
+    if (inside) {
+      const Chunk upstream = this->buffered(line, lane_index() % 16);
+      GluChunks grads;
+      Chunk scaled_y;
+      this->for_each_pair(saved, [&](int i, auto low, auto high) {
+        const float2 grad = unpack<T>(upstream.pairs[i]);
+        dot = fmaf(grad.x, low.y(), fmaf(grad.y, high.y(), dot));
+        grads.first.pairs[i] = pack<T>(low.grad_gate(scale * grad.x), high.grad_gate(scale * grad.y));
+        grads.second.pairs[i] = pack<T>(low.grad_up(scale * grad.x), high.grad_up(scale * grad.y));
+        scaled_y.pairs[i] = pack<T>(scale * low.y(), scale * high.y());
+      });
+      if (call.glu.interleaved) grads = grads.interleaved();
+      this->store(call.grad_preactivation, row, column, grads);
+      this->put(this->chunk_at(call.out, row, column), scaled_y);
+    }
+    if (const int next = (piece * kSteps) + step + 1; next < 2 * kSteps) load(tile, next);
+#pragma unroll
+    for (int distance = 8; distance > 0; distance /= 2) dot += __shfl_xor_sync(0xFFFFFFFFU, dot, distance);
+    if (inside && lane_index() % 16 == 0) *call.row_dots.template at<float>(row, column / kRowDotColumns) = dot;
+  }
+
+ private:
+  struct Place {
+    int line;
+    int column;
+  };
+
+  /// This lane's place in a step, counted through both pieces.
+  __device__ __forceinline__ static Place place(const Tile& tile, unsigned step) {
+    return {static_cast<int>(2 * (step % kSteps)) + (lane_index() / 16),
+            tile.column + static_cast<int>(step / kSteps * kPieceColumns<T>) + (lane_index() % 16 * 8)};
+  }
+
+  __device__ __forceinline__ void load(const Tile& tile, int step) {
+    const GemmCall& call = this->arguments.call;
+    const auto [line, column] = place(tile, step);
+    saved = {};
+    scale = tile.poisoned ? NAN : 0.0F;
+    if (tile.row + line >= tile.live || column >= call.out.columns) return;
+    const int row = tile.start + tile.row + line;
+    const Chunk* const first = this->first_chunk(call.preactivation, row, column);
+    saved = {get(first), get(first + this->second_chunk())};
+    scale = __ldg(&call.row_scale.template at<float>(row));
+  }
+
+  __device__ __forceinline__ static Chunk get(const Chunk* from) {
+    const uint4 chunk = __ldcs(reinterpret_cast<const uint4*>(from));
+    return {{chunk.x, chunk.y, chunk.z, chunk.w}};
+  }
+
+  __device__ __forceinline__ void prefetch(const Tile& tile) const {
+    const GemmCall& call = this->arguments.call;
+    const int line = lane_index() % 16;
+    if (tile.row + line >= tile.live || this->arguments.tune[5]) return;
+    const unsigned side = lane_index() / 16 * (call.glu.interleaved ? 8 : this->second_chunk());
+#pragma unroll
+    for (int panel = 0; panel < 4; ++panel) {
+      const int column = tile.column + (panel * kPanel);
+      if (column + kPanel > call.out.columns) break;
+      const Chunk* const chunk = this->first_chunk(call.preactivation, tile.start + tile.row + line, column) + side;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(chunk));
+    }
+  }
+};
+
+}  // namespace warpsmith::sm90
