@@ -14,6 +14,7 @@ from warpsmith.ops.linear_cross_entropy import linear_cross_entropy
 from warpsmith.ops.moe import moe
 from warpsmith.ops.norm import add_rms_norm, rms_norm
 from warpsmith.ops.rope import rope
+from warpsmith.routing import topk_gate
 
 __version__ = "0.1.0"
 
@@ -41,5 +42,6 @@ __all__ = [
     "routing",
     "set_backend",
     "swiglu",
+    "topk_gate",
     "unpatch",
 ]

@@ -4,6 +4,67 @@
 namespace warpsmith::ffi {
 namespace {
 
+Scoring to_scoring(std::string_view name) {
+  if (name == "softmax") return Scoring::kSoftmax;
+  if (name == "sigmoid") return Scoring::kSigmoid;
+  if (name == "sqrtsoftplus") return Scoring::kSqrtSoftplus;
+  fail(ErrorKind::kValue, "gate: scoring is '", name, "', expected 'softmax', 'sigmoid' or 'sqrtsoftplus'");
+}
+
+void topk(const TensorView& scores, const TensorView& ids, const OptionalTensor& workspace,
+          std::optional<Index> groups, Index summed, std::string_view backend) {
+  if (groups) {
+    group_topk(scores, ids, workspace, *groups, summed, execution_on(scores, backend));
+  } else {
+    topk_gate(scores, ids, workspace, execution_on(scores, backend));
+  }
+}
+
+void gate(const TensorView& weights, const TensorView& ids, const OptionalTensor& logical_ids,
+          const OptionalTensor& workspace, const TensorView& logits, Index shared_experts,
+          const OptionalTensor& bias, const OptionalTensor& mask, const OptionalTensor& fixed_ids,
+          const OptionalTensor& fixed_mask, Index groups, Index top_groups, Index ep_rank, Index ep_size,
+          Index tp_rank, Index tp_size, const OptionalTensor& to_physical_map, const OptionalTensor& logical_count,
+          std::string_view scoring, bool normalize, float scale, std::string_view backend) {
+  gate_forward({logits, bias, mask, fixed_ids, fixed_mask, to_physical_map, logical_count, ids, weights,
+                logical_ids, workspace},
+               {{to_scoring(scoring), normalize, scale},
+                groups,
+                top_groups,
+                shared_experts,
+                ep_rank,
+                {ep_size, tp_rank, tp_size}},
+               execution_on(logits, backend));
+}
+
+void gate_gradient(const TensorView& grad_weights, const TensorView& logits, const TensorView& logical_ids,
+                   const TensorView& grad_logits, const OptionalTensor& workspace, std::string_view scoring,
+                   bool normalize, float scale, std::string_view backend) {
+  gate_backward({grad_weights, logits, logical_ids, grad_logits, workspace},
+                {to_scoring(scoring), normalize, scale}, execution_on(logits, backend));
+}
+
+void normalize_weight(const TensorView& denominator, const TensorView& normalized, const TensorView& weights,
+                      std::string_view backend) {
+  normalize_weight_forward(weights, denominator, normalized, execution_on(weights, backend));
+}
+
+void normalize_gradient(const TensorView& grad_weights, const OptionalTensor& grad_denominator,
+                        const OptionalTensor& grad_normalized, const TensorView& weights,
+                        std::string_view backend) {
+  normalize_weight_backward(grad_denominator, grad_normalized, weights, grad_weights,
+                            execution_on(weights, backend));
+}
+
+void mask_ids(const TensorView& out, const TensorView& ids, Index experts, Index ep_size, Index tp_rank,
+              Index tp_size, std::string_view backend) {
+  mask_by_tp(ids, out, experts, {ep_size, tp_rank, tp_size}, execution_on(ids, backend));
+}
+
+void unique_ids(const TensorView& out, const TensorView& ids, std::string_view backend) {
+  unique_groups(ids, out, execution_on(ids, backend));
+}
+
 void map(const TensorView& ids, const TensorView& pos_to_expert, const TensorView& pos_to_token,
          const TensorView& pos_to_token_topk, const TensorView& token_topk_to_pos, const TensorView& expert_start,
          const TensorView& expert_end, const TensorView& num_tokens_per_expert, const OptionalTensor& workspace,
@@ -45,6 +106,14 @@ void reduce_gradients(const TensorView& grad_y, const TensorView& uses, const Op
 
 }  // namespace
 
+WS_EXPORT(gate_workspace_bytes, gate_workspace_bytes)
+WS_EXPORT(topk_gate, topk)
+WS_EXPORT(gate_forward, gate)
+WS_EXPORT(gate_backward, gate_gradient)
+WS_EXPORT(normalize_weight_forward, normalize_weight)
+WS_EXPORT(normalize_weight_backward, normalize_gradient)
+WS_EXPORT(mask_by_tp, mask_ids)
+WS_EXPORT(unique_groups, unique_ids)
 WS_EXPORT(counting_workspace_bytes, counting_workspace_bytes)
 WS_EXPORT(expert_mapping, map)
 WS_EXPORT(group_count, count)

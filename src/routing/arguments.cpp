@@ -22,6 +22,17 @@ void require_between(const Arguments& check, std::string_view name, Index value,
   check.require(value >= lowest && value <= highest, name, " is ", value, ", expected ", lowest, " to ", highest);
 }
 
+Shard checked_shard(const Arguments& check, Index experts, const Sharding& sharding) {
+  require_between(check, "num_experts", experts, 1);
+  require_between(check, "ep_size", sharding.ep_size, 1);
+  require_between(check, "tp_size", sharding.tp_size, 1);
+  require_between(check, "tp_rank", sharding.tp_rank, 0, sharding.tp_size - 1);
+  check.require(sharding.tp_size == 1 || experts % sharding.ep_size == 0, "ep_size is ", sharding.ep_size,
+                ", expected a divisor of the ", experts, " experts");
+  return {static_cast<int>(experts), static_cast<int>(experts / sharding.ep_size),
+          static_cast<int>(sharding.tp_rank), static_cast<int>(sharding.tp_size)};
+}
+
 bool checks_values(Device device) { return device.type == DeviceType::kCpu || environment_flag("WARPSMITH_DEBUG"); }
 
 HostTable::HostTable(const Matrix& table, Device device, void* stream) : table_(table) {

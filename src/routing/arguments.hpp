@@ -7,6 +7,7 @@
 
 #include "core/checks.hpp"
 #include "routing/matrix.hpp"
+#include "routing/shard.hpp"
 
 namespace warpsmith {
 
@@ -22,6 +23,8 @@ Matrix as_column(const Vector& vector, Index count);
 
 void require_between(const Arguments& check, std::string_view name, Index value, Index lowest,
                      Index highest = kMaxRoutingCount);
+
+Shard checked_shard(const Arguments& check, Index experts, const Sharding& sharding);
 
 /// Whether stored values are checked at the call: always on the CPU, and on a GPU under WARPSMITH_DEBUG.
 bool checks_values(Device device);

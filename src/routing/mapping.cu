@@ -71,6 +71,17 @@ __global__ void __launch_bounds__(kThreads) histogram_kernel(const Slots slots, 
   }
 }
 
+// The lanes that hold the same place in a tile, or kNothing. __match_any_sync takes a step for each distinct value.
+__device__ __forceinline__ unsigned lanes_with(int local) {
+  unsigned peers = kWholeWarp;
+#pragma unroll
+  for (int bit = 1; bit <= kTileExperts; bit *= 2) {
+    const bool set = (local & bit) != 0;
+    peers &= __ballot_sync(kWholeWarp, static_cast<int>(set)) ^ (set ? 0U : kWholeWarp);
+  }
+  return peers;
+}
+
 // What a block knows of the experts of one tile.
 struct Placer {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
@@ -126,7 +137,7 @@ struct Placer {
     TileCounts& next = runs[threadIdx.x / kWarpSize];
     chunks.for_each_slot(call.slots, [&](int slot, int expert) {
       const int local = tile.local(expert);
-      const unsigned peers = __match_any_sync(kWholeWarp, local);
+      const unsigned peers = lanes_with(local);
       const int rank = __popc(peers & ((1U << (threadIdx.x % kWarpSize)) - 1));
       const int position = local == kNothing ? kNothing : next[local] + rank;
       __syncwarp();  // All have read `next` before the first of each expert's lanes moves it on,

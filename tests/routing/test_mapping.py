@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.compare import assert_equal
 from support.layouts import LAYOUTS
-from support.routing import assert_equal, exact_mapping, random_ids
+from support.routing import exact_mapping, random_ids
 from warpsmith import routing
 
 

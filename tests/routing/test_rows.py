@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.compare import assert_close, assert_identical, assert_matches, evaluate
+from support.compare import assert_close, assert_equal, assert_identical, assert_matches, evaluate
 from support.layouts import LAYOUTS, in_layout
-from support.routing import assert_equal, exact_expand, exact_mapping, exact_reduce, random_ids
+from support.routing import exact_expand, exact_mapping, exact_reduce, random_ids
 from warpsmith import routing
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn

@@ -73,6 +73,13 @@ def assert_matches(function, oracle, inputs, **tolerance):
     return actual
 
 
+def assert_equal(actual, expected, name="result"):
+    """The same dtype, shape and bits."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
+    assert torch.equal(actual.detach().view(bits).cpu(), expected.detach().view(bits).cpu()), name
+
+
 def assert_identical(first, second):
     assert first.keys() == second.keys()
     for name in first:

@@ -45,8 +45,39 @@ def exact_reduce(x, positions, weights=None):
     return (rows if weights is None else rows * weights.where(positions >= 0, 0)[..., None]).sum(1)
 
 
-def assert_equal(actual, expected, name="result"):
-    """The same dtype, shape and bits."""
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
-    assert torch.equal(actual.detach().view(bits).cpu(), expected.detach().view(bits).cpu()), name
+def exact_topk(keys, k):
+    """A stable sort puts NaN first and leaves equals, the two zeros included, in order."""
+    return keys.cpu().sort(dim=-1, descending=True, stable=True).indices[..., :k].to(keys.device)
+
+
+def exact_group_topk(keys, k, summed):
+    best = keys.sort(dim=-1, descending=True).values[..., :summed]
+    return exact_topk(sum(best.unbind(-1)), k)
+
+
+def exact_scores(logits, scoring):
+    if scoring == "softmax":
+        return logits.softmax(-1)
+    return logits.sigmoid() if scoring == "sigmoid" else torch.nn.functional.softplus(logits).sqrt()
+
+
+def exact_choice(logits, k, scoring="softmax", bias=None, groups=0, top_groups=0):
+    logits = logits.detach().double()
+    keys = (logits if scoring == "softmax" else exact_scores(logits, scoring)) + (0 if bias is None else bias)
+    if groups:
+        grouped = keys.unflatten(1, (groups, -1))
+        kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool)
+        kept.scatter_(1, exact_group_topk(grouped, top_groups, 2), True)
+        keys = grouped.where(kept[..., None], -torch.inf).flatten(1)
+    return exact_topk(keys, k)
+
+
+def exact_weights(logits, ids, scoring="softmax", normalize=True, scale=1.0):
+    scores = exact_scores(logits, scoring).gather(1, ids.clamp(min=0)).where(ids >= 0, 0)
+    return scale * (scores / (1e-20 + scores.sum(1, keepdim=True)) if normalize else scores)
+
+
+def exact_tp_mask(ids, experts, ep_size, tp_rank, tp_size):
+    kept = torch.arange(experts).view(ep_size, -1)[tp_rank::tp_size].flatten().tolist()
+    numbers = {expert: number for number, expert in enumerate(kept)}
+    return ids.cpu().clone().apply_(lambda expert: numbers.get(expert, -1)).to(ids.device)

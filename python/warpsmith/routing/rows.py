@@ -40,7 +40,8 @@ def _expand_backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor]:
 
 
 expand_op = define(
-    "expand_rows(Tensor x, Tensor token_topk_to_pos, Tensor pos_to_expert, bool column_major, str backend) -> Tensor",
+    "expand_rows(Tensor x, Tensor token_topk_to_pos, Tensor pos_to_expert, bool column_major, str backend)"
+    " -> Tensor",
     _allocate_expanded,
     _launch_expand,
     _save_expand,
@@ -103,7 +104,8 @@ def _launch_gradients(
 
 
 reduce_backward_op = define(
-    f"reduce_rows_backward(Tensor grad_y, bool wants_x, bool wants_weights, {_REDUCE_INPUTS}) -> (Tensor?, Tensor?)",
+    f"reduce_rows_backward(Tensor grad_y, bool wants_x, bool wants_weights, {_REDUCE_INPUTS})"
+    " -> (Tensor?, Tensor?)",
     _allocate_gradients,
     _launch_gradients,
 )

@@ -1,0 +1,178 @@
+"""Choosing each token's experts. Of equal scores the lower index wins, and NaN ranks above everything."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith._native import native
+from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import KERNEL_DTYPES, dense_like
+from warpsmith.routing.arguments import gpu_workspace, require_at_least, require_rank
+
+
+class Routes(NamedTuple):
+    ids: Tensor
+    weights: Tensor
+
+
+class Placement(NamedTuple):
+    """Where the experts are: on `ep_size` ranks, of which this tensor-parallel rank serves every `tp_size`th.
+
+    Row `e` of `to_physical_map` `[E + S, X + 1]` lists the `logical_count[e]` replicas of expert `e`, which are
+    numbered below `E + X`.
+    """
+
+    ep_rank: int = 0
+    ep_size: int = 1
+    tp_rank: int = 0
+    tp_size: int = 1
+    to_physical_map: Tensor | None = None
+    logical_count: Tensor | None = None
+
+
+def _workspace(scores: Tensor, k: int) -> Tensor | None:
+    return gpu_workspace(scores, native.gate_workspace_bytes(scores.shape[1], k))
+
+
+def _new_ids(op: str, name: str, scores: Tensor, k: int, shared: int = 0) -> Tensor:
+    require_rank(op, name, scores, 2)
+    require_at_least(op, "k", k, 1)
+    return scores.new_empty((scores.shape[0], k + shared), dtype=torch.int64)
+
+
+topk_gate_op = define(
+    "topk_gate(Tensor scores, SymInt k, SymInt? groups, int summed, str backend) -> Tensor",
+    lambda scores, k, groups, *_: _new_ids("topk_gate" if groups is None else "group_topk", "scores", scores, k),
+    lambda ids, scores, k, *options: native.topk_gate(scores, ids, _workspace(scores, k), *options),
+)
+
+
+def topk_gate(scores: Tensor, k: int, *, backend: str | None = None) -> Tensor:
+    """The places of the `k` largest of each row of `scores` `[T, E]`, best first, as int64 `[T, k]`."""
+    ids: Tensor = topk_gate_op(scores, k, None, 0, backend or "")
+    return ids
+
+
+def group_topk(scores: Tensor, k: int, *, summed: int = 2, backend: str | None = None) -> Tensor:
+    """The `k` best groups of `scores` `[T, G, E / G]`, where a group scores the sum of its `summed` largest."""
+    require_rank("group_topk", "scores", scores, 3)
+    ids: Tensor = topk_gate_op(scores.flatten(1), k, scores.shape[1], summed, backend or "")
+    return ids
+
+
+_WEIGHTING = "str scoring, bool normalize, float scale, str backend"
+
+
+def _launch_backward(
+    grad_logits: Tensor, grad_weights: Tensor, logits: Tensor, ids: Tensor, *weighting: Any
+) -> None:
+    native.gate_backward(grad_weights, logits, ids, grad_logits, _workspace(logits, ids.shape[-1]), *weighting)
+
+
+gate_backward_op = define(
+    f"gate_backward(Tensor grad_weights, Tensor logits, Tensor logical_ids, {_WEIGHTING}) -> Tensor",
+    lambda _grad_weights, logits, *_: dense_like(logits),
+    _launch_backward,
+)
+
+# The weights, the ids, and the logical ids where they differ from the ids.
+_Outputs = tuple[Tensor, Tensor, Tensor | None]
+
+
+def _allocate(logits: Tensor, k: int, weight_dtype: torch.dtype, shared: int, placed: bool, *_: Any) -> _Outputs:
+    require_at_least("gate", "shared_experts", shared, 0)
+    if weight_dtype not in KERNEL_DTYPES:
+        raise TypeError(f"gate: weight_dtype is {weight_dtype}, expected float32 or bfloat16 or float16")
+    ids = _new_ids("gate", "logits", logits, k, shared)
+    return dense_like(ids, weight_dtype), ids, _new_ids("gate", "logits", logits, k) if placed or shared else None
+
+
+def _launch(
+    outputs: _Outputs, logits: Tensor, k: int, _weight_dtype: torch.dtype, shared: int, _placed: bool, *rest: Any
+) -> None:
+    native.gate_forward(*outputs, _workspace(logits, k), logits, shared, *rest)
+
+
+def _save(ctx: Any, outputs: _Outputs, logits: Tensor, *rest: Any) -> None:
+    _, ids, logical_ids = outputs
+    ctx.save_for_backward(logits, ids if logical_ids is None else logical_ids)
+    ctx.weighting = rest[-4:]
+
+
+def _backward(ctx: Any, grad_weights: Tensor, *_: None) -> tuple[Tensor]:
+    logits, ids = ctx.saved_tensors
+    if grad_weights.shape != ids.shape:
+        grad_weights = grad_weights[:, : ids.shape[1]]
+    return (gate_backward_op(grad_weights, logits, ids, *ctx.weighting),)
+
+
+gate_op = define(
+    "gate(Tensor logits, SymInt k, ScalarType weight_dtype, int shared_experts, bool placed, Tensor? bias,"
+    " Tensor? mask, Tensor? fixed_ids, Tensor? fixed_mask, int groups, int top_groups, int ep_rank, int ep_size,"
+    f" int tp_rank, int tp_size, Tensor? to_physical_map, Tensor? logical_count, {_WEIGHTING})"
+    " -> (Tensor, Tensor, Tensor?)",
+    _allocate,
+    _launch,
+    _save,
+    _backward,
+)
+
+_ONE_RANK = Placement()
+
+
+def gate(
+    logits: Tensor,
+    k: int,
+    *,
+    scoring: str = "softmax",
+    bias: Tensor | None = None,
+    groups: int = 0,
+    top_groups: int = 0,
+    normalize: bool = True,
+    scale: float = 1.0,
+    weight_dtype: torch.dtype = torch.float32,
+    mask: Tensor | None = None,
+    fixed_ids: Tensor | None = None,
+    fixed_mask: Tensor | None = None,
+    shared_experts: int = 0,
+    placement: Placement | None = None,
+    logical_ids_out: Tensor | None = None,
+    backend: str | None = None,
+) -> Routes:
+    """Each token's `k` best experts, best first, and their weights. Differentiable in `logits` `[T, E]`.
+
+    - `scoring` is "softmax", "sigmoid" or "sqrtsoftplus". A weight is `scale` times the expert's score, divided
+      under `normalize` by the sum of the `k` scores.
+    - `bias` `[E]` is added to the score, or under softmax to the logit, for the ranking alone.
+    - Of `groups` equal runs of experts, only the `top_groups` with the best sums of two are candidates.
+    - Where the bool `mask` `[T]` is false, ids are -1 and weights 0.
+    - `fixed_ids` `[T, k]` replace the choice, in the rows of `fixed_mask` if that is given.
+    - `shared_experts` slots are appended, with ids from `E` and weight 1.
+    - `placement` turns the ids into those of replicas on this rank, or -1. `logical_ids_out` receives them as they
+      were before.
+    """
+    tables = (bias, mask, fixed_ids, fixed_mask)
+    options = (
+        groups,
+        top_groups,
+        *(_ONE_RANK if placement is None else placement),
+        scoring,
+        normalize,
+        scale,
+        backend or "",
+    )
+    weights, ids, logical_ids = gate_op(
+        logits, k, weight_dtype, shared_experts, placement is not None, *tables, *options
+    )
+    if logical_ids_out is not None:
+        _copy_ids(logical_ids_out, ids if logical_ids is None else logical_ids)
+    return Routes(ids, weights)
+
+
+def _copy_ids(out: Tensor, ids: Tensor) -> None:
+    if out.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"gate: logical_ids_out has dtype {out.dtype}, expected int64 or int32")
+    if out.shape != ids.shape:
+        raise ValueError(f"gate: logical_ids_out has shape {list(out.shape)}, expected {list(ids.shape)}")
+    out.copy_(ids)
