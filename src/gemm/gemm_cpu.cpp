@@ -14,7 +14,7 @@ constexpr int kColumns = RowEpilogue::kColumns;
 constexpr int kDepth = 64;
 
 /// A tile's sums, and one step of its operands widened to float.
-struct Scratch {
+struct alignas(64) Scratch {
   std::array<std::array<float, kDepth>, kRows> a;
   std::array<std::array<float, kColumns>, kDepth> b;
   std::array<std::array<float, kColumns>, kRows> sums;
@@ -54,15 +54,18 @@ void widen_b(const GemmCall& call, const Tile& tile, int k0, Scratch& scratch) {
 [[gnu::target_clones("avx2", "default")]]
 #endif
 void multiply_step(Scratch& scratch, int rows, int depth) {
-  constexpr int kInRegisters = 64;
-  for (int m = 0; m < rows; ++m) {
-    for (int first = 0; first < kColumns; first += kInRegisters) {
-      std::array<float, kInRegisters> partial{};
+  // Spelled out, because compilers vectorise the plain loops along the depth, 30 times slower.
+  using Eight [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
+  constexpr int kVectors = 8;
+  for (int first = 0; first < kColumns; first += 8 * kVectors) {
+    for (int m = 0; m < rows; ++m) {
+      Eight partial[kVectors] = {};  // NOLINT(modernize-avoid-c-arrays): a template would drop the attributes.
       for (int k = 0; k < depth; ++k) {
-#pragma GCC unroll 64
-        for (int n = 0; n < kInRegisters; ++n) partial[n] += scratch.a[m][k] * scratch.b[k][first + n];
+        const auto* const b = reinterpret_cast<const Eight*>(&scratch.b[k][first]);
+        for (int i = 0; i < kVectors; ++i) partial[i] += scratch.a[m][k] * b[i];
       }
-      for (int n = 0; n < kInRegisters; ++n) scratch.sums[m][first + n] += partial[n];
+      auto* const sums = reinterpret_cast<Eight*>(&scratch.sums[m][first]);
+      for (int i = 0; i < kVectors; ++i) sums[i] += partial[i];
     }
   }
 }
