@@ -3,15 +3,31 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
 WINDOW = 20  # Steps. Averaging over them removes the noise of which batch came when.
+# The logged values that are compared, where every run has them, and the scale that each is drawn on.
+SCALES = {"loss": "log", "balance_loss": "linear"}
 
 
-def read_losses(run: Path) -> np.ndarray:
-    return np.array([json.loads(line)["loss"] for line in (run / "metrics.jsonl").read_text().splitlines()])
+def read_steps(run: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def compare(axes: Any, label: str, curves: list[tuple[str, np.ndarray]]) -> None:
+    _, reference = curves[0]
+    for name, curve in curves:
+        smoothed = np.convolve(curve - reference, np.ones(WINDOW) / WINDOW, mode="valid")
+        print(
+            f"{name}: {label} {curve[0]:.3f} to {curve[-WINDOW:].mean():.3f}; mean gap to the first run"
+            f" {np.abs(curve - reference).mean():.4f}, or {np.abs(smoothed).mean():.4f} in {WINDOW}-step means"
+        )
+        axes.plot(np.arange(1, len(curve) + 1), curve, linewidth=0.9, label=name)
+    axes.set(xlabel="step", ylabel=label)
+    axes.legend(frameon=False)
 
 
 def main() -> None:
@@ -20,19 +36,13 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, required=True)
     arguments = parser.parse_args()
 
-    reference = read_losses(arguments.runs[0])
+    runs = [(run.name, read_steps(run)) for run in arguments.runs]
+    fields = [field for field in SCALES if all(field in steps[0] for _, steps in runs)]
     figure = Figure(figsize=(8, 3.5), layout="constrained")
-    axes = figure.subplots()
-    for run in arguments.runs:
-        losses = read_losses(run)
-        smoothed = np.convolve(losses - reference, np.ones(WINDOW) / WINDOW, mode="valid")
-        print(
-            f"{run.name}: loss {losses[0]:.3f} to {losses[-WINDOW:].mean():.3f}; mean gap to the first run"
-            f" {np.abs(losses - reference).mean():.4f}, or {np.abs(smoothed).mean():.4f} in {WINDOW}-step means"
-        )
-        axes.plot(np.arange(1, len(losses) + 1), losses, linewidth=0.9, label=run.name)
-    axes.set(xlabel="step", ylabel="loss", yscale="log")
-    axes.legend(frameon=False)
+    for field, axes in zip(fields, figure.subplots(1, len(fields), squeeze=False)[0], strict=True):
+        curves = [(name, np.array([step[field] for step in steps])) for name, steps in runs]
+        compare(axes, field.replace("_", " "), curves)
+        axes.set_yscale(SCALES[field])
     figure.savefig(arguments.plot, dpi=110)
 
 

@@ -1,5 +1,6 @@
-"""Says where the GPU's time goes in one patched `llama-1b` training step."""
+"""Says where the GPU's time goes in one patched training step."""
 
+import argparse
 from collections import Counter
 
 import torch
@@ -7,9 +8,13 @@ from torch.profiler import ProfilerActivity, profile
 
 import warpsmith as ws
 from warpsmith.bench.step import Training
+from warpsmith.presets import PRESETS
 
 # A kernel belongs to the first kind whose text is in its name.
 KINDS = {
+    "hopper_gemm": "grouped GEMMs",
+    "portable_gemm": "grouped GEMMs",
+    "warpsmith::routing": "routing",
     "Swiglu": "swiglu",
     "CrossEntropy": "loss",
     "Scale<": "loss",
@@ -24,20 +29,33 @@ KINDS = {
     "CatArray": "joining weights",
     "": "other",
 }
+NAME_LENGTH = 160
+
+
+def kind_of(kernel: str) -> str:
+    return next(kind for text, kind in KINDS.items() if text in kernel)
 
 
 def main() -> None:
-    training = Training("llama-1b", torch.bfloat16, torch.device("cuda"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=PRESETS, default="llama-1b")
+    parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also list the N that take longest")
+    arguments = parser.parse_args()
+
+    training = Training(arguments.model, torch.bfloat16, torch.device("cuda"))
     model, steps = ws.patch(training.model), 3
     training.steps(model, 10)  # Until the card's clock has settled under load.
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         training.steps(model, steps)
         torch.cuda.synchronize()
-    microseconds: Counter[str] = Counter()
-    for event in profiler.key_averages():
-        microseconds[next(kind for text, kind in KINDS.items() if text in event.key)] += event.device_time_total
-    for kind, time in [*microseconds.most_common(), ("all kernels", microseconds.total())]:
-        print(f"{time / steps / 1e3:8.1f} ms  {kind}")
+    kernels = Counter({event.key: event.device_time_total / steps / 1e3 for event in profiler.key_averages()})
+    kinds: Counter[str] = Counter()
+    for name, milliseconds in kernels.items():
+        kinds[kind_of(name)] += milliseconds
+    for kind, milliseconds in [*kinds.most_common(), ("all kernels", kinds.total())]:
+        print(f"{milliseconds:8.1f} ms  {kind}")
+    for name, milliseconds in kernels.most_common(arguments.kernels):
+        print(f"{milliseconds:8.2f} ms  {kind_of(name)}: {name[:NAME_LENGTH]}")
 
 
 if __name__ == "__main__":

@@ -2,14 +2,15 @@
 
 import json
 import os
+import runpy
 from pathlib import Path
 
 import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.bench import ops
-from warpsmith.bench.timing import Contender, race
+from warpsmith.bench import experts, grouped, ops, report, step
+from warpsmith.bench.timing import Contender, Setting, race
 from warpsmith.bench.workloads import WORKLOADS
 
 
@@ -32,6 +33,7 @@ def test_every_suite_writes_records_and_a_plot(bench, device):
         *WORKLOADS,
         "linear_cross_entropy x4",
     }
+    assert {record["op"] for record in written if record["suite"] == "step"} == {"tiny", "tiny-moe"}
     assert {record["contender"] for record in written} == {"warpsmith", "eager", "copy"}
     for record in written:
         assert record["p10_ms"] <= record["median_ms"] <= record["p90_ms"]
@@ -40,6 +42,79 @@ def test_every_suite_writes_records_and_a_plot(bench, device):
         assert record.get("correct", True)
         assert ("backend" in record) == (record["contender"] == "warpsmith")
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_moe_suites_check_every_contender(bench, device):
+    ws.set_backend(None)
+    printed = bench("grouped", "few", "routing", "moe", "--peers", "eager", "--device", device, "--out", "a.jsonl")
+    written = [record for record in records("a.jsonl") if record["contender"] != "copy"]
+    passes = {"forward", "forward x4", "input gradient", "weight gradient", "all three", "all three x4"}
+    expected = {
+        "grouped": passes,
+        "few": {"all active", "a quarter active"},
+        "routing": {"gate", "expert_mapping", "expand", "reduce"},
+        "moe": {"moe", "moe x4"},
+    }
+    assert {(record["suite"], record["op"], record["contender"]) for record in written} == {
+        (suite, op, contender)
+        for suite, names in expected.items()
+        for op in names
+        for contender in ["warpsmith", "eager"] + ["warpsmith scatter"] * (suite == "moe")
+    }
+    for record in written:
+        assert record["correct"]
+        assert bool(record.get("backend")) == (record["contender"] != "eager")
+    assert "Geometric means" in printed
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_rates_count_real_rows_and_active_weights_alone(monkeypatch):
+    seen = []
+
+    def watched(a, b, ends, grouped_mm=ws.grouped_mm):
+        seen.append(ends.diff(prepend=ends.new_zeros(1)))
+        return grouped_mm(a, b, ends)
+
+    monkeypatch.setattr(ws, "grouped_mm", watched)
+    setting, shape = Setting(torch.bfloat16, torch.device("cpu"), [], repeats=2), (8, 20, 32, 16)
+    *_, (all_three,) = grouped.time_grouped(shape, setting)
+    counts = seen[-1].tolist()
+    assert len(set(counts)) > 1
+    assert all(14 <= count <= 26 for count in counts)
+    assert all_three["tflop_per_s"] * all_three["median_ms"] * 1e9 == pytest.approx(6 * sum(counts) * 32 * 16)
+
+    *_, (quarter, _) = grouped.time_few_rows(shape, setting)
+    assert sorted(seen[-1].tolist()) == [0] * 6 + [64] * 2
+    assert quarter["gb_per_s"] * quarter["median_ms"] * 1e6 == pytest.approx(2 * 32 * 16 * 2)
+
+
+def test_means_are_geometric(capsys):
+    ours = {"op": "forward", "contender": "warpsmith", "median_ms": 2.0}
+    report.print_means([[ours, ours | {"contender": "eager", "median_ms": time}] for time in (1.0, 16.0)])
+    assert capsys.readouterr().out.split()[-5:] == ["forward", "eager", "2.000x", "our", "time"]
+
+
+def test_a_layer_that_computes_less_is_caught(bench, monkeypatch):
+    def without_the_weights_gradient(x, gate_up, down, ids, weights, **_options):
+        return experts.moe(x, gate_up, down, ids, weights.detach() + 0 * weights)
+
+    monkeypatch.setattr(ws, "moe", without_the_weights_gradient)
+    assert "moe gave a wrong result" in bench("moe", "--peers", "--device", "cpu", status=1)
+
+
+def test_a_sparse_model_without_one_layers_experts_is_not_timed(bench, monkeypatch):
+    def broken(model):
+        model.model.layers[0].mlp.register_forward_hook(lambda _module, _inputs, y: 0 * y)
+        return model
+
+    monkeypatch.setitem(step._VARIANTS, "warpsmith", broken)
+    assert "off the stock ones" in bench("step", "--models", "tiny-moe", "--peers", "--device", "cpu", status=1)
+
+
+def test_a_suite_names_the_peers_that_it_misses(bench):
+    printed = bench("grouped", "--device", "cpu")
+    assert "DeepGEMM is left out: it needs a GPU." in printed
+    assert "Liger" not in printed
 
 
 def test_compares_with_an_earlier_file(bench):
@@ -75,7 +150,8 @@ def test_overwritten_inputs_are_restored(monkeypatch):
         return gate * up
 
     monkeypatch.setattr(ops, "implementations", lambda *_: {"warpsmith": ws.swiglu, "peer": overwriting})
-    ((_, peer, _),) = ops.time_op(WORKLOADS["swiglu"], (4, 8), torch.float32, torch.device("cpu"), [], repeats=3)
+    setting = Setting(torch.float32, torch.device("cpu"), [], repeats=3)
+    ((_, peer, _),) = ops.time_op(WORKLOADS["swiglu"], (4, 8), setting)
     assert peer["correct"] is False
     assert len(seen) > 3
     assert all(gate.any() and torch.equal(gate, seen[0]) for gate in seen)
@@ -95,3 +171,18 @@ def test_info_says_which_backend_and_why(warpsmith, monkeypatch):
     assert "rms_norm        cpu   rank 100" in warpsmith("info")
     monkeypatch.setenv("WARPSMITH_BACKEND_ROPE", "tpu")
     assert "rope            none  WARPSMITH_BACKEND_ROPE asks for backend 'tpu'" in warpsmith("info")
+
+
+@pytest.mark.parametrize("fields", [["loss"], ["loss", "balance_loss"]])
+def test_loss_curves_are_compared_with_the_first_run(fields, tmp_path, monkeypatch, capsys):
+    for name, value in (("a", 2.0), ("b", 2.5)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "metrics.jsonl").write_text((json.dumps(dict.fromkeys(fields, value)) + "\n") * 25)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["loss_curves.py", "a", "b", "--plot", "curves.png"])
+    runpy.run_path(str(Path(__file__).parents[2] / "bench" / "loss_curves.py"), run_name="__main__")
+    assert [line for line in capsys.readouterr().out.splitlines() if line.startswith("b:")] == [
+        f"b: {field.replace('_', ' ')} 2.500 to 2.500; mean gap to the first run 0.5000, or 0.5000 in 20-step means"
+        for field in fields
+    ]
+    assert Path("curves.png").read_bytes().startswith(b"\x89PNG")

@@ -2,25 +2,23 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import warpsmith
 from warpsmith.bench.ops import implementations
-from warpsmith.bench.timing import Contender, race, synchronize
+from warpsmith.bench.timing import Contender, Setting, race, synchronize
 from warpsmith.bench.workloads import WORKLOADS
 
 _SHAPE = (32, 4096)
 _CALLS = 200  # Too few to fill the GPU's launch queue, which would make the host wait.
 
 
-def time_host(
-    dtype: torch.dtype, device: torch.device, peers: Sequence[str], repeats: int
-) -> Iterator[list[dict[str, Any]]]:
+def time_host(setting: Setting) -> Iterator[list[dict[str, Any]]]:
     def clock(run: Callable[[], Any]) -> float:
-        synchronize(device)
+        synchronize(setting.device)
         start = time.perf_counter()
         for _ in range(_CALLS):
             run()
@@ -28,10 +26,10 @@ def time_host(
 
     workload = WORKLOADS["rms_norm"]
     for op, with_grad in (("rms_norm forward", False), ("rms_norm forward, recording", True)):
-        inputs = workload.inputs(functools.partial(torch.randn, dtype=dtype, device=device), *_SHAPE)
+        inputs = workload.inputs(setting.random, *_SHAPE)
         inputs = tuple(x.requires_grad_(with_grad) for x in inputs)
         torch.testing.assert_close(workload.ours(*inputs), workload.eager(*inputs))
-        functions = implementations(workload, peers)
+        functions = implementations(workload, setting.peers)
         contenders = [Contender(name, functools.partial(function, *inputs)) for name, function in functions.items()]
         contenders[0].facts["backend"] = warpsmith.last_backend("rms_norm")
-        yield [{"op": op, "shape": list(_SHAPE)} | record for record in race(contenders, clock, repeats)]
+        yield [{"op": op, "shape": list(_SHAPE)} | record for record in race(contenders, clock, setting.repeats)]

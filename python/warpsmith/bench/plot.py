@@ -5,7 +5,19 @@ from typing import Any
 
 from warpsmith.bench.report import Record
 
-_COLOURS = {"warpsmith": "#0072b2", "eager": "#999999", "compile": "#e69f00", "liger": "#009e73", "copy": "#222222"}
+_COLOURS = {
+    "warpsmith": "#0072b2",
+    "warpsmith scatter": "#56b4e9",
+    "eager": "#999999",
+    "compile": "#e69f00",
+    "liger": "#009e73",
+    "deepgemm": "#d55e00",
+    "sonicmoe": "#cc79a7",
+    "copy": "#222222",
+}
+# The suites that are drawn as lines, with what the second size of their shapes is.
+_VARIED = {"sweep": "row width", "few": "rows of an active expert (the slowest shape at each)"}
+_MOST_LEVEL_LABELS = 8
 
 
 def _label(record: Record) -> str:
@@ -15,27 +27,29 @@ def _label(record: Record) -> str:
 def _draw_races(axes: Any, records: list[Record]) -> None:
     ours = {_label(record): record["median_ms"] for record in records if record["contender"] == "warpsmith"}
     names = [name for name in _COLOURS if any(record["contender"] == name for record in records)]
-    width = 0.8 / len(names)
+    width, rotation = 0.8 / len(names), 0 if len(ours) <= _MOST_LEVEL_LABELS else 90
     for place, name in enumerate(names):
         own = [record for record in records if record["contender"] == name]
         positions = [list(ours).index(_label(record)) - 0.4 + (place + 0.5) * width for record in own]
         speeds = [ours[_label(record)] / record["median_ms"] for record in own]
-        axes.bar_label(axes.bar(positions, speeds, width, label=name, color=_COLOURS[name]), fmt="%.2f", fontsize=7)
-    axes.set_xticks(range(len(ours)), list(ours), fontsize=7)
+        bars = axes.bar(positions, speeds, width, label=name, color=_COLOURS[name])
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, rotation=rotation)
+    axes.set_xticks(range(len(ours)), list(ours), fontsize=7, rotation=rotation)
     axes.set_ylabel("speed relative to warpsmith")
-    axes.margins(y=0.1)
+    axes.margins(y=0.2 if rotation else 0.1)
 
 
-def _draw_sweep(axes: Any, records: list[Record]) -> None:
+def _draw_shares(axes: Any, records: list[Record], varied: str) -> None:
     lines: dict[str, list[Record]] = {}
     for record in records:
         if record["contender"] != "copy":
             lines.setdefault(f"{record['op']}, {record['contender']}", []).append(record)
     for label, line in lines.items():
-        widths, shares = [r["shape"][-1] for r in line], [100 * r["copy_share"] for r in line]
-        axes.plot(widths, shares, "o-" if label.endswith("warpsmith") else ".:", markersize=3, label=label)
+        sizes = sorted({r["shape"][1] for r in line})
+        shares = [100 * min(r["copy_share"] for r in line if r["shape"][1] == size) for size in sizes]
+        axes.plot(sizes, shares, "o-" if label.endswith("warpsmith") else ".:", markersize=3, label=label)
     axes.set_xscale("log", base=2)
-    axes.set(xlabel="row width", ylabel="% of copy speed", ylim=(0, None))
+    axes.set(xlabel=varied, ylabel="% of copy speed", ylim=(0, None))
     axes.grid(alpha=0.3)
 
 
@@ -46,8 +60,11 @@ def plot(records: list[Record], path: Path) -> None:
     figure = Figure(figsize=(11, 0.4 + 3.2 * len(suites)), layout="constrained")
     figure.suptitle(f"{records[0]['device']}, {records[0]['dtype']}")
     for suite, (axes,) in zip(suites, figure.subplots(len(suites), squeeze=False), strict=True):
-        draw = _draw_sweep if suite == "sweep" else _draw_races
-        draw(axes, [record for record in records if record["suite"] == suite])
+        own = [record for record in records if record["suite"] == suite]
+        if suite in _VARIED:
+            _draw_shares(axes, own, _VARIED[suite])
+        else:
+            _draw_races(axes, own)
         axes.set_title(suite, loc="left", fontsize=10)
         axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8, frameon=False)
     figure.savefig(path, dpi=110)

@@ -1,6 +1,7 @@
 """Prints, reads and compares benchmark records."""
 
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,11 @@ from warpsmith.usage import UsageError
 Record = dict[str, Any]
 Key = tuple[str, ...]
 
-_HEADER = f"{'op':<28}{'shape':<20}{'contender':<22}{'median ms':>10}  {'p10 to p90':<20}notes"
+_HEADER = f"{'op':<28}{'shape':<22}{'contender':<26}{'median ms':>10}  {'p10 to p90':<20}notes"
+
+
+def is_ours(contender: str) -> bool:
+    return contender.startswith("warpsmith")
 
 
 def key_of(record: Record) -> Key:
@@ -51,9 +56,11 @@ def _notes(record: Record, ours: Record, earlier: Record | None) -> list[str]:
     if record["contender"] not in ("warpsmith", "copy"):
         notes.append(f"{record['median_ms'] / ours['median_ms']:.2f}x our time")
     formats = {
+        "tflop_per_s": "{:.3g} TFLOP/s",
         "extra_gib": "{:.2f} GiB extra",
         "peak_gib": "{:.1f} GiB peak",
         "first_pass_s": "first pass {:.1f} s",
+        "gradient_error": "gradients {:.1%} off",
     }
     notes += [text.format(record[name]) for name, text in formats.items() if name in record]
     if record.get("correct") is False:
@@ -76,5 +83,19 @@ def print_race(records: list[Record], earlier: dict[Key, Record]) -> None:
         notes = ", ".join(_notes(record, records[0], earlier.get(key_of(record))))
         shape = "x".join(map(str, record["shape"]))
         print(
-            f"{record['op']:<28}{shape:<20}{name:<22}{record['median_ms']:>10.4g}  {spread:<20}{notes}", flush=True
+            f"{record['op']:<28}{shape:<22}{name:<26}{record['median_ms']:>10.4g}  {spread:<20}{notes}", flush=True
         )
+
+
+def print_means(races: list[list[Record]]) -> None:
+    """Prints each peer's time over ours, for each op, as a geometric mean over the shapes."""
+    ratios: dict[str, list[float]] = {}
+    for ours, *peers in races:
+        for peer in peers:
+            label = f"{peer['op']:<28}{peer['contender']:<22}"
+            ratios.setdefault(label, []).append(peer["median_ms"] / ours["median_ms"])
+    if ratios:
+        print("\nGeometric means over the shapes:")
+        for label, values in ratios.items():
+            print(f"{label}{statistics.geometric_mean(values):.3f}x our time")
+        print(flush=True)

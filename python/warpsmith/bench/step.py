@@ -2,9 +2,10 @@
 
 import copy
 import functools
+import gc
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor
 
 import warpsmith
-from warpsmith.bench.timing import Contender, peak_bytes, race, wall_clock
+from warpsmith.bench.timing import Contender, Setting, peak_bytes, race, wall_clock
 from warpsmith.presets import PRESETS
 from warpsmith.usage import UsageError
 
 _STEPS = 3  # In one timed run, after an untimed step that refills the allocator's cache.
 _TOLERANCE = 0.05  # On the norm of the gradients' difference from the stock model's.
+_SPARSE_TOLERANCE = 2  # Times the difference that rounding makes to the stock model itself.
 
 Forward = Callable[..., Any]
 
@@ -61,6 +63,7 @@ class Training:
         self.ids = torch.randint(self.model.config.vocab_size, (shape.batch_size, shape.seq_len), device=device)
         # A small rate, so that the weights stay typical of training and do not learn the one batch.
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
+        self.is_sparse = "num_experts_per_tok" in shape.config
 
     def backward(self, forward: Forward) -> None:
         forward(input_ids=self.ids, labels=self.ids, use_cache=False).loss.backward()
@@ -81,34 +84,58 @@ class Training:
         self.steps(forward, 1)
 
 
+def _error(gradients: Tensor, stock: Tensor) -> float:
+    return float(gradients.sub_(stock).norm(dtype=torch.float32) / stock.norm(dtype=torch.float32))
+
+
+def _tolerance(training: Training, stock: Tensor) -> float:
+    """Rounding sends some tokens to other experts, so a sparse model gets as much room as that takes."""
+    if not training.is_sparse:
+        return _TOLERANCE
+
+    def jitter(_module: Any, _inputs: Any, embedded: Tensor) -> Tensor:
+        noise = torch.empty_like(embedded).uniform_(-1, 1)
+        return embedded.addcmul(embedded.detach(), noise, value=torch.finfo(embedded.dtype).eps)
+
+    with training.model.get_input_embeddings().register_forward_hook(jitter):
+        training.backward(training.model)
+    return max(_TOLERANCE, _SPARSE_TOLERANCE * _error(training.take_gradients(), stock))
+
+
 def _check(training: Training, forwards: dict[str, Forward]) -> dict[str, dict[str, Any]]:
     """Times each one's first forward and backward pass, and compares its gradients with the stock model's."""
-    facts, gradients = {}, {}
+    facts: dict[str, dict[str, Any]] = {}
+    stock, tolerance = None, _TOLERANCE
     for name, forward in forwards.items():
+        seconds = wall_clock(training.device)(functools.partial(training.backward, forward)) / 1e3
+        gradients = training.take_gradients()
+        if stock is None:  # Only now, so that our first pass pays for the start-up of PyTorch's own libraries.
+            training.backward(training.model)
+            stock = training.take_gradients()
+            tolerance = _tolerance(training, stock)
+        error = _error(gradients, stock)
+        del gradients
+        if name == "warpsmith" and not error < tolerance:
+            raise UsageError(f"the patched model's gradients are {error:.1%} off the stock ones")
         facts[name] = {
-            "first_pass_s": wall_clock(training.device)(functools.partial(training.backward, forward)) / 1e3
+            "first_pass_s": seconds,
+            "gradient_error": error,
+            "gradient_tolerance": tolerance,
+            "correct": error < tolerance,
         }
-        gradients[name] = training.take_gradients()
-    training.backward(training.model)
-    stock = training.take_gradients()
-    for name in forwards:
-        error = float((gradients.pop(name) - stock).norm(dtype=torch.float32) / stock.norm(dtype=torch.float32))
-        facts[name] |= {"gradient_error": error, "correct": error < _TOLERANCE}
-    if not facts["warpsmith"]["correct"]:
-        raise UsageError(
-            f"the patched model's gradients are {facts['warpsmith']['gradient_error']:.1%} off the stock ones"
-        )
     return facts
 
 
-def time_step(
-    preset: str, dtype: torch.dtype, device: torch.device, peers: Sequence[str], repeats: int
-) -> list[dict[str, Any]]:
-    training = Training(preset, dtype, device)
-    forwards = {name: _VARIANTS[name](_twin(training.model)) for name in ("warpsmith", *peers)}
+def time_step(preset: str, setting: Setting) -> list[dict[str, Any]]:
+    # An earlier model must not count in this one's memory.
+    torch.compiler.reset()
+    gc.collect()
+    device = setting.device
+    training = Training(preset, setting.dtype, device)
+    forwards = {name: _VARIANTS[name](_twin(training.model)) for name in ("warpsmith", *setting.peers)}
     facts = _check(training, forwards)
-    ops = ("rms_norm", "add_rms_norm", "swiglu", "rope", "cross_entropy")
-    facts["warpsmith"]["backend"] = "+".join(sorted({str(warpsmith.last_backend(op)) for op in ops}))
+    ops = ("rms_norm", "add_rms_norm", "grouped_mm" if training.is_sparse else "swiglu", "rope", "cross_entropy")
+    facts["warpsmith"]["backend"] = "+".join(sorted(set(filter(None, map(warpsmith.last_backend, ops)))))
 
     contenders = []
     for name, forward in forwards.items():
@@ -117,5 +144,5 @@ def time_step(
             facts[name]["peak_gib"] = peak / 2**30
         run = functools.partial(training.steps, forward, _STEPS)
         contenders.append(Contender(name, run, functools.partial(training.warm, forward), facts[name]))
-    records = race(contenders, lambda run: wall_clock(device)(run) / _STEPS, repeats)
+    records = race(contenders, lambda run: wall_clock(device)(run) / _STEPS, setting.repeats)
     return [{"op": preset, "shape": list(training.ids.shape)} | record for record in records]

@@ -8,9 +8,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 # GPU cycles of waiting before a timed run, about 2 ms, so that the host has queued it all before it starts.
 _HEAD_START_CYCLES = 4_000_000
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the command's flags fix for the races of a suite."""
+
+    dtype: torch.dtype
+    device: torch.device
+    peers: list[str]
+    repeats: int
+
+    def random(self, *sizes: int) -> Tensor:
+        return torch.randn(sizes, dtype=self.dtype, device=self.device)
+
+
+def as_tuple(outputs: Any) -> tuple[Tensor, ...]:
+    return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
 
 @dataclass
@@ -21,6 +39,11 @@ class Contender:
     prepare: Callable[[], Any] = lambda: None
     #: Further fields of its record.
     facts: dict[str, Any] = field(default_factory=dict)
+    #: Brings what `run` returns into the layout in which it is checked.
+    converted: Callable[[Any], Any] = lambda outputs: outputs
+
+    def results(self) -> tuple[Tensor, ...]:
+        return as_tuple(self.converted(self.run()))
 
 
 Clock = Callable[[Callable[[], Any]], float]

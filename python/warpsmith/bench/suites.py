@@ -1,0 +1,118 @@
+"""The benchmark's suites: which races each runs, and against whom."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from warpsmith.bench import experts, grouped
+from warpsmith.bench.host import time_host
+from warpsmith.bench.layer import time_layer
+from warpsmith.bench.ops import time_op
+from warpsmith.bench.report import Record
+from warpsmith.bench.routing import time_routing
+from warpsmith.bench.step import time_step
+from warpsmith.bench.timing import Setting
+from warpsmith.bench.workloads import WORKLOADS
+
+SWEEP_OPS = ("rms_norm", "add_rms_norm", "cross_entropy", "swiglu")
+# Each power of two, the odd widths that fit worst beside some of them, and the sizes of real models.
+_SWEEP_WIDTHS = sorted(
+    [2**power for power in range(7, 19)]
+    + [129, 255, 513, 1023, 2049, 4095, 8193, 16383, 32769, 65535, 131073, 262143]
+    + [576, 768, 3072, 5120, 14336, 50257, 151936]
+)
+_SWEEP_ELEMENTS, _SMALL_SWEEP_ELEMENTS = 2**28, 2**15
+_MODELS, _SMALL_MODELS = ("llama-1b", "qwen3-moe-4l"), ("tiny", "tiny-moe")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The work that the command's flags choose."""
+
+    small: bool
+    ops: Sequence[str]
+    models: Sequence[str] | None
+
+
+Races = Iterator[list[Record]]
+
+
+@dataclass(frozen=True)
+class Suite:
+    text: str
+    races: Callable[[Selection, Setting], Iterable[list[Record]]]
+    #: Those that do its work.
+    peers: tuple[str, ...] = ("eager", "compile", "liger")
+    peers_by_default: bool = True
+    repeats: int = 30
+    #: Whether it ends with geometric means over its shapes.
+    has_means: bool = False
+
+    def chosen_peers(self, asked_for: Sequence[str] | None) -> list[str]:
+        if asked_for is None:
+            asked_for = self.peers if self.peers_by_default else ()
+        return [peer for peer in self.peers if peer in asked_for]
+
+
+def _ops(selection: Selection, setting: Setting) -> Races:
+    for workload in map(WORKLOADS.__getitem__, selection.ops):
+        yield from time_op(workload, workload.small_shape if selection.small else workload.shape, setting)
+
+
+def _sweep(selection: Selection, setting: Setting) -> Races:
+    elements = _SMALL_SWEEP_ELEMENTS if selection.small else _SWEEP_ELEMENTS
+    for op in (op for op in SWEEP_OPS if op in selection.ops):
+        for width in (width for width in _SWEEP_WIDTHS if 4 * width <= elements):
+            yield from time_op(WORKLOADS[op], (elements // width, width), setting)
+
+
+def _tokens(selection: Selection, setting: Setting) -> Races:
+    workload = WORKLOADS["linear_cross_entropy"]
+    tokens, *rest = workload.small_shape if selection.small else workload.shape
+    for count in (tokens // 2, tokens, tokens * 2, tokens * 3):
+        yield from time_op(workload, (count, *rest), setting)
+
+
+def _steps(selection: Selection, setting: Setting) -> Races:
+    for preset in dict.fromkeys(selection.models or (_SMALL_MODELS if selection.small else _MODELS)):
+        yield time_step(preset, setting)
+
+
+def _on_each(
+    time: Callable[[Any, Setting], Races], shapes: Sequence[Any], small_shapes: Sequence[Any]
+) -> Callable[[Selection, Setting], Races]:
+    def races(selection: Selection, setting: Setting) -> Races:
+        for shape in small_shapes if selection.small else shapes:
+            yield from time(shape, setting)
+
+    return races
+
+
+SUITES = {
+    "ops": Suite("each op, forward plus backward", _ops),
+    "sweep": Suite("the row ops across widths", _sweep, peers_by_default=False),
+    "tokens": Suite("linear_cross_entropy across token counts", _tokens, peers_by_default=False),
+    "host": Suite("the host's time for a small call", lambda _, setting: time_host(setting)),
+    "grouped": Suite(
+        "grouped GEMMs, forward and both gradients",
+        _on_each(grouped.time_grouped, grouped.SHAPES, grouped.SMALL_SHAPES),
+        ("eager", "deepgemm"),
+        has_means=True,
+    ),
+    "few": Suite(
+        "grouped GEMMs with few rows to an expert",
+        _on_each(grouped.time_few_rows, grouped.SHAPES, grouped.SMALL_SHAPES),
+        ("eager",),
+    ),
+    "routing": Suite(
+        "gate, mapping, expand and reduce",
+        _on_each(time_routing, experts.LAYERS, experts.SMALL_LAYERS),
+        ("eager", "compile"),
+    ),
+    "moe": Suite(
+        "an MoE layer, forward plus backward",
+        _on_each(time_layer, experts.LAYERS, experts.SMALL_LAYERS),
+        ("eager", "compile", "liger", "sonicmoe"),
+    ),
+    "step": Suite("a whole training step", _steps, repeats=7),
+}
