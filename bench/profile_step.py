@@ -14,7 +14,11 @@ from warpsmith.presets import PRESETS
 KINDS = {
     "hopper_gemm": "grouped GEMMs",
     "portable_gemm": "grouped GEMMs",
-    "warpsmith::routing": "routing",
+    "gate_kernel": "routing",
+    "warpsmith::Slots": "routing",
+    "MappingCall": "routing",
+    "expand_kernel": "expand and reduce",
+    "warpsmith::(anonymous namespace)::reduce_": "expand and reduce",
     "Swiglu": "swiglu",
     "CrossEntropy": "loss",
     "Scale<": "loss",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import warpsmith
+from warpsmith import reference
 from warpsmith.bench.report import Record
 from warpsmith.bench.timing import Contender, Setting
 from warpsmith.bench.trial import Trial
@@ -52,9 +53,9 @@ def _race(
     if "eager" in trial.setting.peers:
         functions["eager"] = torch._grouped_mm
     contenders = [Contender(name, functools.partial(_products, mm, pairs, ends)) for name, mm in functions.items()]
+    wider = trial.setting.wider
     return trial.run(
-        [*contenders, *others],
-        lambda: _products(torch._grouped_mm, [(a.float(), b.float()) for a, b in pairs], ends),
+        [*contenders, *others], lambda: [reference.grouped_mm(a.to(wider), b.to(wider), ends) for a, b in pairs]
     )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import warpsmith
+from warpsmith import reference
 from warpsmith.bench import experts
 from warpsmith.bench.operands import Operands
 from warpsmith.bench.peers import torch_peers
@@ -77,5 +78,5 @@ def time_layer(layer: experts.Layer, setting: Setting) -> Iterator[list[Record]]
     flop = 18 * layer.tokens * layer.top * layer.hidden * layer.width
     return Trial("moe", layer, setting, "grouped_mm", flop=flop, sustained=True).run(
         operands.contenders(ours) + layer_peers(operands, setting.peers),
-        lambda: operands.run(_ids_last(experts.moe), torch.float32),
+        lambda: operands.run(_ids_last(reference.moe), setting.wider),
     )

@@ -28,8 +28,8 @@ def time_op(workload: Workload, shape: Shape, setting: Setting) -> Iterator[list
     inputs = workload.inputs(setting.random, *shape)
     upstream = [torch.randn_like(y) if y.dim() else torch.ones_like(y) for y in as_tuple(workload.ours(*inputs))]
     operands = Operands(inputs, workload.differentiated, upstream)
-    wider = torch.float64 if setting.dtype == torch.float32 else torch.float32
     traffic, dispatched_as = workload.traffic_bytes(shape, setting.dtype), workload.dispatched_as or workload.name
     return Trial(workload.name, shape, setting, dispatched_as, traffic, sustained=not traffic).run(
-        operands.contenders(implementations(workload, setting.peers)), lambda: operands.run(workload.eager, wider)
+        operands.contenders(implementations(workload, setting.peers)),
+        lambda: operands.run(workload.eager, setting.wider),
     )

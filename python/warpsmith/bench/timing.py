@@ -23,6 +23,11 @@ class Setting:
     peers: list[str]
     repeats: int
 
+    @property
+    def wider(self) -> torch.dtype:
+        """The dtype of the results that the contenders are checked against."""
+        return torch.float64 if self.dtype == torch.float32 else torch.float32
+
     def random(self, *sizes: int) -> Tensor:
         return torch.randn(sizes, dtype=self.dtype, device=self.device)
 
