@@ -10,7 +10,7 @@ from warpsmith.usage import UsageError
 Record = dict[str, Any]
 Key = tuple[str, ...]
 
-_HEADER = f"{'op':<28}{'shape':<22}{'contender':<26}{'median ms':>10}  {'p10 to p90':<20}notes"
+_HEADER = f"{'op':<28}{'shape':<22}{'contender':<26}{'median ms':>10}  {'p10 to p90':<22}notes"
 
 
 def is_ours(contender: str) -> bool:
@@ -83,7 +83,7 @@ def print_race(records: list[Record], earlier: dict[Key, Record]) -> None:
         notes = ", ".join(_notes(record, records[0], earlier.get(key_of(record))))
         shape = "x".join(map(str, record["shape"]))
         print(
-            f"{record['op']:<28}{shape:<22}{name:<26}{record['median_ms']:>10.4g}  {spread:<20}{notes}", flush=True
+            f"{record['op']:<28}{shape:<22}{name:<26}{record['median_ms']:>10.4g}  {spread:<21} {notes}", flush=True
         )
 
 
