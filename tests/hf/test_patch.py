@@ -10,7 +10,17 @@ from transformers.models.llama import modeling_llama
 
 import warpsmith as ws
 from support.compare import assert_close, assert_identical, relative_error
-from support.models import FAMILY_OPTIONS, loss_and_gradients, small_batch, small_model
+from support.models import (
+    DENSE_OPTIONS,
+    EXPERTS,
+    FAMILY_OPTIONS,
+    SPARSE_OPTIONS,
+    assert_patch_changes_nothing,
+    assert_same_training,
+    loss_and_gradients,
+    small_batch,
+    small_model,
+)
 
 
 @pytest.fixture(params=FAMILY_OPTIONS)
@@ -18,19 +28,7 @@ def family(request):
     return request.param
 
 
-def assert_same_training(stock, patched, **batch):
-    expected, actual = loss_and_gradients(stock, **batch), loss_and_gradients(patched, **batch)
-    assert actual.keys() == expected.keys()
-    for name in expected:
-        assert_close(actual[name], expected[name], ulps=32, floor=1e-3, name=name)
-
-
-def assert_patch_changes_nothing(model, **batch):
-    patched = ws.patch(copy.deepcopy(model))
-    assert_same_training(model, patched, **(batch or small_batch(model.device)))
-    return ws.patch_report(patched)
-
-
+@pytest.mark.parametrize("family", DENSE_OPTIONS)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_stock_loss_and_gradients(family, device, attention):
     model = small_model(family, device)
@@ -41,6 +39,7 @@ def test_stock_loss_and_gradients(family, device, attention):
     }
 
 
+@pytest.mark.parametrize("family", DENSE_OPTIONS)
 def test_the_fused_ops_run(family):
     model = ws.patch(small_model(family))
     with torch.profiler.profile() as profile:
@@ -57,7 +56,9 @@ def test_the_fused_ops_run(family):
 @pytest.mark.parametrize("mode", ["bf16", "fp16", "autocast"])
 def test_16_bits_are_as_accurate_as_stock(family, device, mode):
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16, "autocast": torch.float32}[mode]
-    model, batch = small_model(family, device, dtype), small_batch(device, tokens=40)
+    # Every token takes every expert, or a near-tie that rounds the other way would swamp the error.
+    options = {"num_experts_per_tok": EXPERTS, "topk_group": 4} if family in SPARSE_OPTIONS else {}
+    model, batch = small_model(family, device, dtype, **options), small_batch(device, tokens=40)
     exact = loss_and_gradients(copy.deepcopy(model).double(), **batch)
 
     def error(model):
@@ -303,6 +304,15 @@ def test_a_class_that_another_library_changed_is_left(monkeypatch):
         modeling_llama.LlamaMLP, "forward", lambda self, x: self.down_proj(self.up_proj(x) + self.gate_proj(x))
     )
     assert "model.layers.0.mlp" in assert_patch_changes_nothing(small_model()).left
+
+
+def test_hub_kernels_give_way():
+    model = small_model()
+    norm = model.model.norm
+    # As transformers 5.27 leaves a model that it has loaded.
+    norm.forward, model._use_kernels = lambda x: x, True
+    model.reset_kernels = lambda: vars(norm).pop("forward")
+    assert ws.patch_report(ws.patch(model)).replaced["model.norm"] == "rms_norm"
 
 
 def test_an_unknown_family_is_left_with_a_warning():

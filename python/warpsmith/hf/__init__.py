@@ -1,1 +1,5 @@
-"""`patch` for Hugging Face models. Nothing here imports transformers before a model of its own arrives."""
+"""`patch` and an experts implementation for Hugging Face models. Importing this does not import transformers."""
+
+from warpsmith.hf.registration import register_experts
+
+register_experts()

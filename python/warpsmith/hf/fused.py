@@ -15,8 +15,14 @@ from warpsmith.ops.activation import swiglu_backward_op, swiglu_op
 from warpsmith.ops.norm import rms_norm_backward_op, rms_norm_op
 from warpsmith.ops.operator import refuse_double_backward
 from warpsmith.ops.rope import rope_into_packed_op, split_heads
+from warpsmith.ops.tensors import autocast_operand
 
 _SWIGLU_OPTIONS = (1.0, 1.0, "")
+
+
+def linear_parameters(*linears: Any) -> list[Any]:
+    """The modules' weights and then their biases, as autocast would hand them to a matmul."""
+    return [autocast_operand(getattr(linear, name, None)) for name in ("weight", "bias") for linear in linears]
 
 
 def _project(x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...]) -> Tensor:
@@ -63,20 +69,19 @@ class SwigluMlp(torch.autograd.Function):
 
 
 class QkvProjection(torch.autograd.Function):
-    """q, k and v as `[B, H, T, d]` views of one matmul's result, rotated where they lie if there are tables.
+    """q, k and v as `[B, H, T, d]` views of one matmul's result, with q and k rotated where they lie.
 
     `apply(x, cos, sin, head_dim, w_q, w_k, w_v, b_q, b_k, b_v)`.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, cos: Tensor | None, sin: Tensor | None, head_dim: int, *parameters: Any
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, *parameters: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
         weights = parameters[:3]
         heads = (weights[0].shape[0] // head_dim, weights[1].shape[0] // head_dim)
         packed = _project(x, weights, parameters[3:]).unflatten(-1, (-1, head_dim))
-        if cos is not None:
-            rope_into_packed_op(packed, *heads, None, None, cos, sin, False)
+        rope_into_packed_op(packed, *heads, None, None, cos, sin, False)
         ctx.save_for_backward(x, cos, sin, *weights)
         return split_heads(packed, *heads)
 
@@ -87,30 +92,50 @@ class QkvProjection(torch.autograd.Function):
         batch, q_heads, tokens, head_dim = grad_q.shape
         k_heads = grad_k.shape[1]
         packed = grad_q.new_empty((batch, tokens, q_heads + k_heads + grad_v.shape[1], head_dim))
-        q_place, k_place, v_place = split_heads(packed, q_heads, k_heads)
-        v_place.copy_(grad_v)
-        if cos is None:
-            q_place.copy_(grad_q)
-            k_place.copy_(grad_k)
-        else:
-            rope_into_packed_op(packed, q_heads, k_heads, grad_q, grad_k, cos, sin, True)
+        split_heads(packed, q_heads, k_heads)[2].copy_(grad_v)
+        rope_into_packed_op(packed, q_heads, k_heads, grad_q, grad_k, cos, sin, True)
         grad = packed.flatten(2)
         grad_x = grad @ torch.cat(weights) if ctx.needs_input_grad[0] else None
         return grad_x, None, None, None, *_parameter_gradients(grad, x, weights, ctx.needs_input_grad[4:])
 
 
-class NormAndResidual(torch.autograd.Function):
-    """`apply(x, weight, eps)` gives `(rms_norm(x), x)`, so that one kernel adds x's two gradients."""
+class _LinearAndInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return F.linear(x, weight, bias), x.view_as(x)
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad_y: Tensor, grad_x: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        x, weight = ctx.saved_tensors
+        # A traced backward pass may not write to its inputs.
+        add_product = torch.addmm if torch.compiler.is_compiling() else Tensor.addmm_
+        total = add_product(grad_x.flatten(0, -2), grad_y.flatten(0, -2), weight)
+        return total.view(grad_x.shape), *_parameter_gradients(grad_y, x, (weight,), ctx.needs_input_grad[1:])
+
+
+def linear_and_input(x: Tensor, linear: Any) -> Any:
+    """`(linear(x), x)`, so that the backward matmul adds x's two gradients as it goes.
+
+    It adds in place, so the returned x must have one user, which makes a new tensor for its gradient.
+    """
+    weight, bias = linear_parameters(linear)
+    return _LinearAndInput.apply(x, weight, bias) if x.requires_grad else (F.linear(x, weight, bias), x)
+
+
+class NormAndResidual(torch.autograd.Function):
+    """`apply(x, weight, eps, casting)` gives `(rms_norm(x), x)`, so that one kernel adds x's two gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, casting: str) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight)
-        ctx.options = (eps, 0.0, "llama", "")
+        ctx.options = (eps, 0.0, casting, "")
         return rms_norm_op(x, weight, *ctx.options), x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         options = (ctx.needs_input_grad[1], *ctx.options)
         grad_x, _, grad_weight = rms_norm_backward_op(grad_y, grad_residual, *ctx.saved_tensors, *options)
-        return grad_x, grad_weight, None
+        return grad_x, grad_weight, None, None

@@ -43,18 +43,27 @@ def tensor_obstacle(x: Tensor) -> str | None:
     return None
 
 
-def skip_obstacle(module: nn.Module) -> str | None:
-    """Why something would be lost if the module's work were done without calling it."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+def trains(x: Tensor) -> bool:
+    """Work that spans modules pays only with a backward pass; in generation it would cost more than it saves."""
+    return torch.is_grad_enabled() and x.dim() == 3 and not tensor_obstacle(x)
+
+
+def skip_obstacle(module: nn.Module, is_called: bool = False) -> str | None:
+    """Why something would be lost if the module's work were done outside it.
+
+    One that `is_called` all the same, and returns that work, may have hooks on its output.
+    """
+    output_hooks = module._forward_hooks and not is_called
+    if output_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
         return "has a hook"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "is under a global hook"
     return "has a forward of its own" if has_foreign_forward(module) else None
 
 
-def weight_obstacle(module: Any) -> str | None:
-    obstacle = tensor_obstacle(module.weight)
-    return obstacle and f"has a weight that {obstacle}"
+def weight_obstacle(module: Any, name: str = "weight") -> str | None:
+    obstacle = tensor_obstacle(getattr(module, name))
+    return obstacle and f"has a {name} that {obstacle}"
 
 
 def linear_obstacle(parent: nn.Module, *names: str) -> str | None:
@@ -71,10 +80,12 @@ def linear_obstacle(parent: nn.Module, *names: str) -> str | None:
     return None
 
 
-def norm_obstacle(parent: nn.Module, name: str) -> str | None:
-    """Why the named norm cannot be fused with its neighbours."""
-    norm = getattr(parent, name)
-    obstacle = (skip_obstacle(norm) or weight_obstacle(norm)) if is_patched(norm) else "is not patched"
+def child_obstacle(parent: nn.Module, name: str, weight: str = "weight", is_called: bool = False) -> str | None:
+    """Why the named child, which `patch` knows too, cannot be fused with its neighbours."""
+    child = getattr(parent, name)
+    if not is_patched(child):
+        return f"{name} is not patched"
+    obstacle = skip_obstacle(child, is_called) or weight_obstacle(child, weight)
     return obstacle and f"{name} {obstacle}"
 
 

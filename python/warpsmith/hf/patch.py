@@ -6,17 +6,22 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from warpsmith.hf import forwards, guards
-from warpsmith.hf.families import FAMILIES, Part, recognise
+from warpsmith.hf import guards
+from warpsmith.hf.families import FAMILIES, Part
+from warpsmith.hf.forwards import attention, causal_lm, decoder, sparse
+from warpsmith.hf.sites import recognise
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _FORWARDS: dict[Part, Callable[..., Any]] = {
-    Part.NORM: forwards.norm,
-    Part.MLP: forwards.mlp,
-    Part.ATTENTION: forwards.attention,
-    Part.LAYER: forwards.layer,
-    Part.CAUSAL_LM: forwards.causal_lm,
+    Part.NORM: decoder.norm,
+    Part.MLP: decoder.mlp,
+    Part.ATTENTION: attention.attention,
+    Part.ROUTER: sparse.router,
+    Part.EXPERTS: sparse.experts,
+    Part.SPARSE_BLOCK: sparse.block,
+    Part.LAYER: decoder.layer,
+    Part.CAUSAL_LM: causal_lm.causal_lm,
 }
 
 
@@ -24,6 +29,13 @@ def _modules(model: nn.Module) -> list[nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
     return list(model.modules())
+
+
+def _drop_hub_kernels(modules: list[Any]) -> None:
+    """Later releases of transformers load with them on, and set those modules' forwards at every change of mode."""
+    for module in modules:
+        if getattr(module, "use_kernels", False) and hasattr(module, "reset_kernels"):
+            module.reset_kernels()
 
 
 def patch(model: Model, precision: str = "bf16") -> Model:
@@ -38,8 +50,11 @@ def patch(model: Model, precision: str = "bf16") -> Model:
     if precision != "bf16":
         raise ValueError(f"patch: precision is {precision!r}, expected 'bf16'")
     modules = _modules(model)
-    for module in modules:
-        if (site := recognise(module)) and "forward" not in vars(module):
+    sites = {module: site for module in modules if (site := recognise(module))}
+    if sites:
+        _drop_hub_kernels(modules)
+    for module, site in sites.items():
+        if "forward" not in vars(module):
             module.forward = guards.PatchedForward(_FORWARDS[site.part], module, site)
     if not any(map(guards.is_patched, modules)):
         known = ", ".join(family.prefix for family in FAMILIES)

@@ -2,12 +2,16 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from warpsmith.hf import forwards, guards
-from warpsmith.hf.families import Part, Site, recognise
+from warpsmith.hf import guards
+from warpsmith.hf.experts import fusion_obstacle
+from warpsmith.hf.families import Part
+from warpsmith.hf.forwards import attention, decoder, sparse
+from warpsmith.hf.sites import Site, recognise
 
 
 @dataclass
@@ -35,27 +39,54 @@ class _Status:
     absorbed: tuple[str, ...] = ()
 
 
-def _status(module: nn.Module, site: Site) -> _Status:
-    part = site.part
-    if part is Part.NORM:
-        obstacle = guards.weight_obstacle(module)
-        return _Status(None, obstacle) if obstacle else _Status("rms_norm")
-    if part is Part.MLP:
-        if obstacle := guards.activation_obstacle(module):
-            return _Status(None, obstacle)
-        if obstacle := forwards.mlp_obstacle(module):
-            return _Status("swiglu", f"separate matmuls, since {obstacle}", ("act_fn",))
-        return _Status("one gate-and-up matmul, swiglu", None, ("gate_proj", "up_proj", "down_proj", "act_fn"))
-    if part is Part.ATTENTION:
-        if obstacle := forwards.attention_obstacle(module):
-            return _Status("rope", f"separate matmuls, since {obstacle}")
-        rotation = "rope" if site.family.normalises_qk else "rope in place"
-        return _Status(f"one QKV matmul, {rotation}", None, ("q_proj", "k_proj", "v_proj"))
-    if part is Part.LAYER:
-        obstacle = forwards.layer_obstacle(module)
-        return _Status(None, obstacle) if obstacle else _Status("residual adds fused with the norms")
-    obstacle = guards.loss_obstacle(module)
-    return _Status(None, obstacle) if obstacle else _Status("linear_cross_entropy", None, ("lm_head",))
+def _unless(obstacle: str | None, replacement: str, *absorbed: str) -> _Status:
+    return _Status(None, obstacle) if obstacle else _Status(replacement, None, absorbed)
+
+
+def _mlp_status(module: nn.Module, _site: Site) -> _Status:
+    if obstacle := guards.activation_obstacle(module):
+        return _Status(None, obstacle)
+    if obstacle := decoder.mlp_obstacle(module):
+        return _Status("swiglu", f"separate matmuls, since {obstacle}", ("act_fn",))
+    return _Status("one gate-and-up matmul, swiglu", None, ("gate_proj", "up_proj", "down_proj", "act_fn"))
+
+
+def _attention_status(module: nn.Module, site: Site) -> _Status:
+    if obstacle := attention.attention_obstacle(module):
+        return _Status("rope", f"separate matmuls, since {obstacle}")
+    text = (
+        "QKV matmuls that share one input gradient, rope"
+        if site.family.qk_norm
+        else "one QKV matmul, rope in place"
+    )
+    return _Status(text, None, ("q_proj", "k_proj", "v_proj"))
+
+
+def _experts_status(module: nn.Module, _site: Site) -> _Status:
+    if obstacle := sparse.experts_obstacle(module):
+        return _Status(None, obstacle)
+    if obstacle := fusion_obstacle(module):
+        return _Status("expand, grouped_mm, reduce", f"its own activation, since {obstacle}")
+    return _Status("moe", None, ("act_fn",) if hasattr(module, "act_fn") else ())
+
+
+def _loss_status(module: nn.Module, site: Site) -> _Status:
+    balance = ", balance loss" if hasattr(site.family.modeling, "load_balancing_loss_func") else ""
+    return _unless(guards.loss_obstacle(module), f"linear_cross_entropy{balance}", "lm_head")
+
+
+_STATUS: dict[Part, Callable[[nn.Module, Site], _Status]] = {
+    Part.NORM: lambda module, _: _unless(guards.weight_obstacle(module), "rms_norm"),
+    Part.MLP: _mlp_status,
+    Part.ATTENTION: _attention_status,
+    Part.ROUTER: lambda module, site: _unless(sparse.router_obstacle(module, site), "routing.gate"),
+    Part.EXPERTS: _experts_status,
+    Part.SPARSE_BLOCK: lambda module, site: _unless(
+        sparse.block_obstacle(module, site), "input gradients added in the router's matmul"
+    ),
+    Part.LAYER: lambda module, _: _unless(decoder.layer_obstacle(module), "residual adds fused with the norms"),
+    Part.CAUSAL_LM: _loss_status,
+}
 
 
 def _unpatched_reason(module: nn.Module) -> str | None:
@@ -76,7 +107,7 @@ def patch_report(model: nn.Module) -> PatchReport:
         if module in absorbed:
             continue
         if guards.is_patched(module) and (site := recognise(module)):
-            status = _status(module, site)
+            status = _STATUS[site.part](module, site)
         else:
             status = _Status(None, _unpatched_reason(module))
         absorbed.update(getattr(module, child) for child in status.absorbed)

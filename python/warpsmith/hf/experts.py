@@ -1,0 +1,79 @@
+"""The `warpsmith` experts implementation, for any module under transformers' `use_experts_implementation`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from warpsmith import routing
+from warpsmith.hf import guards
+from warpsmith.ops.glu import Glu
+from warpsmith.ops.grouped_mm import grouped_mm
+from warpsmith.ops.moe import moe
+from warpsmith.ops.tensors import is_autocasting
+
+_SPLIT_GATE = "transformers.integrations.moe._default_apply_gate"
+_CLAMPED_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
+
+
+def _gate_name(module: Any) -> str | None:
+    if "_apply_gate" in module.__dict__:
+        return None
+    gate = type(module)._apply_gate
+    return None if hasattr(gate, "__wrapped__") else f"{gate.__module__}.{gate.__qualname__}"
+
+
+def _normalises_outputs(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
+
+
+def fusion_obstacle(module: Any) -> str | None:
+    """Why `moe` cannot do the module's activation."""
+    if not module.has_gate:
+        return "the experts have no gate"
+    if _normalises_outputs(module):
+        return "each expert's output is normalised"
+    if _gate_name(module) == _SPLIT_GATE:
+        return guards.activation_obstacle(module)
+    return None if _gate_name(module) == _CLAMPED_GATE else "_apply_gate is not one that warpsmith knows"
+
+
+def _projection(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
+    return getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
+
+
+def _fused(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    gate_up, gate_up_bias = _projection(module, "gate_up_proj")
+    down, down_bias = _projection(module, "down_proj")
+    glu = Glu()
+    if _gate_name(module) == _CLAMPED_GATE:
+        glu = Glu(interleaved=True, alpha=module.alpha, limit=module.limit, up_offset=1.0)
+    options = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "transposed": module.is_transposed}
+    return moe(x, gate_up, down, ids, weights, glu=glu, **options)
+
+
+def _unfused(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    mapping = routing.expert_mapping(ids, module.num_experts)
+
+    def project(rows: Tensor, name: str) -> Tensor:
+        weight, bias = _projection(module, name)
+        return grouped_mm(rows, weight if module.is_transposed else weight.mT, mapping.expert_end, bias=bias)
+
+    rows = routing.expand(x, mapping.token_topk_to_pos, mapping.pos_to_expert)
+    if module.has_gate:
+        rows = module._apply_gate(project(rows, "gate_up_proj"))
+    else:
+        rows = module.act_fn(project(rows, "up_proj"))
+    rows = project(rows, "down_proj")
+    if _normalises_outputs(module):
+        rows = module._apply_post_expert_norm(rows, mapping.pos_to_expert.clamp(min=0).long())
+    return routing.reduce(rows, mapping.token_topk_to_pos, weights)
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Each token's weighted sum over its experts, in the dtype of `hidden_states`.
+
+    A slot whose id is negative or at least `module.num_experts`, as under expert parallelism, is skipped.
+    """
+    x = hidden_states if is_autocasting(hidden_states) else hidden_states.to(module.down_proj.dtype)
+    route = _unfused if fusion_obstacle(module) else _fused
+    return route(module, x, top_k_index, top_k_weights).to(hidden_states.dtype)

@@ -1,0 +1,66 @@
+"""A mixture of experts: the router, the experts and the block that calls the two."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from warpsmith import routing
+from warpsmith.hf import guards
+from warpsmith.hf.experts import experts_forward
+from warpsmith.hf.fused import linear_and_input
+from warpsmith.hf.sites import Site
+from warpsmith.ops.tensors import autocast_operand
+
+
+def router_obstacle(self: Any, site: Site) -> str | None:
+    options = site.family.router.gate_options(self)
+    if options.get("groups") and self.top_k * options["groups"] > options["top_groups"] * self.num_experts:
+        return "takes more experts than its chosen groups hold"
+    return guards.weight_obstacle(self)
+
+
+def router(self: Any, site: Site, hidden_states: Tensor, *, logits: Tensor | None = None) -> Any:
+    """The stock forward. A patched block has made the `logits` already."""
+    if router_obstacle(self, site) or guards.tensor_obstacle(hidden_states):
+        return type(self).forward(self, hidden_states)
+    kind = site.family.router
+    if logits is None:
+        x, weight = hidden_states.reshape(-1, self.hidden_dim), self.weight
+        if kind.fp32_logits:
+            x, weight = x.float(), weight.float()
+        logits = F.linear(x, weight, getattr(self, "bias", None))
+    dtype = torch.float32 if kind.fp32_weights else logits.dtype
+    ids, weights = routing.gate(logits, self.top_k, weight_dtype=dtype, **kind.gate_options(self))
+    return logits, weights, ids
+
+
+def experts_obstacle(self: Any) -> str | None:
+    return guards.weight_obstacle(self, "gate_up_proj") or guards.weight_obstacle(self, "down_proj")
+
+
+def experts(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
+    named = site.by_name(args, kwargs)
+    is_complete = set(named) == set(site.parameters)
+    if not is_complete or experts_obstacle(self) or guards.tensor_obstacle(named["hidden_states"]):
+        return type(self).forward(self, *args, **kwargs)
+    return experts_forward(self, *(named[name] for name in site.parameters))
+
+
+def block_obstacle(self: Any, site: Site) -> str | None:
+    if self.training and getattr(self, "jitter_noise", 0) > 0:
+        return "adds jitter to its input"
+    # The router is still called, so the hook by which transformers records its logits is no obstacle.
+    obstacle = guards.child_obstacle(self, site.family.router.name, is_called=True)
+    return obstacle or guards.child_obstacle(self, "experts", weight="down_proj")
+
+
+def block(self: Any, site: Site, hidden_states: Tensor) -> Any:
+    if not guards.trains(hidden_states) or block_obstacle(self, site):
+        return type(self).forward(self, hidden_states)
+    gate, tokens = getattr(self, site.family.router.name), hidden_states.flatten(0, -2)
+    logits, x = linear_and_input(autocast_operand(tokens), gate)
+    _, weights, ids = gate(tokens, logits=logits)
+    output = self.experts(x, ids, weights).view(hidden_states.shape).to(hidden_states.dtype)
+    return (output, weights) if site.family.returns_weights else output
