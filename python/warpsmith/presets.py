@@ -15,6 +15,7 @@ class Preset:
     batch_size: int
     seq_len: int
     lr: float
+    balance_loss: float | None = None
 
     def build(self, device: torch.device, dtype: torch.dtype) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -51,11 +52,12 @@ def _sparse(experts: int, width: int, top: int) -> dict[str, Any]:
 
 
 _TINY = _decoder(2, 128, (4, 2), END_OF_TEXT + 1)
-_BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.01}
 
 PRESETS = {
     "tiny": Preset("llama", _TINY | _dense(384), batch_size=8, seq_len=128, lr=3e-3),
-    "tiny-moe": Preset("qwen3_moe", _TINY | _sparse(8, 128, 2) | _BALANCED, batch_size=8, seq_len=128, lr=3e-3),
+    "tiny-moe": Preset(
+        "qwen3_moe", _TINY | _sparse(8, 128, 2), batch_size=8, seq_len=128, lr=3e-3, balance_loss=0.01
+    ),
     "llama-1b": Preset(
         "llama", _decoder(16, 2048, (32, 8), 128256) | _dense(8192), batch_size=4, seq_len=4096, lr=2e-4
     ),
@@ -65,5 +67,6 @@ PRESETS = {
         batch_size=4,
         seq_len=4096,
         lr=2e-4,
+        balance_loss=0.01,
     ),
 }

@@ -17,10 +17,10 @@ from warpsmith.train.documents import builtin_documents
 SMALL = ("--seq-len", 32, "--batch-size", 4, "--warmup-steps", 2)
 
 
-def losses(run):
+def losses(run, name="loss"):
     records = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
     assert [record["step"] for record in records] == list(range(records[0]["step"], records[-1]["step"] + 1))
-    return [record["loss"] for record in records]
+    return [record[name] for record in records]
 
 
 def checkpoints(run):
@@ -54,6 +54,40 @@ def test_follows_the_stock_model(train):
     assert losses("ours") == pytest.approx(losses("stock"), abs=1e-3)
 
 
+def test_a_mixture_of_experts_learns_and_follows_the_stock_model(warpsmith, device):
+    flags = ("train", "--model", "tiny-moe", "--steps", 30, *SMALL, "--device", device, "--dtype", "fp32")
+    warpsmith(*flags, "--out", "ours")
+    warpsmith(*flags, "--out", "stock", "--stock", "--save-every", 0)
+    assert losses("ours")[-1] < losses("ours")[0] - 1.5
+    # Once a near-tie sends one token elsewhere, the runs drift apart by more than rounding.
+    assert losses("ours")[:2] == pytest.approx(losses("stock")[:2], abs=2e-3)
+    assert losses("ours") == pytest.approx(losses("stock"), abs=0.1)
+    assert losses("ours", "balance_loss")[:2] == pytest.approx(losses("stock", "balance_loss")[:2], abs=0.01)
+
+    model = AutoModelForCausalLM.from_pretrained("ours/checkpoint-000030")
+    ids = torch.tensor([list(b"the value of the statement"), list(b"the name of the expression")])
+    assert model(ids, labels=ids).loss < 4
+    assert model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3).shape == (2, 29)
+
+
+def test_the_balance_loss_is_added_with_its_weight(train):
+    for weight in (0, 0.5):
+        train("--model", "tiny-moe", "--steps", 1, "--balance-loss", weight, "--out", weight, "--save-every", 0)
+    assert "balance_loss" not in Path("0/metrics.jsonl").read_text()
+    assert losses("0.5")[0] == pytest.approx(losses("0")[0] + 0.5 * losses("0.5", "balance_loss")[0])
+
+
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3", "gpt_oss"])
+def test_a_folder_of_experts_trains_and_resumes_to_the_same_losses(train, warpsmith, family):
+    model = small_model(family, output_router_logits=family == "mixtral")
+    model.resize_token_embeddings(300, mean_resizing=False)
+    model.save_pretrained("model")
+    train("--model", "model", "--tokenizer", "bytes", "--steps", 4, "--save-every", 2, "--out", "run")
+    assert ("balance_loss" in Path("run/metrics.jsonl").read_text()) == (family == "mixtral")
+    warpsmith("train", "--resume", "run/checkpoint-000002", "--out", "again", "--device", "cpu")
+    assert losses("again") == losses("run")[2:]
+
+
 @pytest.mark.parametrize("flags", [("--batch-size", 2, "--grad-accum", 2), ("--checkpointing",)])
 def test_ways_to_save_memory_keep_the_losses(train, flags):
     train("--steps", 5, "--out", "plain")
@@ -68,9 +102,11 @@ def test_the_seed_decides_the_run(train):
     assert checkpoints("a") == []
 
 
+@pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "mixed"])
-def test_resumes_to_the_same_losses(train, warpsmith, device, dtype):
-    train("--steps", 9, "--save-every", 3, "--out", "run", "--dtype", dtype, "--device", device, "--deterministic")
+def test_resumes_to_the_same_losses(train, warpsmith, device, dtype, model):
+    flags = ("--model", model, "--dtype", dtype, "--device", device, "--deterministic")
+    train("--steps", 9, "--save-every", 3, "--out", "run", *flags)
     assert checkpoints("run") == ["checkpoint-000006", "checkpoint-000009"]
     whole = losses("run")
     shutil.rmtree("run/checkpoint-000009")
@@ -168,6 +204,7 @@ def test_a_resume_that_could_not_match_is_refused(train, warpsmith):
         (("--data", "."), "is a folder"),
         (("--model", "./missing"), "preset (tiny, tiny-moe, llama-1b, qwen3-moe-4l): there is no such folder"),
         (("--seq-len", 8000), "fewer than one sequence"),
+        (("--balance-loss", 0.1), "LlamaForCausalLM has no balance loss"),
         (("--device", "tpu"), "--device is 'tpu', expected one of: cpu"),
         (("--resume", "."), "has no training_state.json"),
     ],

@@ -42,6 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     setting("--warmup-steps", "(default: {})", type=at_least(0))
     setting("--weight-decay", "(default: {})", type=at_least(0, float))
     setting("--max-grad-norm", "0 for no clipping (default: {})", type=at_least(0, float))
+    setting(
+        "--balance-loss",
+        "the weight of a mixture of experts' balance loss; 0 for none (default: the preset's, or the config's)",
+        type=at_least(0, float),
+        metavar="WEIGHT",
+    )
     setting("--seed", "for the weights and the order of the data (default: {})", type=at_least(0))
     setting(
         "--dtype",

@@ -57,3 +57,18 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
         if name.startswith((".", "/")) and not Path(name).is_dir():
             raise ValueError("there is no such folder")
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+
+
+def set_balance_loss(model: Any, weight: float | None) -> dict[str, Any]:
+    """Returns the keywords that turn the loss on or off in a call. None leaves that to the model's config.
+
+    The config is not changed: with router logits always on, transformers could not generate from a checkpoint.
+    """
+    if weight is None:
+        return {}
+    if not hasattr(model, "router_aux_loss_coef"):
+        if weight == 0:
+            return {}
+        raise UsageError(f"--balance-loss is {weight}, but {type(model).__name__} has no balance loss")
+    model.router_aux_loss_coef = weight
+    return {"output_router_logits": weight > 0}

@@ -30,6 +30,7 @@ class Settings:
     warmup_steps: int = 20
     weight_decay: float = 0.01
     max_grad_norm: float = 1.0
+    balance_loss: float | None = None
     seed: int = 0
     dtype: str = "fp32"
     stock: bool = False
@@ -42,7 +43,7 @@ class Settings:
     def from_flags(flags: dict[str, Any], on_gpu: bool) -> "Settings":
         defaults: dict[str, Any] = {}
         if preset := PRESETS.get(flags.get("model", Settings.model)):
-            defaults = {"batch_size": preset.batch_size, "seq_len": preset.seq_len, "lr": preset.lr}
+            defaults = {name: getattr(preset, name) for name in ("batch_size", "seq_len", "lr", "balance_loss")}
         if on_gpu:
             # bf16 weights would round away the small updates of fine-tuning.
             defaults["dtype"] = "bf16" if preset else "mixed"

@@ -4,6 +4,7 @@ import math
 import os
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -17,7 +18,7 @@ from warpsmith.train.batches import Batches, tokenize
 from warpsmith.train.checkpoint import Checkpoint, save_checkpoint
 from warpsmith.train.documents import builtin_documents, read_documents
 from warpsmith.train.metrics import METRICS_FILE, peak_memory_gib, progress
-from warpsmith.train.models import load_model, load_tokenizer
+from warpsmith.train.models import load_model, load_tokenizer, set_balance_loss
 from warpsmith.train.settings import Settings
 from warpsmith.usage import UsageError
 
@@ -71,6 +72,7 @@ class Trainer:
         self.model = load_model(
             source, device, torch.bfloat16 if settings.dtype == "bf16" else torch.float32
         ).train()
+        self.call_options = {"use_cache": False, **set_balance_loss(self.model, settings.balance_loss)}
         self.tokenizer = load_tokenizer(source if resumed else settings.tokenizer or source)
         tokens = tokenize(documents, self.tokenizer)
         self.token_count = len(tokens)
@@ -117,14 +119,18 @@ class Trainer:
 
     def _train_step(self) -> dict[str, float]:
         settings, start = self.settings, time.perf_counter()
-        total = torch.zeros((), device=self.device)
+        parts: dict[str, list[torch.Tensor]] = defaultdict(list)
         for part in range(settings.grad_accum):
             ids = self.batches[self.step * settings.grad_accum + part].to(self.device)
             with torch.autocast(self.device.type, torch.bfloat16, enabled=settings.dtype == "mixed"):
-                # Every sequence is full, so the mean of the parts' means is the step's mean.
-                loss = self.model(input_ids=ids, labels=ids, use_cache=False).loss / settings.grad_accum
-            loss.backward()
-            total += loss.detach()
+                output = self.model(input_ids=ids, labels=ids, **self.call_options)
+            losses = {"loss": output.loss, "balance_loss": output.get("aux_loss")}
+            del output  # A stock model's logits would outlive their use.
+            # Every sequence is full, so the mean of the parts' means is the step's mean.
+            (losses["loss"] / settings.grad_accum).backward()
+            for name, loss in losses.items():
+                if isinstance(loss, torch.Tensor):
+                    parts[name].append(loss.detach())
 
         parameters = list(self.model.parameters())
         norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
@@ -136,7 +142,8 @@ class Trainer:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-        metrics = {"step": self.step, "loss": total.item(), "grad_norm": norm.item()}
+        means = {name: torch.stack(values).mean().item() for name, values in parts.items()}
+        metrics = {"step": self.step, **means, "grad_norm": norm.item()}
         if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
             raise UsageError(
                 f"step {self.step} has loss {metrics['loss']:g} and gradient norm {metrics['grad_norm']:g};"
