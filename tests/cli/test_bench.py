@@ -25,9 +25,11 @@ def records(path):
 
 def test_every_suite_writes_records_and_a_plot(bench, device):
     ws.set_backend(None)
-    printed = bench("ops", "tokens", "step", "--peers", "eager", "--device", device, "--out", "a.jsonl")
+    printed = bench("ops", "tokens", "--peers", "eager", "--device", device, "--out", "a.jsonl")
     bench("sweep", "host", "--ops", "rms_norm", "--peers", "--device", device, "--out", "b.jsonl")
-    written = records("a.jsonl") + records("b.jsonl")
+    dtype = "fp32" if str(device) == "cpu" else "bf16"  # Many CPUs have no fast bf16 matmul.
+    bench("step", "--peers", "eager", "--dtype", dtype, "--device", device, "--out", "c.jsonl")
+    written = records("a.jsonl") + records("b.jsonl") + records("c.jsonl")
     assert {record["suite"] for record in written} == {"ops", "sweep", "tokens", "host", "step"}
     assert {record["op"] for record in written if record["suite"] == "ops"} == {
         *WORKLOADS,
@@ -40,7 +42,7 @@ def test_every_suite_writes_records_and_a_plot(bench, device):
         assert record["versions"]["torch"] == torch.__version__
         assert record["device"] in printed
         assert record.get("correct", True)
-        assert ("backend" in record) == (record["contender"] == "warpsmith")
+        assert bool(record.get("backend")) == (record["contender"] == "warpsmith")
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
 
 
