@@ -9,6 +9,8 @@ namespace {
 
 struct LoneThread {
   static constexpr int kSize = 1;
+  static constexpr int kHeld = 8;
+  static constexpr bool kHoldsRow = false;
   int lane = 0;
 
   static Key max(Key value) { return value; }

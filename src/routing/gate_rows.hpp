@@ -30,7 +30,7 @@ WS_HOST_DEVICE void route_token(const Team& team, const TopkCall& call, Index to
   choose_best(team, grouped ? tables.group_keys : tables.keys, grouped ? call.groups.count : scores.size(),
               call.scratch.k, [&](int place, int index) { tables.chosen[place] = index; });
   team.sync();
-  for (int k = team.lane; k < call.scratch.k; k += Team::kSize) call.ids.at<Index>(token, k) = tables.chosen[k];
+  deal(team, call.scratch.k, [&](int k) { call.ids.at<Index>(token, k) = tables.chosen[k]; });
 }
 
 /// Puts the experts of all but the best groups out of the running.
@@ -40,18 +40,20 @@ WS_HOST_DEVICE void drop_groups(const Team& team, const GateCall& call, const Ta
   choose_best(team, tables.group_keys, call.groups.count, call.top_groups,
               [&](int /*place*/, int group) { tables.group_keys[group] = kOut; });
   team.sync();  // The keys have been read, and the winning groups are marked.
-  for (int expert = team.lane; expert < call.scratch.experts; expert += Team::kSize) {
-    if (tables.group_keys[expert / call.groups.size] != kOut) tables.keys[expert] = kOut;
+#pragma unroll 1
+  for (int group = 0; group < call.groups.count; ++group) {
+    Key* keys = tables.keys + (Index{group} * call.groups.size);
+    if (tables.group_keys[group] != kOut) deal(team, call.groups.size, [&](int i) { keys[i] = kOut; });
   }
+  team.sync();  // The keys go back to the members that they were dealt to.
 }
 
 template <class Team>
 WS_HOST_DEVICE void choose_experts(const Team& team, const GateCall& call, Index token, const TeamRow<Team>& logits,
                                    const Tables& tables) {
   if (call.fixed_ids && (!call.fixed_mask || call.fixed_mask.at<std::uint8_t>(token) != 0)) {
-    for (int k = team.lane; k < call.scratch.k; k += Team::kSize) {
-      tables.chosen[k] = live_or_nothing(call.fixed_ids.integer(token, k), logits.size());
-    }
+    deal(team, call.scratch.k,
+         [&](int k) { tables.chosen[k] = live_or_nothing(call.fixed_ids.integer(token, k), logits.size()); });
     return;
   }
   const Scoring scoring = call.weighting.scoring;
@@ -89,12 +91,13 @@ WS_HOST_DEVICE void write_slot(const GateCall& call, Index token, int slot, int 
 template <class Team>
 WS_HOST_DEVICE float score_slots(const Team& team, const TeamRow<Team>& logits, const RowScores& scores,
                                  bool normalize, const Tables& tables, int count) {
-  for (int k = team.lane; k < count; k += Team::kSize) {
+  deal(team, count, [&](int k) {
     tables.scores[k] = tables.chosen[k] == kNothing ? 0.0F : scores.score(logits.at(tables.chosen[k]));
-  }
+  });
   if (!normalize) return 1.0F;
   team.sync();  // Every member adds up all the scores.
   float sum = kWeightSumFloor;
+#pragma unroll 1
   for (int k = 0; k < count; ++k) sum += tables.scores[k];
   return sum;
 }
@@ -104,7 +107,7 @@ WS_HOST_DEVICE void route_token(const Team& team, const GateCall& call, Index to
   const int routed = call.scratch.k;
   const int slots = static_cast<int>(call.ids.columns);
   if (call.mask && call.mask.at<std::uint8_t>(token) == 0) {
-    for (int k = team.lane; k < slots; k += Team::kSize) write_slot(call, token, k, kNothing, 0.0F);
+    deal(team, slots, [&](int k) { write_slot(call, token, k, kNothing, 0.0F); });
     return;
   }
   const TeamRow<Team> logits(team, call.logits, token);
@@ -112,11 +115,11 @@ WS_HOST_DEVICE void route_token(const Team& team, const GateCall& call, Index to
   choose_experts(team, call, token, logits, tables);
   team.sync();  // Each slot passes from the member that chose it to the one that writes it.
   const float divisor = score_slots(team, logits, scores, call.weighting.normalize, tables, routed);
-  for (int k = team.lane; k < slots; k += Team::kSize) {
+  deal(team, slots, [&](int k) {
     const bool shared = k >= routed;
     write_slot(call, token, k, shared ? logits.size() + (k - routed) : tables.chosen[k],
                shared ? 1.0F : tables.scores[k] / divisor * call.weighting.scale);
-  }
+  });
 }
 
 template <class Team>
@@ -126,37 +129,38 @@ WS_HOST_DEVICE void route_token(const Team& team, const GateGradientCall& call, 
   auto* gradients = reinterpret_cast<float*>(tables.keys);    // Of the logits, through their own scores.
   auto* terms = reinterpret_cast<float*>(tables.group_keys);  // What each slot adds to them.
   const TeamRow<Team> logits(team, call.logits, token);
-  for (int k = team.lane; k < routed; k += Team::kSize) {
+  deal(team, routed, [&](int k) {
     tables.chosen[k] = live_or_nothing(call.logical_ids.integer(token, k), logits.size());
     terms[k] = call.grad_weights.number(token, k);
-  }
-  for (int expert = team.lane; expert < logits.size(); expert += Team::kSize) gradients[expert] = 0;
+  });
+  logits.for_each([&](int expert, float /*logit*/) { gradients[expert] = 0; });
   const RowScores scores(team, logits, weighting.scoring);
 
   const float divisor = score_slots(team, logits, scores, weighting.normalize, tables, routed);
   float weighted = 0;  // Σ upstream · weight / scale
-  for (int k = team.lane; k < routed; k += Team::kSize) {
+  deal(team, routed, [&](int k) {
     if (tables.chosen[k] != kNothing) weighted += terms[k] * (tables.scores[k] / divisor);
-  }
+  });
   weighted = team.sum(weighted);
   const float factor = weighting.scale / divisor;
   const float mean = weighting.normalize ? weighted : 0.0F;
-  for (int k = team.lane; k < routed; k += Team::kSize) {
-    if (tables.chosen[k] == kNothing) continue;
+  deal(team, routed, [&](int k) {
+    if (tables.chosen[k] == kNothing) return;
     terms[k] = (terms[k] - mean) * (factor * scores.slope(logits.at(tables.chosen[k]), tables.scores[k]));
-  }
+  });
   team.sync();  // An id may repeat, so each member adds the terms of its own experts, in order.
+#pragma unroll 1
   for (int k = 0; k < routed; ++k) {
     const int expert = tables.chosen[k];
-    if (expert != kNothing && expert % Team::kSize == team.lane) gradients[expert] += terms[k];
+    if (expert != kNothing && static_cast<unsigned>(expert) % Team::kSize == static_cast<unsigned>(team.lane))
+      gradients[expert] += terms[k];
   }
 
   // Σ terms, which softmax's denominator takes from every logit. Normalised weights cancel all of it but the floor.
   const float total = factor * weighted * (weighting.normalize ? kWeightSumFloor : 1.0F);
   const bool coupled = weighting.scoring == Scoring::kSoftmax && total != 0;
-  logits.for_each([&](int expert, float logit) {
-    call.grad_logits.set_number(token, expert,
-                                gradients[expert] - (coupled ? total * scores.probability(logit) : 0.0F));
+  logits.write(call.grad_logits, [&](int expert, float logit) {
+    return gradients[expert] - (coupled ? total * scores.rough_probability(logit) : 0.0F);
   });
 }
 

@@ -23,8 +23,8 @@ struct Chunks {
   static Chunks of(const Slots& slots, const DeviceInfo& device) {
     const Index most = std::min<Index>(max_chunks(slots.experts), device.sm_count);
     const Index total = std::max(slots.count(), 1);
-    const Index rounds = ceil_div(total, most * kThreads);
-    return {static_cast<int>(ceil_div(total, rounds * kThreads)), static_cast<int>(rounds * kWarpSize)};
+    const Index run = std::max<Index>(ceil_div(total, most * kWarps), kWarpSize);
+    return {static_cast<int>(ceil_div(total, run * kWarps)), static_cast<int>(run)};
   }
 
   /// Calls `body(slot, expert)` on this warp's run, in order and with all lanes. Past the last slot both are

@@ -1,9 +1,10 @@
 #pragma once
 
-// Choosing the best of a row, for host and device. A Team works on one row: a warp on a GPU, and one thread on the
-// CPU. It has:
+// Choosing the best of a row, for host and device. A Team works on one row: a warp or part of one on a GPU, and one
+// thread on the CPU. It has:
 //
 //   kSize, lane              Its number of members, and this one's place among them.
+//   kHeld, kHoldsRow         How many values a member keeps in registers, and whether that covers the row.
 //   max, min, sum(value)     Reductions, which give every member the same result.
 //   sync()                   Makes the members' writes to scratch memory visible to each other.
 
@@ -43,6 +44,13 @@ struct Held {
   WS_HOST_DEVICE const T& operator[](int index) const { return values[index]; }
 };
 
+/// Deals out [0, count) among the team, and calls `body` on this member's share.
+template <class Team, class Body>
+WS_HOST_DEVICE void deal(const Team& team, int count, const Body& body) {
+#pragma unroll 1
+  for (int index = team.lane; index < count; index += Team::kSize) body(index);
+}
+
 /// A token's row, dealt out among the team. Each member keeps its first few values for later passes.
 template <class Team>
 class TeamRow {
@@ -62,27 +70,44 @@ class TeamRow {
       for (int i = 0; i < kBatch; ++i) {
         if (first + (i * Team::kSize) < size()) body(first + (i * Team::kSize), batch[i]);
       }
+      if constexpr (Team::kHoldsRow) break;
       first += kBatch * Team::kSize;
       if (first < size()) batch = load(first);
     }
   }
 
+  /// Writes `value_of(column, value)` to the token's row of `out`, whose rows are contiguous.
+  template <class ValueOf>
+  WS_HOST_DEVICE void write(const Matrix& out, const ValueOf& value_of) const {
+    if (out.dtype == DType::kFloat32) {
+      write_as(&out.at<float>(token_, 0), value_of);
+    } else if (out.dtype == DType::kBFloat16) {
+      write_as(&out.at<BFloat16>(token_, 0), value_of);
+    } else {
+      write_as(&out.at<Float16>(token_, 0), value_of);
+    }
+  }
+
  private:
-  static constexpr int kBatch = 4;
+  static constexpr int kBatch = Team::kHeld;
   using Batch = Held<float, kBatch>;
+
+  template <class T, class ValueOf>
+  WS_HOST_DEVICE void write_as(T* row, const ValueOf& value_of) const {
+    for_each([&](int column, float value) { row[column] = from_float<T>(value_of(column, value)); });
+  }
 
   template <class T>
   [[nodiscard]] WS_HOST_DEVICE Batch load_as(int first) const {
-    Batch batch{};
-    const Index offset = matrix_.offset(token_, first);
+    Held<T, kBatch> elements{};
+    Index offset = matrix_.offset(token_, first);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int step = i * Team::kSize;
-      T element{};
-      if (first + step < size())
-        element = static_cast<const T*>(matrix_.data)[offset + (step * matrix_.column_stride)];
-      batch[i] = to_float(element);
+    for (int i = 0; i < kBatch; ++i, offset += Team::kSize * matrix_.column_stride) {
+      if (first + (i * Team::kSize) < size()) elements[i] = static_cast<const T*>(matrix_.data)[offset];
     }
+    Batch batch{};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) batch[i] = to_float(elements[i]);
     return batch;
   }
 
@@ -104,6 +129,7 @@ WS_HOST_DEVICE void choose_among_held(const Team& team, const Key* keys, int cou
   Held<Key, Count> held{};
 #pragma unroll
   for (int i = 0; i < Count; ++i) held[i] = index_of(i) < count ? keys[index_of(i)] : kOut;
+#pragma unroll 1
   for (int place = 0; place < k; ++place) {
     Key best = held[0];
 #pragma unroll
@@ -119,23 +145,34 @@ WS_HOST_DEVICE void choose_among_held(const Team& team, const Key* keys, int cou
   }
 }
 
-/// Calls `take(place, index)`, on the member that was dealt `index`, for the `k` best keys in order. Of equal keys
-/// the first wins. A member reads only the keys that it was dealt, and may overwrite the winners with kOut.
+/// choose_best with a pass over memory for each place.
 template <class Team, class Take>
-WS_HOST_DEVICE void choose_best(const Team& team, Key* keys, int count, int k, const Take& take) {
-  if (count <= 4 * Team::kSize) return choose_among_held<4>(team, keys, count, k, take);
-  if (count <= 8 * Team::kSize) return choose_among_held<8>(team, keys, count, k, take);
+WS_HOST_DEVICE void choose_by_scanning(const Team& team, Key* keys, int count, int k, const Take& take) {
+#pragma unroll 1
   for (int place = 0; place < k; ++place) {
     Key best = kOut;
     int own = count;
-    for (int index = team.lane; index < count; index += Team::kSize) {
+    deal(team, count, [&](int index) {
       own = keys[index] > best ? index : own;
       best = keys[index] > best ? keys[index] : best;
-    }
+    });
     const int winner = team.min(best == team.max(best) ? own : count);
     if (winner != own) continue;
     keys[winner] = kOut;
     take(place, winner);
+  }
+}
+
+/// Calls `take(place, index)`, on the member that was dealt `index`, for the `k` best keys in order. Of equal keys
+/// the first wins. A member reads only the keys that it was dealt, and may overwrite the winners with kOut.
+template <class Team, class Take>
+WS_HOST_DEVICE void choose_best(const Team& team, Key* keys, int count, int k, const Take& take) {
+  if (count <= Team::kSize) {
+    choose_among_held<1>(team, keys, count, k, take);
+  } else if (Team::kHoldsRow || count <= Team::kHeld * Team::kSize) {
+    choose_among_held<Team::kHeld>(team, keys, count, k, take);
+  } else {
+    choose_by_scanning(team, keys, count, k, take);
   }
 }
 
@@ -155,14 +192,17 @@ WS_HOST_DEVICE float sum_of_best_two(const Key* keys, int count, int start) {
 /// Adds the `summed` best, largest first. Each pass finds the next value down and how often it occurs.
 WS_HOST_DEVICE float sum_of_best(const Key* keys, int count, int summed) {
   float sum = 0;
+#pragma unroll 1
   for (Key ceiling = ~Key{0}; summed > 0;) {
     Key best = kOut;
     int copies = 0;
+#pragma unroll 1
     for (int i = 0; i < count; ++i) {
       if (keys[i] > ceiling || keys[i] < best) continue;
       copies = keys[i] == best ? copies + 1 : 1;
       best = keys[i];
     }
+#pragma unroll 1
     for (; copies > 0 && summed > 0; --copies, --summed) sum += from_key(best);
     ceiling = best - 1;
   }
@@ -179,11 +219,11 @@ struct Groups {
   template <class Team>
   WS_HOST_DEVICE void score(const Team& team, const Key* keys, Key* group_keys) const {
     team.sync();  // A group's keys were written by several members.
-    for (int group = team.lane; group < count; group += Team::kSize) {
+    deal(team, count, [&](int group) {
       const Key* first = keys + (Index{group} * size);
       group_keys[group] = to_key(summed == 2 ? sum_of_best_two(first, size, team.lane < size ? team.lane : 0)
                                              : sum_of_best(first, size, summed));
-    }
+    });
   }
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/fast_math.hpp"
 #include "routing/ranking.hpp"
 #include "warpsmith/routing.hpp"
 
@@ -23,17 +24,18 @@ class RowScores {
     logits.for_each([&](int /*expert*/, float logit) { largest = fmaxf(largest, logit); });
     largest = from_key(team.max(to_key(largest)));
     float sum = 0;
-    logits.for_each([&](int /*expert*/, float logit) { sum += expf(logit - largest); });
+    logits.for_each([&](int /*expert*/, float logit) { sum += fast_exp(logit - largest); });
     largest_ = largest;
     inverse_sum_ = 1.0F / team.sum(sum);
   }
 
-  [[nodiscard]] WS_HOST_DEVICE float probability(float logit) const {
-    return expf(logit - largest_) * inverse_sum_;
+  /// Softmax by fast_exp, whose relative error grows only where the result is too small to matter in a sum.
+  [[nodiscard]] WS_HOST_DEVICE float rough_probability(float logit) const {
+    return fast_exp(logit - largest_) * inverse_sum_;
   }
 
   [[nodiscard]] WS_HOST_DEVICE float score(float logit) const {
-    return scoring_ == Scoring::kSoftmax ? probability(logit) : lone_score(scoring_, logit);
+    return scoring_ == Scoring::kSoftmax ? expf(logit - largest_) * inverse_sum_ : lone_score(scoring_, logit);
   }
 
   /// The score's derivative by its own logit, without the part that softmax's denominator adds to every logit.

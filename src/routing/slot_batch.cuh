@@ -9,15 +9,18 @@ namespace warpsmith {
 /// Slots that a thread takes together, so that their loads are in flight at once.
 inline constexpr int kSlotBatch = 8;
 
-/// A token's positions from slot `first` on, with kNothing past its last slot.
-__device__ __forceinline__ cuda::std::array<int, kSlotBatch> load_positions(const Matrix& positions, Index token,
-                                                                            Index first) {
-  cuda::std::array<int, kSlotBatch> batch;
-  const int* next = &positions.at<int>(token, first);
-  const int left = static_cast<int>(min(positions.columns - first, Index{kSlotBatch}));
+/// The token's entries of `table` from slot `first` on, with `filler` past its last slot.
+template <class T>
+__device__ __forceinline__ cuda::std::array<T, kSlotBatch> load_batch(const Matrix& table, Index token, Index first,
+                                                                      T filler) {
+  cuda::std::array<T, kSlotBatch> batch;
+  const T* next = &table.at<T>(token, first);
+  const int left = static_cast<int>(min(table.columns - first, Index{kSlotBatch}));
 #pragma unroll
-  for (int i = 0; i < kSlotBatch; ++i, next += positions.column_stride)
-    batch[i] = i < left ? __ldg(next) : kNothing;
+  for (int i = 0; i < kSlotBatch; ++i, next += table.column_stride) {
+    batch[i] = filler;
+    if (i < left) batch[i] = *next;
+  }
   return batch;
 }
 
