@@ -4,8 +4,8 @@
 
 #include "device/frame.hpp"
 #include "device/launch.cuh"
+#include "routing/access.cuh"
 #include "routing/expand.hpp"
-#include "routing/slot_batch.cuh"
 
 namespace warpsmith {
 namespace {
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads)
     const auto rows = load_batch(call.positions, token, first, kNothing);
 #pragma unroll
     for (const int row : rows) {
-      if (row >= 0 && row < call.y.rows) __stcs(&call.y.at<Unit>(row, column), unit);
+      if (row >= 0 && row < call.y.rows) store_streaming(&call.y.at<Unit>(row, column), unit);
     }
   }
 #pragma unroll 1

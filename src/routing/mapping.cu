@@ -150,8 +150,9 @@ struct Placer {
 
   /// The warps of the grid share out the experts.
   __device__ __forceinline__ void pad(const MappingCall& call, const Tile& tile) const {
+    const int lane = static_cast<int>(threadIdx.x % kWarpSize);
     for (unsigned i = blockIdx.x + (threadIdx.x / kWarpSize * gridDim.x); i < tile.size; i += kWarps * gridDim.x) {
-      call.pad(starts[i] + totals[i] + (threadIdx.x % kWarpSize), starts[i] + call.padded(totals[i]), kWarpSize);
+      call.pad(starts[i] + totals[i] + lane, starts[i] + call.padded(totals[i]), kWarpSize);
     }
   }
 };
@@ -185,7 +186,7 @@ __global__ void __launch_bounds__(kThreads) totals_kernel(const CountCall call, 
   for (Index chunk = threadIdx.x % kWarpSize; chunk < chunks.count; chunk += kWarpSize) {
     total += call.slots.histograms[(chunk * call.slots.experts) + expert];
   }
-  total = __reduce_add_sync(kWholeWarp, total);
+  total = LaneGroup<kWarpSize>{}.reduce(total, [](int a, int b) { return a + b; });
   if (threadIdx.x % kWarpSize == 0) call.set_total(static_cast<int>(expert), total);
 }
 

@@ -5,8 +5,8 @@
 #include "device/group_reduce.cuh"
 #include "device/launch.cuh"
 #include "device/packet.cuh"
+#include "routing/access.cuh"
 #include "routing/reduce.hpp"
-#include "routing/slot_batch.cuh"
 
 namespace warpsmith {
 namespace {
@@ -54,7 +54,7 @@ struct Cut {
     for (float& value : values) value *= factor;
     T* start = &matrix.at<T>(row, 0);
     if constexpr (Whole) {
-      __stcs(reinterpret_cast<uint4*>(start + slice.column), Data::rounded(values).chunks[0]);
+      store_streaming(reinterpret_cast<uint4*>(start + slice.column), Data::rounded(values).chunks[0]);
     } else {
       store(start, slice, values);
     }
