@@ -38,7 +38,7 @@ struct Cut {
     return Whole ? Data::load(start + slice.column) : Data::gather(start, matrix.column_stride, slice);
   }
 
-  /// For a packet that nothing reads again. With the streaming stores, this is 2% quicker on an H100.
+  /// For a packet that nothing reads again.
   [[nodiscard]] __device__ __forceinline__ Data read_once(const Matrix& matrix, Index row) const {
     if constexpr (Whole) {
       Data data;
