@@ -19,7 +19,7 @@ TokenRows checked_rows(const Arguments& check, std::string_view name, const Tens
            static_cast<Key*>(check("workspace", workspace).workspace(bytes))}};
 }
 
-Groups checked_groups(const Arguments& check, Index experts, Index groups) {
+ExpertGroups checked_groups(const Arguments& check, Index experts, Index groups) {
   check.require(groups >= 1 && experts % groups == 0, "groups is ", groups, ", expected a divisor of the ", experts,
                 " experts");
   return {static_cast<int>(groups), static_cast<int>(experts / groups)};
@@ -40,7 +40,7 @@ TopkCall checked_topk(const Arguments& check, const TensorView& scores, const Te
 
 void set_groups(const Arguments& check, const GateOptions& options, GateCall& call) {
   if (options.groups == 0 && options.top_groups == 0) return;
-  Groups groups = checked_groups(check, call.scratch.experts, options.groups);
+  ExpertGroups groups = checked_groups(check, call.scratch.experts, options.groups);
   require_between(check, "top_groups", options.top_groups, 1, groups.count);
   const Index candidates = options.top_groups * groups.size;
   check.require(call.scratch.k <= candidates, "k is ", call.scratch.k, ", expected at most the ", candidates,

@@ -34,7 +34,7 @@ struct TokenRows {
 };
 
 struct TopkCall : TokenRows {
-  Groups groups;  ///< If there are any, they are what is chosen.
+  ExpertGroups groups;  ///< If there are any, they are what is chosen.
   Matrix ids;
 };
 
@@ -51,7 +51,7 @@ struct GateCall : TokenRows {
   Vector mask;
   Matrix fixed_ids;
   Vector fixed_mask;
-  Groups groups;
+  ExpertGroups groups;
   int top_groups = 0;
   Replicas replicas;
   Shard shard;

@@ -210,7 +210,7 @@ WS_HOST_DEVICE float sum_of_best(const Key* keys, int count, int summed) {
 }
 
 /// Equal runs of experts, each of which scores the sum of its `summed` best keys.
-struct Groups {
+struct ExpertGroups {
   int count = 0;
   int size = 0;
   int summed = 0;

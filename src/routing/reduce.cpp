@@ -7,7 +7,7 @@ namespace {
 
 const Op<ReduceKernels> kReduce("reduce", {{&kCpuBackend, &kReduceCpu}, WS_IF_CUDA({&kCudaBackend, &kReduceCuda})});
 
-ReduceCall checked(const Arguments& check, const ReduceInputs& inputs) {
+SlotSumCall checked(const Arguments& check, const ReduceInputs& inputs) {
   const Matrix x = as_matrix(check("x", inputs.x).floating());
   return {x, as_matrix(check("token_topk_to_pos", inputs.token_topk_to_pos).dtype(DType::kInt32)),
           as_matrix(check("weights", inputs.weights).floating().shape(inputs.token_topk_to_pos.shape())),
@@ -20,7 +20,7 @@ ReduceCall checked(const Arguments& check, const ReduceInputs& inputs) {
 void reduce_forward(const ReduceInputs& inputs, const TensorView& y, const Execution& execution) {
   const Device device = inputs.x.device();
   const Arguments check(kReduce.name(), device);
-  ReduceCall call = checked(check, inputs);
+  SlotSumCall call = checked(check, inputs);
   call.y = as_matrix(check("out", y)
                          .dtype({call.x.dtype, DType::kFloat8E4M3})
                          .shape({call.positions.rows, call.x.columns})
@@ -32,7 +32,7 @@ void reduce_forward(const ReduceInputs& inputs, const TensorView& y, const Execu
 void reduce_backward(const ReduceInputs& inputs, const ReduceGradients& gradients, const Execution& execution) {
   const Device device = inputs.x.device();
   const Arguments check(kReduce.name(), device);
-  ReduceCall call = checked(check, inputs);
+  SlotSumCall call = checked(check, inputs);
   call.grad_y =
       as_matrix(check("grad_y", gradients.grad_y).dtype(call.x.dtype).shape({call.positions.rows, call.x.columns}));
   call.uses = static_cast<int*>(

@@ -90,7 +90,7 @@ __device__ __forceinline__ Floats<kSlotBatch> load_weights(const Matrix& weights
 
 // Adds a batch of the token's slots to `sums`. A position past the last row gives NaN.
 template <class C>
-__device__ __forceinline__ void add_slots(const ReduceCall& call, const C& cut, Index token, Index first,
+__device__ __forceinline__ void add_slots(const SlotSumCall& call, const C& cut, Index token, Index first,
                                           typename C::Values& sums) {
   const auto rows = load_batch(call.positions, token, first, kNothing);
   const auto weights = load_weights(call.weights, token, first);
@@ -112,7 +112,7 @@ __device__ __forceinline__ void add_slots(const ReduceCall& call, const C& cut, 
 // A thread for each packet of y.
 template <class C>
 __global__ void __launch_bounds__(kThreads, 3)
-    reduce_kernel(const __grid_constant__ ReduceCall call, const Index row_packets) {
+    reduce_kernel(const __grid_constant__ SlotSumCall call, const Index row_packets) {
   const Index item = (Index{blockIdx.x} * kThreads) + threadIdx.x;
   const Index token = item / row_packets;
   if (token >= call.y.rows) return;
@@ -144,7 +144,7 @@ struct Share {
 
 // Writes this thread's part of the row's gradient, and returns its part of x[row] · grad_y[token].
 template <class C>
-__device__ __forceinline__ float slot_gradients(const ReduceCall& call, const Share& share, Index token, int row,
+__device__ __forceinline__ float slot_gradients(const SlotSumCall& call, const Share& share, Index token, int row,
                                                 float factor) {
   constexpr int kInFlight = 4;
   float dot = 0;
@@ -175,7 +175,7 @@ __device__ __forceinline__ float slot_gradients(const ReduceCall& call, const Sh
 // Group i of `lanes` threads takes slot i, and also clears row i of grad_x if no slot points at it.
 template <class C>
 __global__ void __launch_bounds__(kThreads)
-    reduce_backward_kernel(const __grid_constant__ ReduceCall call, const Index row_packets, const int lanes) {
+    reduce_backward_kernel(const __grid_constant__ SlotSumCall call, const Index row_packets, const int lanes) {
   const Index group = (Index{blockIdx.x} * (kThreads / lanes)) + (threadIdx.x / lanes);
   const Share share{static_cast<int>(threadIdx.x) % lanes, lanes, row_packets};
   const bool is_slot = group < call.positions.size();
@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // Calls `body(Cut{}, packets in a row)`.
 template <class Body>
-void with_cut(const ReduceCall& call, const Body& body) {
+void with_cut(const SlotSumCall& call, const Body& body) {
   with_float_type(call.x.dtype, [&]<class T>(T) {
     const auto splits = [](const Matrix& matrix) {
       return matrix.splits_into(Index{kLanesOf<T>} * size_of(matrix.dtype));
@@ -217,13 +217,13 @@ void with_cut(const ReduceCall& call, const Body& body) {
   });
 }
 
-void forward(const ReduceCall& call, const Target& target) {
+void forward(const SlotSumCall& call, const Target& target) {
   with_cut(call, [&]<class C>(C, Index row_packets) {
     launch<reduce_kernel<C>>(target, {ceil_div(call.y.rows * row_packets, kThreads), kThreads}, call, row_packets);
   });
 }
 
-void backward(const ReduceCall& call, const Target& target) {
+void backward(const SlotSumCall& call, const Target& target) {
   const Index slots = call.positions.size();
   if (call.x.rows > 0) {
     check_cuda(cudaMemsetAsync(call.uses, 0, call.x.rows * sizeof(int), static_cast<cudaStream_t>(target.stream)),

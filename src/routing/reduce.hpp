@@ -10,7 +10,7 @@
 namespace warpsmith {
 
 /// The forward pass has no gradients, and the backward pass no y.
-struct ReduceCall {
+struct SlotSumCall {
   Matrix x;
   Matrix positions;
   Matrix weights;
@@ -34,8 +34,8 @@ struct ReduceCall {
 };
 
 struct ReduceKernels {
-  void (*forward)(const ReduceCall&, const Target&);
-  void (*backward)(const ReduceCall&, const Target&);
+  void (*forward)(const SlotSumCall&, const Target&);
+  void (*backward)(const SlotSumCall&, const Target&);
 };
 
 extern const ReduceKernels kReduceCpu;

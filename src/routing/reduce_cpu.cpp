@@ -10,7 +10,7 @@ namespace {
 constexpr Index kSpanColumns = 256;
 
 template <class T>
-void sum_span(const ReduceCall& call, Index token, Index first) {
+void sum_span(const SlotSumCall& call, Index token, Index first) {
   const Index width = std::min(kSpanColumns, call.x.columns - first);
   std::array<float, kSpanColumns> sums{};
   for (Index k = 0; k < call.positions.columns; ++k) {
@@ -29,7 +29,7 @@ void sum_span(const ReduceCall& call, Index token, Index first) {
   }
 }
 
-void forward(const ReduceCall& call, const Target& /*target*/) {
+void forward(const SlotSumCall& call, const Target& /*target*/) {
   with_float_type(call.x.dtype, [&]<class T>(T) {
     parallel_for(call.y.rows, call.positions.columns * call.x.columns, [&](Index token) {
       for (Index first = 0; first < call.x.columns; first += kSpanColumns) sum_span<T>(call, token, first);
@@ -39,7 +39,7 @@ void forward(const ReduceCall& call, const Target& /*target*/) {
 
 // Writes the row's gradient, and returns the weight's.
 template <class T>
-float slot_gradients(const ReduceCall& call, Index token, Index k, int row) {
+float slot_gradients(const SlotSumCall& call, Index token, Index k, int row) {
   call.uses[row] = 1;
   const float factor = call.factor(token, k, row) * call.final_scale();
   double dot = 0;
@@ -52,7 +52,7 @@ float slot_gradients(const ReduceCall& call, Index token, Index k, int row) {
 }
 
 template <class T>
-void backward_as(const ReduceCall& call) {
+void backward_as(const SlotSumCall& call) {
   std::fill_n(call.uses, call.x.rows, 0);
   parallel_for(call.positions.rows, call.positions.columns * call.x.columns, [&](Index token) {
     for (Index k = 0; k < call.positions.columns; ++k) {
@@ -66,7 +66,7 @@ void backward_as(const ReduceCall& call) {
   });
 }
 
-void backward(const ReduceCall& call, const Target& /*target*/) {
+void backward(const SlotSumCall& call, const Target& /*target*/) {
   with_float_type(call.x.dtype, [&]<class T>(T) { backward_as<T>(call); });
 }
 
