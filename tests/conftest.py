@@ -1,3 +1,4 @@
+import contextlib
 import os
 import warnings
 
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import warpsmith as ws
 from support.fences import Fences
+from support.host_matmuls import HostMatmuls
 from warpsmith import backends
 
 settings.register_profile(
@@ -23,6 +25,16 @@ pytest.register_assert_rewrite("support.compare")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--host-matmuls", action="store_true", help="run PyTorch's matmuls on the CPU, for racecheck")
+
+
+@pytest.fixture(autouse=True)
+def _host_matmuls(request):
+    with HostMatmuls() if request.config.getoption("--host-matmuls") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

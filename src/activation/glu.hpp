@@ -17,7 +17,7 @@ class GluElement {
       up = up_clamped_ ? copysignf(options.limit, up) : up;
     }
     const float scaled = options.alpha * gate;
-    const float sigmoid = fast_reciprocal(1.0F + fast_exp(-scaled));
+    const float sigmoid = fast_sigmoid(scaled);
     up_ = up + options.up_offset;
     swish_ = gate * sigmoid;
     slope_ = sigmoid * (1.0F + (scaled * (1.0F - sigmoid)));

@@ -37,4 +37,15 @@ WS_HOST_DEVICE float fast_reciprocal(float x) {
 #endif
 }
 
+/// 1 / (1 + e^-x), with the error of fast_exp.
+WS_HOST_DEVICE float fast_sigmoid(float x) {
+#ifdef __CUDA_ARCH__
+  float result = 0;  // The denominator is at least 1, so it needs none of fast_reciprocal's scaling.
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0F + fast_exp(-x)));
+  return result;
+#else
+  return 1.0F / (1.0F + std::exp(-x));
+#endif
+}
+
 }  // namespace warpsmith

@@ -1,10 +1,9 @@
 #include "gemm/gemm.hpp"
 
-#include <cstdlib>
 #include <vector>
 
 #include "core/checks.hpp"
-#include "core/environment.hpp"
+#include "core/host_values.hpp"
 
 namespace warpsmith {
 namespace {
@@ -89,7 +88,7 @@ class CallBuilder {
   }
 
   void run(const Execution& execution) const {
-    if (device_.type == DeviceType::kCpu || environment_flag("WARPSMITH_DEBUG")) require_valid_bounds(execution);
+    if (checks_values(device_)) require_valid_bounds(execution);
     kGroupedMm.run(&GemmKernels::multiply, call, device_, execution);
   }
 
@@ -107,15 +106,8 @@ class CallBuilder {
 
   void require_valid_bounds(const Execution& execution) const {
     GroupTable table = call.groups;
-    std::vector<std::int32_t> copy;
-    if (device_.type == DeviceType::kCuda) {
-      copy.resize(table.count);
-      const DeviceGuard guard(device_);
-      for (int group = 0; group < table.count; ++group) {
-        gpu::copy_to_host(&copy[group], &table.bounds.at<std::int32_t>(group), sizeof(copy[0]), execution.stream);
-      }
-      table.bounds = {copy.data(), 1, DType::kInt32};
-    }
+    const HostValues bounds(table.bounds, table.count, device_, execution.stream);
+    table.bounds = bounds.vector();
     for (int group = 0; group < table.count; ++group) {
       check.require(table.valid(group), table.capacity >= 0 ? "counts[" : "ends[", group, "] is ",
                     table.bound(group), ", expected ", table.lowest_bound(group), " to ", table.highest_bound());

@@ -4,10 +4,6 @@
 #include <cstdint>
 #include <utility>
 
-extern "C" {
-int ws_tune[16];
-}
-
 namespace warpsmith {
 namespace {
 
@@ -73,17 +69,18 @@ std::string hopper_objection(const GemmCall& call, const DeviceInfo& /*device*/)
 
 HopperPlan plan_hopper(const GemmCall& call, const DeviceInfo& device) {
   TileSchedule schedule = call.schedule(kHopperTileRows, 256);
-  if (call.epilogue == Epilogue::kStore || call.epilogue == Epilogue::kAccumulate) {
-    const TileSchedule narrow = call.schedule(kHopperTileRows, 128);
-    if (ws_tune[0] ? ws_tune[0] == 128 : cost(narrow, device) < cost(schedule, device)) schedule = narrow;
-  }
-  // A cluster saves loads where tiles stand above each other, and gains nothing on a single wave.
+  const TileSchedule narrow = call.schedule(kHopperTileRows, 128);
   const auto [groups, rows] = typical_groups(schedule);
-  const bool stacked = rows > kHopperTileRows && groups * schedule.units(static_cast<int>(rows)) > device.sm_count;
-  if (stacked && device.resident_clusters(2) > 0) schedule.cluster = 2;
-  if (ws_tune[1]) schedule.cluster = ws_tune[1];
+  const Index tiles = groups * schedule.units(static_cast<int>(rows));
+  // Short groups only stream their weights, and any number of them may be idle, so they want tiles to spare.
+  const bool streams = !call.sums_rows && rows <= kHopperTileRows;
+  const bool stores = call.epilogue == Epilogue::kStore || call.epilogue == Epilogue::kAccumulate;
+  const bool too_few = streams && tiles < Index{4} * device.sm_count;
+  if (stores && (too_few || cost(narrow, device) < cost(schedule, device))) schedule = narrow;
+  // A cluster saves loads where tiles stand above each other, and gains nothing on a single wave.
+  if (rows > kHopperTileRows && tiles > device.sm_count && device.resident_clusters(2) > 0) schedule.cluster = 2;
   const Index clusters = std::min<Index>(most_units(schedule), device.resident_clusters(schedule.cluster));
-  return {schedule, clusters * schedule.cluster};
+  return {schedule, clusters * schedule.cluster, !streams};
 }
 
 }  // namespace warpsmith

@@ -19,6 +19,7 @@ std::string hopper_objection(const GemmCall& call, const DeviceInfo& device);
 struct HopperPlan {
   TileSchedule schedule;
   Index blocks = 0;
+  bool balances = false;  ///< Blocks take work as they come free, which is worth clearing a counter for.
 };
 
 HopperPlan plan_hopper(const GemmCall& call, const DeviceInfo& device);

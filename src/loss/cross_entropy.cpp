@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/checks.hpp"
-#include "core/environment.hpp"
+#include "core/host_values.hpp"
 
 namespace warpsmith {
 namespace {
@@ -53,19 +53,6 @@ void check_targets(const Arguments& check, const Vector& targets, const LossSett
   }
 }
 
-void check_gpu_targets(const Arguments& check, const LossSetting& setting, Device device, void* stream) {
-  if (setting.rows == 0) return;
-  Vector targets = setting.target;
-  const Index bytes = size_of(targets.dtype);
-  const Index reach = (setting.rows - 1) * targets.stride * bytes;
-  const Index lowest = std::min<Index>(reach, 0);
-  std::vector<char> copy(std::abs(reach) + bytes);
-  const DeviceGuard guard(device);
-  gpu::copy_to_host(copy.data(), static_cast<char*>(targets.data) + lowest, copy.size(), stream);
-  targets.data = copy.data() - lowest;
-  check_targets(check, targets, setting);
-}
-
 TermVectors checked_terms(const Arguments& check, const LossTerms& terms, std::initializer_list<Index> shape) {
   return {check("loss", terms.loss).dtype(DType::kFloat32).shape(shape).output().vector(),
           check("z_loss", terms.z_loss).dtype(DType::kFloat32).shape(shape).output().vector(),
@@ -103,10 +90,9 @@ void cross_entropy_totals(const Labels& labels, Index classes, const TensorView&
   const Arguments check(kCrossEntropy.name(), device);
   const TotalsCall call{checked_setting(check, labels, classes, options),
                         check("workspace", workspace).workspace(kCrossEntropyWorkspaceBytes)};
-  if (device.type == DeviceType::kCpu) {
-    check_targets(check, call.setting.target, call.setting);
-  } else if (environment_flag("WARPSMITH_DEBUG")) {
-    check_gpu_targets(check, call.setting, device, execution.stream);
+  if (checks_values(device)) {
+    const HostValues targets(call.setting.target, call.setting.rows, device, execution.stream);
+    check_targets(check, targets.vector(), call.setting);
   }
   kCrossEntropy.run(&CrossEntropyKernels::totals, call, device, execution);
 }

@@ -4,6 +4,7 @@
 
 #include <cuda/std/array>
 
+#include "device/cache_hints.cuh"
 #include "routing/matrix.hpp"
 
 namespace warpsmith {
@@ -24,19 +25,6 @@ __device__ __forceinline__ cuda::std::array<T, kSlotBatch> load_batch(const Matr
     if (i < left) batch[i] = *next;
   }
   return batch;
-}
-
-/// Stores a value that the cache need not keep. Only whole packets get the hint.
-template <class T>
-__device__ __forceinline__ void store_streaming(T* address, const T& value) {
-  if constexpr (std::is_same_v<T, uint4>) {
-    // This is __stcs, which clang's CUDA headers lack.
-    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x), "r"(value.y),
-                 "r"(value.z), "r"(value.w)
-                 : "memory");
-  } else {
-    *address = value;
-  }
 }
 
 }  // namespace warpsmith

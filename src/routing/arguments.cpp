@@ -1,10 +1,5 @@
 #include "routing/arguments.hpp"
 
-#include <algorithm>
-
-#include "core/device.hpp"
-#include "core/environment.hpp"
-
 namespace warpsmith {
 
 Matrix as_matrix(Argument argument) {
@@ -33,18 +28,11 @@ Shard checked_shard(const Arguments& check, Index experts, const Sharding& shard
           static_cast<int>(sharding.tp_rank), static_cast<int>(sharding.tp_size)};
 }
 
-bool checks_values(Device device) { return device.type == DeviceType::kCpu || environment_flag("WARPSMITH_DEBUG"); }
-
-HostTable::HostTable(const Matrix& table, Device device, void* stream) : table_(table) {
-  if (device.type == DeviceType::kCpu || table.size() == 0) return;
-  const Index bytes = size_of(table.dtype);
-  const auto [lowest, highest] =
-      std::minmax({Index{0}, table.offset(table.rows - 1, 0), table.offset(0, table.columns - 1),
-                   table.offset(table.rows - 1, table.columns - 1)});
-  copy_.resize((highest - lowest + 1) * bytes);
-  const DeviceGuard guard(device);
-  gpu::copy_to_host(copy_.data(), static_cast<char*>(table.data) + (lowest * bytes), copy_.size(), stream);
-  table_.data = copy_.data() - (lowest * bytes);
+HostTable::HostTable(const Matrix& table, Device device, void* stream)
+    : values_({table.data, table.column_stride, table.dtype}, table.columns, device, stream, table.rows,
+              table.row_stride),
+      table_(table) {
+  table_.data = values_.vector().data;
 }
 
 std::vector<int> checked_uses(const Arguments& check, const Matrix& positions, Index rows, Device device,

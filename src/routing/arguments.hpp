@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/checks.hpp"
+#include "core/host_values.hpp"
 #include "routing/matrix.hpp"
 #include "routing/shard.hpp"
 
@@ -26,21 +27,16 @@ void require_between(const Arguments& check, std::string_view name, Index value,
 
 Shard checked_shard(const Arguments& check, Index experts, const Sharding& sharding);
 
-/// Whether stored values are checked at the call: always on the CPU, and on a GPU under WARPSMITH_DEBUG.
-bool checks_values(Device device);
-
-/// A table of integers as the host can read it. One on a GPU is copied, which waits for the stream.
+/// A table of integers as the host can read it.
 class HostTable {
  public:
   HostTable(const Matrix& table, Device device, void* stream);
-  HostTable(const HostTable&) = delete;
-  HostTable& operator=(const HostTable&) = delete;
 
   Index operator()(Index row, Index column = 0) const { return table_.integer(row, column); }
 
  private:
+  HostValues values_;
   Matrix table_;
-  std::vector<char> copy_;
 };
 
 /// How many slots point at each of `rows`. Throws for a position past the last row.

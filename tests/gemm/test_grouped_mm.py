@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from hypothesis import given
@@ -59,6 +61,22 @@ def test_many_tiles_on_any_number_of_sms(gpu, sm_count, depth, width, column_maj
     inputs = product_inputs(sizes, depth, width, BF16, gpu, column_major, dead=300)
     check(ws.grouped_mm, reference.grouped_mm, inputs)
     assert_pinned_backend_ran(gpu, BF16)
+
+
+@pytest.mark.parametrize("sm_count", [3, 1000])
+def test_many_short_groups(gpu, sm_count, monkeypatch, fenced):
+    monkeypatch.setenv("WARPSMITH_SM_COUNT", str(sm_count))
+    sizes = [(29 * e) % 70 * (e % 3) for e in range(150)]
+    check(ws.grouped_mm, reference.grouped_mm, product_inputs(sizes, 328, 1032, BF16, gpu, dead=2))
+    assert_pinned_backend_ran(gpu, BF16)
+
+
+def test_runs_on_a_new_thread(gpu):
+    """Such a thread has no CUDA context until it launches something."""
+    inputs = product_inputs([3, 4], 8, 16, BF16, gpu)
+    expected = ws.grouped_mm(**inputs)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(ws.grouped_mm, **inputs).result(), expected)
 
 
 @pytest.mark.sanitizer

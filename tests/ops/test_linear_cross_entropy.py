@@ -58,7 +58,14 @@ def test_the_logits_buffer_stops_growing(device, chunks):
 
 @pytest.mark.parametrize(
     ("tokens", "row_bytes", "expected"),
-    [(0, 10, 1024), (8192, 256512, 3072), (10**6, 256512, 4096), (10**6, 303872, 3072), (512, 10**9, 128)],
+    [
+        (0, 10, 1024),
+        (8192, 256512, 3072),
+        (10**6, 256512, 4096),
+        (10**6, 303872, 4096),
+        (10**6, 400000, 3072),
+        (512, 10**9, 128),
+    ],
 )
 def test_default_chunks(tokens, row_bytes, expected):
     assert chunked_head.default_chunk_tokens(tokens, row_bytes, on_gpu=True) == expected

@@ -13,7 +13,7 @@ from warpsmith.ops.tensors import dense_like
 # Enough tokens for the weight gradient's matmul to hide the reading and writing of its accumulator.
 _GPU_CHUNK_TOKENS = 4096
 _CPU_CHUNK_TOKENS = 512
-_CHUNK_BYTES = 1 << 30
+_CHUNK_BYTES = 5 << 28  # Room for that many at a vocabulary of 160,000.
 _FEWEST_CHUNKS = 3
 # cuBLAS is fastest on whole multiples of the first, and needs the second.
 _GOOD_TOKENS, _TILE_TOKENS = 1024, 128

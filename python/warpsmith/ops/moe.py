@@ -117,8 +117,8 @@ def _backward(ctx: Any, grad_y: Tensor, _: None) -> tuple[Tensor | None, ...]:
 
 
 _moe_op = define_composite(
-    "moe(Tensor x, Tensor gate_up, Tensor down, Tensor weights, Tensor? gate_up_bias, Tensor? down_bias, Tensor ends,"
-    " Tensor row_tokens, Tensor row_experts, Tensor slot_rows, bool keeps, str finalize,"
+    "moe(Tensor x, Tensor gate_up, Tensor down, Tensor weights, Tensor? gate_up_bias, Tensor? down_bias,"
+    " Tensor ends, Tensor row_tokens, Tensor row_experts, Tensor slot_rows, bool keeps, str finalize,"
     f" {steps.GLU_SCHEMA}, str backend) -> (Tensor, Tensor?)",
     _allocate,
     _compute,
@@ -157,9 +157,9 @@ def moe(
 ) -> Tensor:
     """For each token of `x` `[..., H]`, the sum over its `K` experts of `weight * down(glu(gate_up(x)))`.
 
-    `gate_up` is `[E, 2I, H]` and `down` `[E, H, I]`, or with `transposed` `[E, H, 2I]` and `[E, I, H]`. `expert_ids`
-    and `expert_weights` are `[..., K]`; a slot whose id is no expert's is skipped. `precision="bf16"` means no
-    quantization: the operands keep their dtype.
+    `gate_up` is `[E, 2I, H]` and `down` `[E, H, I]`, or with `transposed` `[E, H, 2I]` and `[E, I, H]`.
+    `expert_ids` and `expert_weights` are `[..., K]`; a slot whose id is no expert's is skipped. `precision="bf16"`
+    means no quantization: the operands keep their dtype.
 
     `finalize` is how a token's results are summed. "gather" gives the same bits on every run. "scatter" and
     "scatter_fp32" add them from inside the product, in `x`'s dtype or float32, in an order that varies.

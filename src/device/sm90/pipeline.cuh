@@ -62,7 +62,8 @@ struct TileFeed {
   Ring<kSlots> ring;
 
   /// Takes units until none is left. A cluster's first is its own index and the rest come from `counter`, which
-  /// starts at zero, so that long tiles and short ones even out. No result depends on who takes which.
+  /// starts at zero, so that long tiles and short ones even out. With no counter, clusters take units in turn.
+  /// No result depends on who takes which.
   __device__ __forceinline__ void supply(const TileSchedule& schedule, int* counter) {
     namespace ptx = cuda::ptx;
     const int rank = lane_index() % schedule.cluster;
@@ -79,7 +80,7 @@ struct TileFeed {
       if (tile.group < 0) return;
       at.advance();
       ring.await_empty(at);
-      if (lane_index() == 0) unit = clusters + atomicAdd(counter, 1);
+      if (lane_index() == 0) unit = clusters + (counter == nullptr ? unit : atomicAdd(counter, 1));
       unit = warp_uniform(unit);
     }
   }

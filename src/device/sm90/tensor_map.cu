@@ -16,6 +16,13 @@ PFN_cuTensorMapEncodeTiled_v12000 encoder() {
     return function;
   }();
   if (kFound == nullptr) fail(ErrorKind::kDevice, "the CUDA driver has no tensor map encoder");
+  // The encoder needs a context, which a thread that has only asked about devices does not have yet.
+  [[maybe_unused]] static thread_local const bool kHasContext = [] {
+    int device = 0;
+    check_cuda(cudaGetDevice(&device), "find the current device");
+    check_cuda(cudaSetDevice(device), "make a context current");
+    return true;
+  }();
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(kFound);
 }
 

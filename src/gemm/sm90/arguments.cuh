@@ -27,7 +27,6 @@ struct Arguments {
   int* counter = nullptr;
   const CUtensorMap* discrete_outs = nullptr;
   bool transposes_out = false;
-  int tune[8];
 };
 
 /// Launches the kernel that suits the call, for operands of type T.

@@ -6,8 +6,6 @@
 #include "formats/floats.hpp"
 #include "gemm/sm90/arguments.cuh"
 
-extern "C" int ws_tune[16];
-
 namespace warpsmith {
 namespace sm90 {
 namespace {
@@ -47,17 +45,18 @@ CUtensorMap map_of_out(const GemmCall& call, bool transposes) {
 }
 
 void multiply(const GemmCall& call, const Target& target) {
-  const auto [schedule, blocks] = plan_hopper(call, target.device);
+  const auto [schedule, blocks, balances] = plan_hopper(call, target.device);
   if (blocks == 0) return;
-  // This is also the first runtime call, which gives a new thread the context that encoding a map needs.
-  check_cuda(cudaMemsetAsync(call.workspace, 0, sizeof(int), static_cast<cudaStream_t>(target.stream)),
-             "clear the tile counter");
+  int* const counter = balances ? static_cast<int*>(call.workspace) : nullptr;
+  if (balances) {
+    check_cuda(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(target.stream)),
+               "clear the tile counter");
+  }
   Arguments arguments{.b = map_of_b(call),
                       .call = call,
                       .schedule = schedule,
-                      .counter = static_cast<int*>(call.workspace),
+                      .counter = counter,
                       .transposes_out = call.sums_rows && call.out.column_major()};
-  std::copy_n(ws_tune, 8, arguments.tune);
   if (!call.gather) arguments.a = ragged_map(panels(call.a));
   if (call.epilogue == Epilogue::kStore || call.epilogue == Epilogue::kAccumulate) {
     arguments.out = map_of_out(call, arguments.transposes_out);

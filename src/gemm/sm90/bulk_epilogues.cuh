@@ -43,7 +43,7 @@ struct StoreEpilogue : BulkEpilogue {
     }
   }
 
-  __device__ __forceinline__ void step(const Tile& tile, int piece, int step) const {
+  __device__ __forceinline__ void step(const Tile& tile, int piece, int step, Inputs) const {
     if (step != 0) return;
     send([&] {
       if (cute::elect_one_sync() != 0) issue(tile, tile.column + (piece * kPieceColumns<T>));
@@ -117,7 +117,7 @@ struct ScatterEpilogue : BulkEpilogue {
     write_piece<T, Padded>(piece, buffer);
   }
 
-  __device__ __forceinline__ void step(const Tile& tile, int piece, int step) const {
+  __device__ __forceinline__ void step(const Tile& tile, int piece, int step, Inputs) const {
     namespace ptx = cuda::ptx;
     using Native = std::conditional_t<sizeof(T) == 4, float,
                                       std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat16, __half>>;

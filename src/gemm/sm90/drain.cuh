@@ -15,10 +15,10 @@ namespace warpsmith::sm90 {
 ///   using Out                               the type that sums are rounded to
 ///   static constexpr int kSteps             steps for each piece
 ///   void write(const Piece&)                puts a piece in the buffer, once the buffer is free
-///   void step(const Tile&, int, int)        a step for a piece; the tile's row is the warp's first
+///   void step(tile, piece, step, inputs)    the tile's row is the warp's first
 struct EpilogueBase {
   static constexpr int kBufferBytes = kPieceBytes;
-  static constexpr int kLeadSteps = 0;  ///< Steps before the first piece's, numbered up to -1.
+  static constexpr int kLeadSteps = 0;  ///< Steps that only fetch, numbered up to -1.
 
   const Arguments& arguments;
   char* buffer;
@@ -28,7 +28,9 @@ struct EpilogueBase {
   /// After it is multiplied.
   template <class Sums>
   __device__ __forceinline__ void adjust(Sums& /*sums*/) {}
-  __device__ __forceinline__ void lead(const Tile& /*tile*/, int /*step*/) {}
+  /// Starts a step's loads, which have a stage's multiplication to arrive in. Steps count through all pieces.
+  struct Inputs {};
+  __device__ __forceinline__ static Inputs fetch(const Tile& /*tile*/, int /*step*/) { return {}; }
   /// Before the block exits.
   __device__ __forceinline__ void close() {}
 };
@@ -55,20 +57,27 @@ class Drain {
     for (int piece = 0; piece <= kFirstLate; ++piece) {
       epilogue_.write(make_piece<Out>(sums, piece));
       if (piece == kFirstLate) break;
-      for (int step = 0; step < Epilogue::kSteps; ++step) epilogue_.step(tile_, piece, step);
+      for (int step = 0; step < Epilogue::kSteps; ++step) epilogue_.step(tile_, piece, step, {});
     }
     if constexpr (kPieces > 1) held_ = make_piece<Out>(sums, kPieces - 1);
     step_ = (kFirstLate * Epilogue::kSteps) - Epilogue::kLeadSteps;
   }
 
-  /// Only when busy.
-  __device__ __forceinline__ void step() {
-    if (Epilogue::kLeadSteps > 0 && step_ < 0) {
-      epilogue_.lead(tile_, step_);
-    } else {
+  /// Whether a step is due at the next of a tile's `stages` stages, which spreads the steps evenly over them.
+  __device__ __forceinline__ bool due(int stages, int& credit) const {
+    credit += kEnd + Epilogue::kLeadSteps;
+    if (credit < stages) return false;
+    credit -= stages;
+    return busy();
+  }
+
+  /// These two only when busy.
+  [[nodiscard]] __device__ __forceinline__ Epilogue::Inputs fetch() const { return epilogue_.fetch(tile_, step_); }
+  __device__ __forceinline__ void step(const Epilogue::Inputs& inputs) {
+    if (Epilogue::kLeadSteps == 0 || step_ >= 0) {
       if (kPieces > 1 && step_ == kEnd - Epilogue::kSteps) epilogue_.write(held_);
       const auto step = static_cast<unsigned>(step_);
-      epilogue_.step(tile_, step / Epilogue::kSteps, step % Epilogue::kSteps);
+      epilogue_.step(tile_, step / Epilogue::kSteps, step % Epilogue::kSteps, inputs);
     }
     ++step_;
   }

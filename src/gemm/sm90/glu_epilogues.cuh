@@ -3,6 +3,7 @@
 // The gated activation and its backward pass. In a step, each lane takes eight columns of y in one row.
 
 #include "activation/glu.hpp"
+#include "device/cache_hints.cuh"
 #include "gemm/sm90/drain.cuh"
 
 namespace warpsmith::sm90 {
@@ -78,7 +79,8 @@ struct GluEpilogueBase : EpilogueBase {
   }
 
   __device__ __forceinline__ static void put(Chunk* to, const Chunk& chunk) {
-    __stcg(reinterpret_cast<uint4*>(to), {chunk.pairs[0], chunk.pairs[1], chunk.pairs[2], chunk.pairs[3]});
+    store_streaming(reinterpret_cast<uint4*>(to),
+                    uint4{chunk.pairs[0], chunk.pairs[1], chunk.pairs[2], chunk.pairs[3]});
   }
 
   /// Calls `body(i, low, high)` with the elements of each pair of columns.
@@ -106,7 +108,7 @@ template <class T>
 struct GluEpilogue : GluEpilogueBase<T> {
   static constexpr int kSteps = 4;
 
-  __device__ __forceinline__ void step(const Tile& tile, int piece, int step) const {
+  __device__ __forceinline__ void step(const Tile& tile, int piece, int step, EpilogueBase::Inputs) const {
     const GemmCall& call = this->arguments.call;
     const int line = (4 * step) + (lane_index() / 8);
     const int chunk = lane_index() % 8;
@@ -124,22 +126,31 @@ struct GluEpilogue : GluEpilogueBase<T> {
   }
 };
 
-/// A step's preactivations are fetched into L2 as the tile starts to drain, and into registers a step ahead.
+/// A step's preactivations are fetched into L2 two steps ahead, and into registers before the step.
 template <class T>
 struct GluBackwardEpilogue : GluEpilogueBase<T> {
   static constexpr int kSteps = 8;
-  static constexpr int kLeadSteps = 3;
+  static constexpr int kLeadSteps = 2;
   static_assert(kPieceColumns<T> == kRowDotColumns);
 
-  GluChunks saved{};
-  float scale = 0;
+  struct Inputs {
+    GluChunks saved;
+    float scale;
+  };
 
-  __device__ __forceinline__ void lead(const Tile& tile, int step) {
-    if (step == -kLeadSteps) prefetch(tile);
-    if (step == -1) load(tile, 0);
+  __device__ __forceinline__ Inputs fetch(const Tile& tile, int step) const {
+    const GemmCall& call = this->arguments.call;
+    const auto [line, column] = place(tile, step);
+    if (step + kLeadSteps < 2 * kSteps) prefetch(tile, step + kLeadSteps);
+    if (step < 0 || tile.row + line >= tile.live || column >= call.out.columns)
+      return {{}, tile.poisoned ? NAN : 0.0F};
+    const int row = tile.start + tile.row + line;
+    const Chunk* const first = this->first_chunk(call.preactivation, row, column);
+    return {{get(first), get(first + this->second_chunk())}, __ldg(&call.row_scale.template at<float>(row))};
   }
 
-  __device__ __forceinline__ void step(const Tile& tile, int piece, int step) {
+  __device__ __forceinline__ void step(const Tile& tile, int piece, int step, const Inputs& inputs) const {
+    const float scale = inputs.scale;
     const GemmCall& call = this->arguments.call;
     const auto [line, column] = place(tile, (piece * kSteps) + step);
     const int row = tile.start + tile.row + line;
@@ -149,7 +160,7 @@ struct GluBackwardEpilogue : GluEpilogueBase<T> {
       const Chunk upstream = this->buffered(line, lane_index() % 16);
       GluChunks grads;
       Chunk scaled_y;
-      this->for_each_pair(saved, [&](int i, auto low, auto high) {
+      this->for_each_pair(inputs.saved, [&](int i, auto low, auto high) {
         const float2 grad = unpack<T>(upstream.pairs[i]);
         dot = fmaf(grad.x, low.y(), fmaf(grad.y, high.y(), dot));
         grads.first.pairs[i] = pack<T>(low.grad_gate(scale * grad.x), high.grad_gate(scale * grad.y));
@@ -160,7 +171,6 @@ struct GluBackwardEpilogue : GluEpilogueBase<T> {
       this->store(call.grad_preactivation, row, column, grads);
       this->put(this->chunk_at(call.out, row, column), scaled_y);
     }
-    if (const int next = (piece * kSteps) + step + 1; next < 2 * kSteps) load(tile, next);
 #pragma unroll
     for (int distance = 8; distance > 0; distance /= 2) dot += __shfl_xor_sync(0xFFFFFFFFU, dot, distance);
     if (inside && lane_index() % 16 == 0) *call.row_dots.template at<float>(row, column / kRowDotColumns) = dot;
@@ -178,35 +188,18 @@ struct GluBackwardEpilogue : GluEpilogueBase<T> {
             tile.column + static_cast<int>(step / kSteps * kPieceColumns<T>) + (lane_index() % 16 * 8)};
   }
 
-  __device__ __forceinline__ void load(const Tile& tile, int step) {
-    const GemmCall& call = this->arguments.call;
-    const auto [line, column] = place(tile, step);
-    saved = {};
-    scale = tile.poisoned ? NAN : 0.0F;
-    if (tile.row + line >= tile.live || column >= call.out.columns) return;
-    const int row = tile.start + tile.row + line;
-    const Chunk* const first = this->first_chunk(call.preactivation, row, column);
-    saved = {get(first), get(first + this->second_chunk())};
-    scale = __ldg(&call.row_scale.template at<float>(row));
-  }
-
   __device__ __forceinline__ static Chunk get(const Chunk* from) {
     const uint4 chunk = __ldcs(reinterpret_cast<const uint4*>(from));
     return {{chunk.x, chunk.y, chunk.z, chunk.w}};
   }
 
-  __device__ __forceinline__ void prefetch(const Tile& tile) const {
+  __device__ __forceinline__ void prefetch(const Tile& tile, int step) const {
     const GemmCall& call = this->arguments.call;
-    const int line = lane_index() % 16;
-    if (tile.row + line >= tile.live || this->arguments.tune[5]) return;
-    const unsigned side = lane_index() / 16 * (call.glu.interleaved ? 8 : this->second_chunk());
-#pragma unroll
-    for (int panel = 0; panel < 4; ++panel) {
-      const int column = tile.column + (panel * kPanel);
-      if (column + kPanel > call.out.columns) break;
-      const Chunk* const chunk = this->first_chunk(call.preactivation, tile.start + tile.row + line, column) + side;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(chunk));
-    }
+    const auto [line, column] = place(tile, step);
+    if (tile.row + line >= tile.live || column >= call.out.columns) return;
+    const Chunk* const first = this->first_chunk(call.preactivation, tile.start + tile.row + line, column);
+    prefetch_to_l2(first);
+    prefetch_to_l2(first + this->second_chunk());
   }
 };
 

@@ -43,7 +43,7 @@ class Multiplier {
           release(at_.slot);
           at_.advance();
         }
-        if (drain_.busy()) drain_.step();
+        if (drain_.busy()) drain_.step(drain_.fetch());
       }
       if (tile.group < 0) break;
       drain_.accept(sums, tile);
@@ -59,11 +59,15 @@ class Multiplier {
   __device__ __forceinline__ void multiply(Math::Sums& sums, int stages) {
     int previous = 0;
     int index = 0;
+    int credit = warp_ < 4 ? stages - 1 : stages / 2;  // The warpgroups take their steps in turn.
 #pragma unroll 1
     do {
       block_.ring.await_full(at_);
       // Gathered rows are ordinary writes, which the tensor cores see only after a fence.
-      if (arguments_.call.gather && !arguments_.tune[4]) cutlass::arch::fence_view_async_shared();
+      if (arguments_.call.gather) cutlass::arch::fence_view_async_shared();
+      const bool due = drain_.due(stages, credit);
+      typename Epilogue::Inputs inputs{};
+      if (due) inputs = drain_.fetch();
       const auto& stage = block_.stages[at_.slot];
       Math::start(sums, cute::cast_smem_ptr_to_uint(&stage.a[warp_ / 4]), cute::cast_smem_ptr_to_uint(&stage.b),
                   index == 0);
@@ -71,7 +75,7 @@ class Multiplier {
       if (index > 0) release(previous);
       previous = at_.slot;
       at_.advance();
-      if (drain_.busy()) drain_.step();
+      if (due) drain_.step(inputs);
     } while (++index < stages);
     Math::await_all(sums);
     release(previous);
@@ -100,7 +104,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_gemm(const __grid_constant
 
   const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32));
   if (warp < kServingWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<40>();
+    cutlass::arch::warpgroup_reg_dealloc<56>();
     if (warp == 0) {
       if (blockIdx.x % schedule.cluster == 0) block.feed.supply(schedule, arguments.counter);
     } else if (warp == 1) {
@@ -109,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_gemm(const __grid_constant
       load_by_gather<Math>(arguments.call, block, warp - 2);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<232>();
+    cutlass::arch::warpgroup_reg_alloc<224>();
     Multiplier<Math, Epilogue, Memory>(arguments, block, warp - kServingWarps).run();
   }
   cute::cluster_sync();  // The other block may still be arriving at this one's barriers.

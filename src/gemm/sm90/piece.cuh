@@ -78,14 +78,14 @@ __device__ __forceinline__ void write_piece(const Piece& piece, char* buffer) {
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
+    const std::uint32_t* const four = &piece[Index{4} * i];
     if constexpr (sizeof(T) == 4) {
       char* const upper = buffer + Layout::offset(lane / 4, (2 * i) + (lane / 2 % 2)) + (lane % 2 * 8);
-      *reinterpret_cast<uint2*>(upper) = {piece[4 * i], piece[(4 * i) + 1]};
-      *reinterpret_cast<uint2*>(upper + Layout::offset(8, 0)) = {piece[(4 * i) + 2], piece[(4 * i) + 3]};
+      *reinterpret_cast<uint2*>(upper) = {four[0], four[1]};
+      *reinterpret_cast<uint2*>(upper + Layout::offset(8, 0)) = {four[2], four[3]};
     } else {
       char* const line = buffer + Layout::offset(lane % 16, (2 * i) + (lane / 16));
-      cute::SM90_U32x4_STSM_N::copy(piece[4 * i], piece[(4 * i) + 1], piece[(4 * i) + 2], piece[(4 * i) + 3],
-                                    *reinterpret_cast<cute::uint128_t*>(line));
+      cute::SM90_U32x4_STSM_N::copy(four[0], four[1], four[2], four[3], *reinterpret_cast<cute::uint128_t*>(line));
     }
   }
 }
@@ -96,17 +96,17 @@ __device__ __forceinline__ void write_piece_transposed(const Piece& piece, char*
   const int lane = lane_index();
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
+    const std::uint32_t* const four = &piece[Index{4} * i];
     if constexpr (sizeof(T) == 4) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int column = (8 * i) + (2 * (lane % 4)) + (j % 2);
-        reinterpret_cast<std::uint32_t*>(buffer)[(column * kWarpRows) + (lane / 4) + (j / 2 * 8)] =
-            piece[(4 * i) + j];
+        reinterpret_cast<std::uint32_t*>(buffer)[(column * kWarpRows) + (lane / 4) + (j / 2 * 8)] = four[j];
       }
     } else {
       const int column = (16 * i) + (lane / 16 * 8) + (lane % 8);
       const int offset = (column * 32) + (((lane / 8) ^ (lane / 4)) % 2 * 16);
-      cute::SM90_U16x8_STSM_T::copy(piece[4 * i], piece[(4 * i) + 1], piece[(4 * i) + 2], piece[(4 * i) + 3],
+      cute::SM90_U16x8_STSM_T::copy(four[0], four[1], four[2], four[3],
                                     *reinterpret_cast<cute::uint128_t*>(buffer + offset));
     }
   }
