@@ -83,7 +83,7 @@ INSTANTIATE_TEST_SUITE_P(Widths, Schedules, testing::Combine(testing::Values(8, 
 
 TEST(HopperPlan, TallGroupsGetWideTilesInWholeClusters) {
   const Problem problem(std::vector(128, 1024), 2048, 1536);
-  for (const auto [sm_count, cluster, blocks] : {std::tuple(132, 2, 132), {114, 2, 114}, {7, 2, 6}, {1, 1, 1}}) {
+  for (const auto& [sm_count, cluster, blocks] : {std::tuple(132, 2, 132), {114, 2, 114}, {7, 2, 6}, {1, 1, 1}}) {
     const HopperPlan plan = plan_hopper(problem.call, card(90, sm_count));
     EXPECT_EQ(std::tuple(plan.schedule.tile_columns, plan.schedule.cluster, plan.blocks),
               std::tuple(256, cluster, blocks));
