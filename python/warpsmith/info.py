@@ -50,6 +50,6 @@ def run(_arguments: argparse.Namespace) -> None:
             names = ", ".join(backends.available_backends(device)) or "none"
             print(f"\n{device}: {backends.describe_device(device)}\n  backends: {names}")
             for op in backends.op_names():
-                print(f"  {op:<16}{_choice(op, device)}")
+                print(f"  {op:<18}{_choice(op, device)}")
     except ValueError as error:  # A mistyped variable.
         raise UsageError(str(error)) from None

@@ -108,10 +108,17 @@ class Sums<float> {
  public:
   template <bool AlongA, bool AlongB>
   __device__ __forceinline__ void add(Staged<float, AlongA> a, Staged<float, AlongB> b) {
-#pragma unroll 4
-    for (int k = 0; k < a.kDepth; ++k) {
+    // A step is summed by itself first, which leaves a long sum a fraction of the rounding error.
 #pragma unroll
-      for (int i = 0; i < 64; ++i) values_[i] += *a.at(row(i), k) * *b.at(column(i), k);
+    for (int first = 0; first < 64; first += 16) {
+      cuda::std::array<float, 16> partial{};
+#pragma unroll 4
+      for (int k = 0; k < a.kDepth; ++k) {
+#pragma unroll
+        for (int i = 0; i < 16; ++i) partial[i] += *a.at(row(first + i), k) * *b.at(column(i), k);
+      }
+#pragma unroll
+      for (int i = 0; i < 16; ++i) values_[first + i] += partial[i];
     }
   }
 

@@ -92,8 +92,8 @@ def grouped_mm(
     if a.dim() == 2 and b.dim() == 3:
         result = product_op(a, b, bias, *groups)
     elif a.dim() == 3 and b.dim() == 3 and counts is not None and a.shape[0] == b.shape[0]:
-        result = product_op(a.flatten(0, 1), b, bias, *groups)
-        result = result.view(*a.shape[:2], b.shape[2])
+        rows: Tensor = product_op(a.flatten(0, 1), b, bias, *groups)
+        result = rows.view(*a.shape[:2], b.shape[2])
     elif a.dim() == 2 and b.dim() == 2:
         if bias is not None:
             raise ValueError("grouped_mm: a bias came with two matrices, expected one only with b of [E, K, N]")
