@@ -4,7 +4,6 @@
 
 #include <cutlass/arch/barrier.h>
 
-#include <cuda/ptx>
 #include <cuda/std/array>
 #include <cute/arch/cluster_sm90.hpp>
 
@@ -47,53 +46,71 @@ struct Ring {
   __device__ __forceinline__ void await_full(Position at) const { Barrier::wait(&full[at.slot], at.phase); }
   __device__ __forceinline__ void await_empty(Position at) const { Barrier::wait(&empty[at.slot], at.phase ^ 1U); }
 
-  /// Called by a whole warp: one arrival in each of the cluster's first `blocks` blocks.
-  __device__ __forceinline__ void release(int slot, int blocks) const {
+  /// Called by a whole warp: one arrival in each of the cluster's blocks.
+  __device__ __forceinline__ void release_in_cluster(int slot, int blocks) const {
     Barrier::arrive(&empty[slot], lane_index(), static_cast<unsigned>(lane_index() < blocks));
   }
 };
 
-/// Tiles, from one warp of a cluster's first block to every working warp of the cluster.
+/// Tiles, from one warp of a block to its working warps.
 struct TileFeed {
   static constexpr int kSlots = 2;
+  static constexpr int kNoUnit = -1;
   using Position = Ring<kSlots>::Position;
 
   cuda::std::array<Tile, kSlots> tiles;
   Ring<kSlots> ring;
+  int mailbox;  ///< Where a cluster's first block leaves the second its next unit.
+
+  __device__ __forceinline__ void initialise(int working_warps) {
+    ring.initialise(1, 32 * working_warps);
+    mailbox = kNoUnit;
+  }
 
   /// Takes units until none is left. A cluster's first is its own index and the rest come from `counter`, which
   /// starts at zero, so that long tiles and short ones even out. With no counter, clusters take units in turn.
   /// No result depends on who takes which.
   __device__ __forceinline__ void supply(const TileSchedule& schedule, int* counter) {
-    namespace ptx = cuda::ptx;
-    const int rank = lane_index() % schedule.cluster;
+    const int rank = static_cast<int>(blockIdx.x) % schedule.cluster;
     const int clusters = static_cast<int>(gridDim.x) / schedule.cluster;
     TileCursor cursor(schedule);
     int unit = static_cast<int>(blockIdx.x) / schedule.cluster;
     for (Position at;;) {
       const Tile tile = cursor.find(unit, rank);
-      if (lane_index() < schedule.cluster) {
-        *static_cast<Tile*>(__cluster_map_shared_rank(&tiles[at.slot], rank)) = tile;
-        ptx::mbarrier_arrive(ptx::sem_release, ptx::scope_cluster, ptx::space_cluster,
-                             static_cast<std::uint64_t*>(__cluster_map_shared_rank(&ring.full[at.slot], rank)));
+      if (lane_index() == 0) {
+        tiles[at.slot] = tile;
+        Barrier::arrive(&ring.full[at.slot]);
       }
       if (tile.group < 0) return;
       at.advance();
       ring.await_empty(at);
-      if (lane_index() == 0) unit = clusters + (counter == nullptr ? unit : atomicAdd(counter, 1));
+      if (lane_index() == 0) unit = clusters + (counter == nullptr ? unit : draw(counter, rank, schedule.cluster));
       unit = warp_uniform(unit);
     }
   }
 
   __device__ __forceinline__ Tile take(Position& at) {
-    namespace ptx = cuda::ptx;
-    while (!ptx::mbarrier_try_wait_parity(ptx::sem_acquire, ptx::scope_cluster, &ring.full[at.slot], at.phase)) {
-    }
+    ring.await_full(at);
     const Tile tile = tiles[at.slot];
-    __syncwarp();
-    ring.release(at.slot, 1);
+    Barrier::arrive(&ring.empty[at.slot]);
     at.advance();
     return tile;
+  }
+
+ private:
+  /// The counter's next value, the same for both blocks of a cluster.
+  __device__ __forceinline__ int draw(int* counter, int rank, int blocks) {
+    constexpr unsigned kPauseNanoseconds = 64;
+    int drawn = kNoUnit;
+    if (rank == 1) {
+      while ((drawn = atomicExch(&mailbox, kNoUnit)) == kNoUnit) __nanosleep(kPauseNanoseconds);
+      return drawn;
+    }
+    drawn = atomicAdd(counter, 1);
+    if (blocks == 1) return drawn;
+    int* const other = static_cast<int*>(__cluster_map_shared_rank(&mailbox, 1));
+    while (atomicCAS(other, kNoUnit, drawn) != kNoUnit) __nanosleep(kPauseNanoseconds);
+    return drawn;
   }
 };
 

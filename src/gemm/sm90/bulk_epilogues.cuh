@@ -2,6 +2,7 @@
 
 // Epilogues whose pieces leave by asynchronous bulk copies.
 
+#include <cuda/ptx>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "gemm/sm90/drain.cuh"

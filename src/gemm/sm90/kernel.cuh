@@ -53,7 +53,7 @@ class Multiplier {
 
  private:
   __device__ __forceinline__ void release(int slot) const {
-    block_.ring.release(slot, arguments_.schedule.cluster);
+    block_.ring.release_in_cluster(slot, arguments_.schedule.cluster);
   }
 
   __device__ __forceinline__ void multiply(Math::Sums& sums, int stages) {
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_gemm(const __grid_constant
   const int gathering_warps = arguments.call.gather ? kPanelsOfA : 0;
   if (threadIdx.x == 0) {
     block.ring.initialise(1 + (32 * gathering_warps), kMultiplyingWarps * schedule.cluster);
-    block.feed.ring.initialise(1, (1 + gathering_warps + kMultiplyingWarps) * schedule.cluster);
+    block.feed.initialise(1 + gathering_warps + kMultiplyingWarps);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_gemm(const __grid_constant
   if (warp < kServingWarps) {
     cutlass::arch::warpgroup_reg_dealloc<56>();
     if (warp == 0) {
-      if (blockIdx.x % schedule.cluster == 0) block.feed.supply(schedule, arguments.counter);
+      block.feed.supply(schedule, arguments.counter);
     } else if (warp == 1) {
       load_by_tma<Math>(arguments, block);
     } else if (gathering_warps > 0) {
