@@ -2,12 +2,14 @@ from functools import partial
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import warpsmith as ws
 from support.cases import moe_inputs, randn
 from support.compare import assert_identical, assert_matches, evaluate, leaves, relative_error
 from support.groups import assert_pinned_backend_ran
 from warpsmith import reference
+from warpsmith.ops import grouped_steps
 
 BF16 = torch.bfloat16
 GPT_OSS = ws.Glu(interleaved=True, alpha=1.702, limit=7.0, up_offset=1.0)
@@ -120,6 +122,18 @@ def test_keeps_only_the_input_and_the_first_product(device):
         ws.moe(**inputs)
     given = {x.data_ptr() for x in inputs.values()}
     assert [x.shape for x in saved if x.is_floating_point() and x.data_ptr() not in given] == [(64 * 3, 16)]
+
+
+@pytest.mark.parametrize("retained", [False, True])
+def test_the_first_product_is_freed_before_the_weight_gradients_come(device, retained, monkeypatch):
+    y, seen = ws.moe(**leaves(layer(9, 32, 8, BF16, device))), []
+    product = StorageWeakRef(y.grad_fn.saved_tensors[-1].untyped_storage())
+    outer = grouped_steps.gathered_outer_op
+    monkeypatch.setattr(
+        grouped_steps, "gathered_outer_op", lambda *args: seen.append(product.expired()) or outer(*args)
+    )
+    y.sum().backward(retain_graph=retained)
+    assert seen == [not retained] * 2
 
 
 @pytest.mark.parametrize("transposed", [False, True])

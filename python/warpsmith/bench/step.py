@@ -123,6 +123,7 @@ def _check(training: Training, forwards: dict[str, Forward]) -> dict[str, dict[s
             "gradient_tolerance": tolerance,
             "correct": error < tolerance,
         }
+    del stock  # A peer may keep a traceback, and with it this frame, whose tensors would count in every peak.
     return facts
 
 

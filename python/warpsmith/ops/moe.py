@@ -106,6 +106,8 @@ def _backward(ctx: Any, grad_y: Tensor, _: None) -> tuple[Tensor | None, ...]:
         grad_y, layer.down.mT, layer.ends, tokens, preactivation, scale, *glu, backend
     )
     # In this order the largest temporaries are gone before the largest gradients come.
+    ctx.maybe_clear_saved_tensors()  # Unless the graph is retained.
+    del preactivation
     grad_weights = _weights_gradient(layer, grad_y, row_dots) if wanted.weights else None
     grad_x = layer.to_tokens(grad_rows, layer.gate_up.mT, None, False, finalize, backend) if wanted.x else None
     grad_gate_up_bias = steps.group_sums(grad_rows, None, None, *groups) if wanted.gate_up_bias else None
