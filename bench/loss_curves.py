@@ -20,10 +20,11 @@ def read_steps(run: Path) -> list[dict[str, float]]:
 def compare(axes: Any, label: str, curves: list[tuple[str, np.ndarray]]) -> None:
     _, reference = curves[0]
     for name, curve in curves:
-        smoothed = np.convolve(curve - reference, np.ones(WINDOW) / WINDOW, mode="valid")
+        gaps = curve[: len(reference)] - reference[: len(curve)]
+        smoothed = np.convolve(gaps, np.ones(WINDOW) / WINDOW, mode="valid")
         print(
             f"{name}: {label} {curve[0]:.3f} to {curve[-WINDOW:].mean():.3f}; mean gap to the first run"
-            f" {np.abs(curve - reference).mean():.4f}, or {np.abs(smoothed).mean():.4f} in {WINDOW}-step means"
+            f" {np.abs(gaps).mean():.4f}, or {np.abs(smoothed).mean():.4f} in {WINDOW}-step means"
         )
         axes.plot(np.arange(1, len(curve) + 1), curve, linewidth=0.9, label=name)
     axes.set(xlabel="step", ylabel=label)
@@ -32,7 +33,7 @@ def compare(axes: Any, label: str, curves: list[tuple[str, np.ndarray]]) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, help="run folders of the same length; the reference first")
+    parser.add_argument("runs", nargs="+", type=Path, help="run folders; the reference first")
     parser.add_argument("--plot", type=Path, required=True)
     arguments = parser.parse_args()
 

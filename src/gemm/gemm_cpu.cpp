@@ -54,7 +54,7 @@ void widen_b(const GemmCall& call, const Tile& tile, int k0, Scratch& scratch) {
 [[gnu::target_clones("avx2", "default")]]
 #endif
 void multiply_step(Scratch& scratch, int rows, int depth) {
-  // Spelled out, because compilers vectorise the plain loops along the depth, 30 times slower.
+  // Spelled out, because compilers vectorise the plain loops along the depth, which is far slower.
   using Eight [[gnu::vector_size(32), gnu::aligned(4), gnu::may_alias]] = float;
   constexpr int kVectors = 8;
   for (int first = 0; first < kColumns; first += 8 * kVectors) {

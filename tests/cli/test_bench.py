@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.bench import experts, grouped, ops, report, step
+from warpsmith.bench import experts, grouped, ops, report, step, timing
 from warpsmith.bench.timing import Contender, Setting, race
 from warpsmith.bench.workloads import WORKLOADS
 
@@ -188,3 +188,11 @@ def test_loss_curves_are_compared_with_the_first_run(fields, tmp_path, monkeypat
         for field in fields
     ]
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_extra_memory_counts_results_that_outlive_the_run(monkeypatch):
+    held = [100]
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: held[-1])
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: max(held))
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
+    assert timing.extra_bytes(torch.device("cuda"), lambda: held.extend([170, 140])) == 70

@@ -1,5 +1,6 @@
 """Times contenders against each other."""
 
+import gc
 import random
 import statistics
 import time
@@ -119,3 +120,13 @@ def peak_bytes(device: torch.device, run: Callable[[], Any]) -> int | None:
     torch.cuda.reset_peak_memory_stats(device)
     run()
     return torch.cuda.max_memory_allocated(device)
+
+
+def extra_bytes(device: torch.device, run: Callable[[], Any]) -> int:
+    """The most that PyTorch held on a GPU during `run`, above what it held before.
+
+    A reference cycle can keep a run's results alive, so earlier ones are collected and this one's still count.
+    """
+    gc.collect()
+    before = torch.cuda.memory_allocated(device)
+    return (peak_bytes(device, run) or before) - before

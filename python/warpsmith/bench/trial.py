@@ -10,7 +10,7 @@ from torch import Tensor
 
 import warpsmith
 from warpsmith.bench.report import Record, is_ours
-from warpsmith.bench.timing import Contender, Setting, as_tuple, device_clock, peak_bytes, race
+from warpsmith.bench.timing import Contender, Setting, as_tuple, device_clock, extra_bytes, race
 from warpsmith.usage import UsageError
 
 # Of the dtype's epsilon, at an element's size plus its row's mean size. FP32 gets more, for its long sums.
@@ -75,8 +75,8 @@ class Trial:
                     raise UsageError(f"{self.op} gave a wrong result on {self.shape}, so it was not timed")
                 facts["backend"] = warpsmith.last_backend(self.dispatched_as)
             contender.prepare()
-            if (peak := peak_bytes(device, contender.run)) is not None:
-                facts["extra_gib"] = (peak - torch.cuda.memory_allocated(device)) / 2**30
+            if device.type == "cuda":
+                facts["extra_gib"] = extra_bytes(device, contender.run) / 2**30
 
     def _completed(self, op: str, records: list[Record]) -> list[Record]:
         for record in records:
