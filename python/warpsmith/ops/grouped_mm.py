@@ -67,6 +67,9 @@ def describe_groups(
     bounds = counts if ends is None else ends
     if bounds is None or (ends is not None and counts is not None):
         raise ValueError(f"{op}: {'neither' if bounds is None else 'both'} of ends and counts came, expected one")
+    if not isinstance(bounds, Tensor):
+        name = "counts" if ends is None else "ends"
+        raise TypeError(f"{op}: {name} is a {type(bounds).__name__}, expected an int32 tensor")
     return bounds, alignment, ends is None
 
 

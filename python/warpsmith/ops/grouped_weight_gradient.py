@@ -91,6 +91,10 @@ def grouped_weight_gradient(
     float32 `out`, and leaves an empty group's alone.
     """
     groups = describe_groups("grouped_weight_gradient", ends, counts, alignment)
+    if not isinstance(out, (Tensor, ExpertBuffers)):
+        raise TypeError(
+            f"grouped_weight_gradient: out is a {type(out).__name__}, expected a tensor or ExpertBuffers"
+        )
     target = ([out], None, []) if isinstance(out, Tensor) else (out.buffers, out.pointers, out.addresses)
     with torch.no_grad():
         _weight_gradient_op(*target, a, b, accumulate, *groups, backend or "")
