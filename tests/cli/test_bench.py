@@ -170,9 +170,10 @@ def test_contenders_take_turns_in_changing_order():
 
 
 def test_info_says_which_backend_and_why(warpsmith, monkeypatch):
-    assert "rms_norm        cpu   rank 100" in warpsmith("info")
+    assert "rms_norm          cpu   rank 100" in warpsmith("info")
+    assert "normalize_weight  cpu" in warpsmith("info")
     monkeypatch.setenv("WARPSMITH_BACKEND_ROPE", "tpu")
-    assert "rope            none  WARPSMITH_BACKEND_ROPE asks for backend 'tpu'" in warpsmith("info")
+    assert "rope              none  WARPSMITH_BACKEND_ROPE asks for backend 'tpu'" in warpsmith("info")
 
 
 @pytest.mark.parametrize("fields", [["loss"], ["loss", "balance_loss"]])

@@ -62,9 +62,10 @@ def test_small_shapes(case, device, dtype, shape, fenced):
 
 
 @pytest.mark.parametrize("width", [12289, 20480, 20481, 50257, 131072, 262143, 262144, 400003])
-def test_wide_rows(case, device, dtype, width, fenced):
+def test_wide_rows(case, device, dtype, width, request):
     if case.op == "grouped_mm" and device.type == "cpu" and width > 20481:
         pytest.skip("slow, and the same tiles as at smaller widths")
+    request.getfixturevalue("fenced")
     check(case, case.inputs(19 if device.type == "cuda" else 2, width, dtype, device))
 
 
