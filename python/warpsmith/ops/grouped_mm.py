@@ -11,10 +11,11 @@ from warpsmith.ops.tensors import autocast_operand
 _GROUPS = "Tensor bounds, int alignment, bool masked, str backend"
 
 
-def _save_product(ctx: Any, _out: Tensor, a: Tensor, b: Tensor, _bias: Any, bounds: Tensor, *options: Any) -> None:
+def _save(ctx: Any, _out: Tensor, a: Tensor, b: Tensor, _third: Any, bounds: Tensor, *options: Any) -> None:
+    """For either kind: each operand is kept only for the other's gradient."""
     wants_a, wants_b = ctx.needs_input_grad[:2]
     ctx.save_for_backward(a if wants_b else None, b if wants_a else None, bounds)
-    ctx.options, ctx.column_major = options, steps.is_column_major(b)
+    ctx.options, ctx.b_is_column_major = options, steps.is_column_major(b)
 
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -22,7 +23,7 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     groups, grad = (bounds, *ctx.options), steps.by_rows(grad)
     return (
         None if b is None else product_op(grad, b.mT, None, *groups),
-        None if a is None else outer_op(a, grad, ctx.column_major, *groups),
+        None if a is None else outer_op(a, grad, ctx.b_is_column_major, *groups),
         steps.group_sums(grad, None, None, *groups) if ctx.needs_input_grad[2] else None,
     )
 
@@ -31,15 +32,9 @@ product_op = define(
     f"grouped_mm(Tensor a, Tensor b, Tensor? bias, {_GROUPS}) -> Tensor",
     steps.allocate_product,
     steps.launch_product,
-    _save_product,
+    _save,
     _product_backward,
 )
-
-
-def _save_outer(ctx: Any, _out: Tensor, a: Tensor, b: Tensor, _major: bool, bounds: Tensor, *options: Any) -> None:
-    wants_a, wants_b = ctx.needs_input_grad[:2]
-    ctx.save_for_backward(a if wants_b else None, b if wants_a else None, bounds)
-    ctx.options = options
 
 
 def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -56,7 +51,7 @@ outer_op = define(
     f"grouped_outer(Tensor a, Tensor b, bool column_major, {_GROUPS}) -> Tensor",
     lambda a, b, *rest: steps.allocate_outer(a, b, None, *rest),
     lambda out, a, b, *rest: steps.launch_outer(out, a, b, None, *rest),
-    _save_outer,
+    _save,
     _outer_backward,
 )
 

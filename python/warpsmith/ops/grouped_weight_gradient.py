@@ -1,7 +1,6 @@
 """The grouped weight gradient, into buffers that the caller keeps."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,16 +59,13 @@ def _launch(
     native.grouped_weight_gradient(
         by_rows(a), by_rows(b), bounds, alignment, masked, None, outs[0], pointers, accumulate, scratch, backend
     )
-
-
-def _allocate_nothing(*_: Any) -> None:
-    return None
+    torch.autograd.graph.increment_version(outs)
 
 
 _weight_gradient_op = define(
     "grouped_weight_gradient(Tensor(a!)[] outs, Tensor? pointers, int[] addresses, Tensor a, Tensor b,"
     " bool accumulate, Tensor bounds, int alignment, bool masked, str backend) -> ()",
-    _allocate_nothing,
+    lambda *_: None,
     _launch,
 )
 
@@ -98,5 +94,3 @@ def grouped_weight_gradient(
     target = ([out], None, []) if isinstance(out, Tensor) else (out.buffers, out.pointers, out.addresses)
     with torch.no_grad():
         _weight_gradient_op(*target, a, b, accumulate, *groups, backend or "")
-    if not torch.compiler.is_compiling():
-        torch.autograd.graph.increment_version(target[0])

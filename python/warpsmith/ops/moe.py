@@ -37,9 +37,8 @@ class _Layer(NamedTuple):
     slot_rows: Tensor
 
     def row_weights(self) -> Tensor:
-        return routing.expand(self.weights.float().reshape(-1, 1), self.slot_rows.view(-1, 1), self.row_experts)[
-            :, 0
-        ]
+        by_slot = self.weights.float().reshape(-1, 1)
+        return routing.expand(by_slot, self.slot_rows.view(-1, 1), self.row_experts)[:, 0]
 
     def to_tokens(
         self, rows: Tensor, matrices: Tensor, bias: Tensor | None, weighted: bool, finalize: str, backend: str
