@@ -7,6 +7,7 @@
 #include "warpsmith/gemm.hpp"
 #include "warpsmith/loss.hpp"
 #include "warpsmith/norm.hpp"
+#include "warpsmith/quant.hpp"
 #include "warpsmith/rope.hpp"
 #include "warpsmith/routing.hpp"
 #include "warpsmith/tensor.hpp"

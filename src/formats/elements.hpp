@@ -36,4 +36,18 @@ WS_HOST_DEVICE Index load_integer(const Vector& vector, Index index) {
   return vector.dtype == DType::kInt32 ? vector.at<std::int32_t>(index) : vector.at<std::int64_t>(index);
 }
 
+/// Calls `body(T{})` with the unsigned integer of 1, 2, 4 or 8 bytes.
+template <class Body>
+void with_bits_type(Index bytes, const Body& body) {
+  if (bytes == 1) {
+    body(std::uint8_t{});
+  } else if (bytes == 2) {
+    body(std::uint16_t{});
+  } else if (bytes == 4) {
+    body(std::uint32_t{});
+  } else {
+    body(std::uint64_t{});
+  }
+}
+
 }  // namespace warpsmith

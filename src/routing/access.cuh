@@ -5,7 +5,7 @@
 #include <cuda/std/array>
 
 #include "device/cache_hints.cuh"
-#include "routing/matrix.hpp"
+#include "routing/ids.hpp"
 
 namespace warpsmith {
 

@@ -2,11 +2,6 @@
 
 namespace warpsmith {
 
-Matrix as_matrix(Argument argument) {
-  const Rows rows = argument.rank(2, 2).rows();
-  return {rows.data, rows.count, rows.width, rows.row_stride, rows.column_stride, rows.dtype};
-}
-
 Matrix as_ids(Argument argument) { return as_matrix(argument.dtype({DType::kInt64, DType::kInt32})); }
 
 Matrix as_column(const Vector& vector, Index count) {

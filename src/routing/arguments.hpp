@@ -7,7 +7,7 @@
 
 #include "core/checks.hpp"
 #include "core/host_values.hpp"
-#include "routing/matrix.hpp"
+#include "routing/ids.hpp"
 #include "routing/shard.hpp"
 
 namespace warpsmith {
@@ -15,9 +15,7 @@ namespace warpsmith {
 /// Experts, slots and positions are numbered in int32, with room for a loop to step past the last.
 inline constexpr Index kMaxRoutingCount = std::numeric_limits<std::int32_t>::max() - (1 << 16);
 
-/// The argument, which must have rank 2.
-Matrix as_matrix(Argument argument);
-/// The same, for a table of int64 or int32.
+/// The argument, which must be a table of int64 or int32.
 Matrix as_ids(Argument argument);
 /// A vector of `count` elements as a single column.
 Matrix as_column(const Vector& vector, Index count);

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "core/registry.hpp"
-#include "routing/matrix.hpp"
+#include "routing/ids.hpp"
 #include "warpsmith/routing.hpp"
 
 namespace warpsmith {

@@ -10,7 +10,7 @@
 
 #include <cstring>
 
-#include "routing/matrix.hpp"
+#include "routing/ids.hpp"
 
 namespace warpsmith {
 

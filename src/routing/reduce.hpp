@@ -4,7 +4,7 @@
 
 #include "core/registry.hpp"
 #include "formats/e4m3.hpp"
-#include "routing/matrix.hpp"
+#include "routing/ids.hpp"
 #include "warpsmith/routing.hpp"
 
 namespace warpsmith {

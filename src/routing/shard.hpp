@@ -1,6 +1,6 @@
 #pragma once
 
-#include "routing/matrix.hpp"
+#include "routing/ids.hpp"
 #include "warpsmith/routing.hpp"
 
 namespace warpsmith {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/checks.hpp"
 #include "core/operands.hpp"
 #include "formats/elements.hpp"
 
@@ -53,15 +54,10 @@ struct Matrix {
   }
 };
 
-/// The id of a dead slot, and the content of a row of the mapping that no slot has.
-inline constexpr int kNothing = -1;
-
-/// Every sum of routing weights starts from this, so that a row of zeros divides to zeros.
-inline constexpr float kWeightSumFloor = 1e-20F;
-
-/// `id` if it names one of `experts`, and otherwise kNothing.
-WS_HOST_DEVICE int live_or_nothing(Index id, Index experts) {
-  return id >= 0 && id < experts ? static_cast<int>(id) : kNothing;
+/// The argument, which must have rank 2.
+inline Matrix as_matrix(Argument argument) {
+  const Rows rows = argument.rank(2, 2).rows();
+  return {rows.data, rows.count, rows.width, rows.row_stride, rows.column_stride, rows.dtype};
 }
 
 }  // namespace warpsmith
