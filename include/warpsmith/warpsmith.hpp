@@ -11,4 +11,5 @@
 #include "warpsmith/rope.hpp"
 #include "warpsmith/routing.hpp"
 #include "warpsmith/tensor.hpp"
+#include "warpsmith/transpose.hpp"
 // IWYU pragma: end_exports

@@ -40,6 +40,11 @@ Argument::Argument(std::string_view op, std::string_view name, const TensorView*
 
 Argument& Argument::floating() { return dtype({DType::kFloat32, DType::kBFloat16, DType::kFloat16}); }
 
+Argument& Argument::sized() {
+  if (tensor_ == nullptr || tensor_->dtype() != DType::kOther) return *this;
+  reject(ErrorKind::kType, "has a dtype of unknown size, expected a view of it as integers");
+}
+
 Argument& Argument::dtype(std::initializer_list<DType> expected) {
   if (tensor_ == nullptr || std::ranges::find(expected, tensor_->dtype()) != expected.end()) return *this;
   std::string names;

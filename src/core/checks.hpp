@@ -20,6 +20,8 @@ class Argument {
   Argument(std::string_view op, std::string_view name, const TensorView* tensor, Device device);
 
   Argument& floating();
+  /// Any dtype whose size is known, for ops that only move bits.
+  Argument& sized();
   Argument& dtype(DType expected) { return dtype({expected}); }
   Argument& dtype(std::initializer_list<DType> expected);
   Argument& rank(int lowest, int highest);

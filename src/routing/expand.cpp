@@ -30,11 +30,7 @@ void check_mapping(const Arguments& check, const ExpandCall& call, Device device
 void expand(const Expand& tensors, const Execution& execution) {
   const Device device = tensors.x.device();
   const Arguments check(kExpand.name(), device);
-  if (tensors.x.dtype() == DType::kOther) {
-    check("x", tensors.x)
-        .reject(ErrorKind::kType, "has a dtype of unknown size, expected a view of it as integers");
-  }
-  ExpandCall call{as_matrix(check("x", tensors.x)),
+  ExpandCall call{as_matrix(check("x", tensors.x).sized()),
                   as_matrix(check("token_topk_to_pos", tensors.token_topk_to_pos).dtype(DType::kInt32)),
                   check("pos_to_expert", tensors.pos_to_expert).dtype(DType::kInt32).rank(1, 1).vector()};
   check("token_topk_to_pos", tensors.token_topk_to_pos).shape({call.x.rows, call.positions.columns});

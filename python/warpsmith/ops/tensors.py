@@ -6,10 +6,22 @@ import torch
 from torch import Tensor
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# What stands in for any dtype of each size, in ops that only move bits.
+_CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
 
 
 def dense_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def require_movable(op: str, name: str, x: Tensor) -> None:
+    if x.element_size() not in _CARRIERS:
+        raise TypeError(f"{op}: {name} has dtype {x.dtype}, expected one of at most 8 bytes")
+
+
+def as_bits(x: Tensor) -> Tensor:
+    """A view of `x` in a dtype of the same size that the library knows."""
+    return x if x.dtype in KERNEL_DTYPES else x.view(_CARRIERS[x.element_size()])
 
 
 def as_rows(x: Tensor | None) -> Tensor | None:

@@ -7,17 +7,13 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import KERNEL_DTYPES, dense_like
+from warpsmith.ops.tensors import as_bits, dense_like, require_movable
 from warpsmith.routing.arguments import require_at_least, require_rank
-
-# What stands in for any dtype of each size, since expand only moves bits.
-_CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
 
 
 def _allocate_expanded(x: Tensor, _positions: Tensor, pos_to_expert: Tensor, column_major: bool, *_: Any) -> Tensor:
     require_rank("expand", "x", x, 2)
-    if x.element_size() not in _CARRIERS:
-        raise TypeError(f"expand: x has dtype {x.dtype}, expected one of at most 8 bytes")
+    require_movable("expand", "x", x)
     shape = (pos_to_expert.numel(), x.shape[1])
     return x.new_empty_strided(shape, (1, (shape[0] + 3) // 4 * 4)) if column_major else x.new_empty(shape)
 
@@ -25,9 +21,7 @@ def _allocate_expanded(x: Tensor, _positions: Tensor, pos_to_expert: Tensor, col
 def _launch_expand(
     y: Tensor, x: Tensor, positions: Tensor, pos_to_expert: Tensor, _column_major: bool, backend: str
 ) -> None:
-    if x.dtype not in KERNEL_DTYPES:
-        x, y = (tensor.view(_CARRIERS[x.element_size()]) for tensor in (x, y))
-    native.expand(x, positions, pos_to_expert, y, backend)
+    native.expand(as_bits(x), positions, pos_to_expert, as_bits(y), backend)
 
 
 def _save_expand(ctx: Any, _y: Tensor, _x: Tensor, positions: Tensor, *rest: Any) -> None:

@@ -1,0 +1,47 @@
+"""A transposed copy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith._native import native
+from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import as_bits, require_movable
+
+
+def _allocate(x: Tensor, _backend: str) -> Tensor:
+    if x.dim() < 2:
+        raise ValueError(f"transpose: x has shape {list(x.shape)}, expected at least 2 axes")
+    if x.dtype == torch.float4_e2m1fn_x2:
+        raise TypeError(f"transpose: x has dtype {x.dtype}, expected one that does not pack two values in a byte")
+    require_movable("transpose", "x", x)
+    return x.new_empty(x.mT.shape)
+
+
+def _launch(y: Tensor, x: Tensor, backend: str) -> None:
+    if x.dim() > 3:
+        x, y = x.flatten(0, -3), y.flatten(0, -3)
+    native.transpose(as_bits(x), as_bits(y), backend)
+
+
+def _save(ctx: Any, _y: Tensor, _x: Tensor, backend: str) -> None:
+    ctx.backend = backend
+
+
+def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor]:
+    return (transpose_op(grad_y, ctx.backend),)
+
+
+transpose_op = define("transpose(Tensor x, str backend) -> Tensor", _allocate, _launch, _save, _backward)
+
+
+def transpose(x: Tensor, *, backend: str | None = None) -> Tensor:
+    """Copies the bits of `x` `[..., M, N]` to a contiguous `[..., N, M]`, for any dtype of 1, 2, 4 or 8 bytes."""
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            f"transpose: x is a {type(x).__name__}, expected a Tensor "
+            "(for transposed codes, quantize to a format with transposed data)"
+        )
+    y: Tensor = transpose_op(x, backend or "")
+    return y
