@@ -126,7 +126,7 @@ struct SwigluBackwardQuantize {
   OptionalTensor weights;  ///< As in SwigluStep.
   TensorView y;            ///< Output, floating [P, H]: the forward result again.
   TensorView grad_x;       ///< Output, floating [P, 2H].
-  /// Output: the cast of the FP32 grad_x, to FP8 in 1 x G blocks where G divides H.
+  /// Output: the cast of the FP32 grad_x, in 1 x G blocks where G divides H. Not NVFP4.
   std::optional<Quantized> quantized_grad_x;
   OptionalTensor grad_weights;  ///< Output, float32 [T, k]. Comes with `weights`.
 };

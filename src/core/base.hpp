@@ -12,6 +12,13 @@
 #define WS_HOST_DEVICE inline
 #endif
 
+/// Before a WS_HOST_DEVICE template that calls what it is given, which may be host code or device code.
+#ifdef __NVCC__
+#define WS_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
+#else
+#define WS_CALLS_EITHER_SIDE
+#endif
+
 namespace warpsmith {
 
 /// Every count, index and offset that can grow with a tensor.

@@ -14,4 +14,10 @@ void parallel_for(Index count, Index elements_each, const Body& body) {
   for (Index i = 0; i < count; ++i) body(i);
 }
 
+/// Calls `pass(i)` for i in [0, pass.count()), where each call does a few elements' work.
+template <class Pass>
+void run_pass(const Pass& pass) {
+  parallel_for(pass.count(), 8, pass);
+}
+
 }  // namespace warpsmith

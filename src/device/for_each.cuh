@@ -18,4 +18,10 @@ void launch_for_each(const Target& target, Index count, const Body& body) {
   launch<for_each_kernel<Body>>(target, {ceil_div(count, kForEachThreads), kForEachThreads}, body, count);
 }
 
+/// The GPU's run_pass.
+template <class Pass>
+void launch_pass(const Pass& pass, const Target& target) {
+  launch_for_each(target, pass.count(), pass);
+}
+
 }  // namespace warpsmith

@@ -8,10 +8,9 @@
 
 #include "core/device.hpp"
 #include "device/row_plan.hpp"
+#include "device/warp.cuh"
 
 namespace warpsmith {
-
-inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 
 /// `pointer` to shared memory, held in a register. The compiler would otherwise work the address out again at
 /// each use, from a special register that is slow to read. It must be the same across the warp.
@@ -20,23 +19,6 @@ __device__ __forceinline__ T* held_shared_address(T* pointer) {
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(pointer));
   return static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(kWholeWarp, address, 0)));
 }
-
-/// An aligned run of `Size` lanes of a warp. Each of them gets the same bits.
-template <int Size>
-struct LaneGroup {
-  template <class T, class Combine>
-  __device__ __forceinline__ T reduce(T value, const Combine& combine) const {
-#pragma unroll
-    for (int distance = Size / 2; distance > 0; distance /= 2) {
-      value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
-    }
-    return value;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ float sum(float value) const {
-    return reduce(value, [](float a, float b) { return a + b; });
-  }
-};
 
 /// A plain sum, as a Stat.
 struct Sum {

@@ -7,12 +7,10 @@
 #include <cuda/std/utility>
 
 #include "device/frame.hpp"
+#include "formats/array.hpp"
 #include "formats/elements.hpp"
 
 namespace warpsmith {
-
-template <int Lanes>
-using Floats = cuda::std::array<float, Lanes>;
 
 /// The columns of one packet.
 template <int Lanes>

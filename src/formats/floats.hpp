@@ -25,15 +25,28 @@ struct Float16 {
   std::uint16_t bits;
 };
 
-WS_HOST_DEVICE float to_float(float value) { return value; }
+/// Also the mask of the exponent.
+inline constexpr std::uint32_t kFloatInfinityBits = 0x7F800000U;
 
-WS_HOST_DEVICE float to_float(BFloat16 value) {
+WS_HOST_DEVICE std::uint32_t bits_of(float value) {
 #ifdef __CUDA_ARCH__
-  return __uint_as_float(static_cast<std::uint32_t>(value.bits) << 16U);
+  return __float_as_uint(value);
 #else
-  return std::bit_cast<float>(static_cast<std::uint32_t>(value.bits) << 16U);
+  return std::bit_cast<std::uint32_t>(value);
 #endif
 }
+
+WS_HOST_DEVICE float float_of(std::uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __uint_as_float(bits);
+#else
+  return std::bit_cast<float>(bits);
+#endif
+}
+
+WS_HOST_DEVICE float to_float(float value) { return value; }
+
+WS_HOST_DEVICE float to_float(BFloat16 value) { return float_of(static_cast<std::uint32_t>(value.bits) << 16U); }
 
 WS_HOST_DEVICE float to_float(Float16 value) {
 #ifdef __CUDA_ARCH__

@@ -3,7 +3,7 @@
 // What the backends of reduce receive, and the factors that they share.
 
 #include "core/registry.hpp"
-#include "formats/e4m3.hpp"
+#include "formats/fp8.hpp"
 #include "routing/ids.hpp"
 #include "warpsmith/routing.hpp"
 

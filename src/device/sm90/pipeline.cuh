@@ -8,12 +8,11 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "device/tile_cursor.cuh"
+#include "device/warp.cuh"
 
 namespace warpsmith {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
-
-__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
 /// Read from one lane, so that the compiler knows the value to be the same in all.
 __device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(0xFFFFFFFFU, value, 0); }

@@ -1,0 +1,104 @@
+#pragma once
+
+// A checked quantized tensor, seen as it is stored: its data has `lines` of `steps` codes each. Those are the rows
+// and columns of the values, or if it is `transposed` their columns and rows.
+
+#include "core/checks.hpp"
+#include "formats/codecs.hpp"
+#include "formats/philox.hpp"
+#include "formats/scale_layouts.hpp"
+#include "formats/scale_rules.hpp"
+
+namespace warpsmith::quant {
+
+/// Codes are made in runs of this many along a line. It is the least side of a block, other than 1.
+inline constexpr int kRunShift = 4;
+inline constexpr int kRun = 1 << kRunShift;
+/// The shift of a block that is a whole line.
+inline constexpr int kWholeShift = 62;
+
+/// The sides of a block, as powers of two.
+struct BlockShape {
+  int line_shift = 0;
+  int step_shift = 0;
+};
+
+struct Encoded {
+  Element element = Element::kE4M3;
+  Scaling scaling;
+  Index lines = 0;
+  Index steps = 0;
+  bool transposed = false;
+  std::uint8_t* data = nullptr;
+  Index pitch = 0;
+  Index line_bytes = 0;
+  void* scales = nullptr;
+  ScaleGrid grid;     ///< Its rows follow the lines.
+  BlockShape block;   ///< What has a stored scale.
+  BlockShape shared;  ///< What has an amax: the block, or its square.
+
+  // NVFP4's.
+  float* amax = nullptr;
+  bool amax_per_line = false;
+  bool fast_math = false;
+  bool stochastic = false;
+  bool columnwise_stream = false;
+  bool hadamard = false;
+  std::uint16_t hadamard_signs = 0;
+
+  [[nodiscard]] WS_HOST_DEVICE bool two_level() const { return scaling.rule == ScaleRule::kNvfp4; }
+  [[nodiscard]] WS_HOST_DEVICE bool whole_lines() const { return block.step_shift == kWholeShift; }
+  [[nodiscard]] bool lossless() const { return scaling.rule == ScaleRule::kLossless; }
+  /// Whether each amax is that of a part of one row of the values.
+  [[nodiscard]] bool in_row_blocks() const { return !transposed && shared.line_shift == 0; }
+  [[nodiscard]] DType scale_dtype() const {
+    return scaling.type == ScaleType::kFloat32 ? DType::kFloat32 : DType::kUInt8;
+  }
+  [[nodiscard]] WS_HOST_DEVICE Index amax_count() const { return amax_per_line ? lines : 1; }
+  [[nodiscard]] WS_HOST_DEVICE float& amax_of(Index line) const { return amax[amax_per_line ? line : 0]; }
+
+  /// E2M1 has no code for NaN, so its block's scale says so and its codes are zero. Otherwise amax skips NaN.
+  [[nodiscard]] WS_HOST_DEVICE bool nan_spoils_block() const { return element == Element::kE2M1 && !two_level(); }
+
+  /// Where the scale of the value at (line, step) lies.
+  [[nodiscard]] WS_HOST_DEVICE Index scale_offset(Index line, Index step) const {
+    return grid.offset(line >> block.line_shift, step >> block.step_shift);
+  }
+
+  [[nodiscard]] WS_HOST_DEVICE std::uint32_t load_scale(Index offset) const {
+    if (scaling.type == ScaleType::kFloat32) return static_cast<const std::uint32_t*>(scales)[offset];
+    return static_cast<const std::uint8_t*>(scales)[offset];
+  }
+
+  WS_HOST_DEVICE void store_scale(Index offset, std::uint32_t stored) const {
+    if (scaling.type == ScaleType::kFloat32) {
+      static_cast<std::uint32_t*>(scales)[offset] = stored;
+    } else {
+      static_cast<std::uint8_t*>(scales)[offset] = static_cast<std::uint8_t>(stored);
+    }
+  }
+
+  /// What the codes of a line with this stored scale are multiplied by to decode them.
+  [[nodiscard]] WS_HOST_DEVICE float factor(Index line, std::uint32_t stored) const {
+    const float scale = scaling.value(stored);
+    return two_level() ? TwoLevelScaling::factor(scale, amax_of(line)) : scale;
+  }
+
+  /// The random bytes of an NVFP4 block, from the key and the offset in `state`.
+  [[nodiscard]] WS_HOST_DEVICE Words<kRun / 4> random_bytes(const Words<4>& state, Index line, Index step) const {
+    const auto joined = [&](int i) { return state[i] | (std::uint64_t{state[i + 1]} << 32U); };
+    const Index index = (line * grid.columns.count) + (step >> kRunShift);
+    return philox_draw(joined(0), (2 * index) + (columnwise_stream ? 1 : 0), joined(2));
+  }
+};
+
+/// Checks the format and each buffer that is there. `name` starts their names in errors.
+Encoded checked_encoded(const Arguments& check, std::string_view name, const Quantized& tensor, bool is_output);
+
+/// The same, for a tensor that is read and so must have all its buffers.
+Encoded checked_input(const Arguments& check, std::string_view name, const Quantized& tensor);
+
+/// The device of a tensor's first buffer.
+Device device_of(const Quantized& tensor);
+
+}  // namespace warpsmith::quant
