@@ -12,6 +12,18 @@
 
 namespace warpsmith {
 
+/// Two values rounded to a 16-bit T, as they lie in a word.
+template <class T>
+__device__ __forceinline__ std::uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return *reinterpret_cast<const std::uint32_t*>(&pair);
+  } else {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return *reinterpret_cast<const std::uint32_t*>(&pair);
+  }
+}
+
 /// The columns of one packet.
 template <int Lanes>
 struct Slice {
@@ -88,12 +100,8 @@ struct Packet {
     return from_words([&](int index) -> unsigned {
       if constexpr (std::is_same_v<T, float>) {
         return __float_as_uint(values[index]);
-      } else if constexpr (std::is_same_v<T, BFloat16>) {
-        const __nv_bfloat162 pair = __floats2bfloat162_rn(values[2 * index], values[(2 * index) + 1]);
-        return *reinterpret_cast<const unsigned*>(&pair);
       } else {
-        const __half2 pair = __floats2half2_rn(values[2 * index], values[(2 * index) + 1]);
-        return *reinterpret_cast<const unsigned*>(&pair);
+        return pack<T>(values[2 * index], values[(2 * index) + 1]);
       }
     });
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/tile_schedule.hpp"
+#include "device/warp.cuh"
 
 namespace warpsmith {
 
@@ -10,8 +11,9 @@ class TileCursor {
  public:
   __device__ __forceinline__ explicit TileCursor(const TileSchedule& schedule) : schedule_(schedule) {
     bool valid = true;
-    for (int group = lane(); group < schedule.groups.count; group += 32) valid &= schedule.groups.valid(group);
-    poisoned_ = __all_sync(kAll, static_cast<int>(valid)) == 0;
+    for (int group = lane_index(); group < schedule.groups.count; group += 32)
+      valid &= schedule.groups.valid(group);
+    poisoned_ = __all_sync(kWholeWarp, static_cast<int>(valid)) == 0;
   }
 
   /// `unit` is the same in all lanes, and no less than in the call before.
@@ -20,25 +22,24 @@ class TileCursor {
       if (base_ + 32 >= schedule_.group_count()) return {};
       advance();
     }
-    const int owner = __popc(__ballot_sync(kAll, static_cast<int>(end_ <= unit)));
+    const int owner = __popc(__ballot_sync(kWholeWarp, static_cast<int>(end_ <= unit)));
     const Tile first = schedule_.first_tile(base_ + owner, poisoned_);
     return schedule_.tile(first, unit - (from_lane(end_, owner) - schedule_.units(first.extent)), rank);
   }
 
  private:
-  static constexpr unsigned kAll = 0xFFFFFFFFU;
-
-  __device__ __forceinline__ static int lane() { return static_cast<int>(threadIdx.x % 32); }
-  __device__ __forceinline__ static int from_lane(int value, int lane) { return __shfl_sync(kAll, value, lane); }
+  __device__ __forceinline__ static int from_lane(int value, int lane) {
+    return __shfl_sync(kWholeWarp, value, lane);
+  }
 
   __device__ __forceinline__ void advance() {
     base_ += 32;
-    const int group = base_ + lane();
+    const int group = base_ + lane_index();
     int units = 0;
     if (group < schedule_.group_count()) units = schedule_.units(schedule_.first_tile(group, poisoned_).extent);
     for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(kAll, units, distance);
-      if (lane() >= distance) units += before;
+      const int before = __shfl_up_sync(kWholeWarp, units, distance);
+      if (lane_index() >= distance) units += before;
     }
     end_ = from_lane(end_, 31) + units;
   }

@@ -7,6 +7,7 @@
 
 #include "device/launch.cuh"
 #include "device/tile_cursor.cuh"
+#include "device/warp.cuh"
 #include "gemm/operand_runs.hpp"
 #include "gemm/plan.hpp"
 #include "gemm/row_epilogue.hpp"
@@ -161,12 +162,12 @@ __device__ __forceinline__ void multiply_tile(const GemmCall& call, const Tile& 
 }
 
 __device__ __noinline__ void finish_tile(const GemmCall& call, const Tile tile, const float* sums) {
-  const int lane = static_cast<int>(threadIdx.x % 32);
-  for (int m = static_cast<int>(threadIdx.x / 32); m < lesser(kSide, tile.extent - tile.row); m += kThreads / 32) {
+  const int lane = lane_index();
+  for (int m = warp_index(); m < lesser(kSide, tile.extent - tile.row); m += kThreads / 32) {
     const RowEpilogue epilogue(call, tile, m, sums + (Index{m} * kSumsPitch));
     float dot = epilogue.finish(lane, 32);
     if (!call.row_dots) continue;
-    for (int distance = 16; distance > 0; distance /= 2) dot += __shfl_xor_sync(0xFFFFFFFFU, dot, distance);
+    dot = LaneGroup<kWarpSize>{}.sum(dot);
     if (lane == 0) epilogue.store_dot(dot);
   }
 }

@@ -107,8 +107,8 @@ struct ScatterEpilogue : BulkEpilogue {
   __device__ __forceinline__ void adjust(Sums& sums) {
     target = next_target;
     if (!arguments.call.row_scale) return;
-    const float upper = __shfl_sync(0xFFFFFFFFU, next_scale, lane_index() / 4);
-    const float lower = __shfl_sync(0xFFFFFFFFU, next_scale, 8 + (lane_index() / 4));
+    const float upper = __shfl_sync(kWholeWarp, next_scale, lane_index() / 4);
+    const float lower = __shfl_sync(kWholeWarp, next_scale, 8 + (lane_index() / 4));
 #pragma unroll
     for (std::size_t i = 0; i < cuda::std::tuple_size_v<Sums>; ++i) sums[i] *= i % 4 < 2 ? upper : lower;
   }

@@ -171,8 +171,7 @@ struct GluBackwardEpilogue : GluEpilogueBase<T> {
       this->store(call.grad_preactivation, row, column, grads);
       this->put(this->chunk_at(call.out, row, column), scaled_y);
     }
-#pragma unroll
-    for (int distance = 8; distance > 0; distance /= 2) dot += __shfl_xor_sync(0xFFFFFFFFU, dot, distance);
+    dot = LaneGroup<16>{}.sum(dot);
     if (inside && lane_index() % 16 == 0) *call.row_dots.template at<float>(row, column / kRowDotColumns) = dot;
   }
 

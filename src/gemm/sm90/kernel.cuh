@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, 1) hopper_gemm(const __grid_constant
   }
   cute::cluster_sync();
 
-  const int warp = warp_uniform(static_cast<int>(threadIdx.x / 32));
+  const int warp = warp_uniform(warp_index());
   if (warp < kServingWarps) {
     cutlass::arch::warpgroup_reg_dealloc<56>();
     if (warp == 0) {

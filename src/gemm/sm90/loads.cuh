@@ -84,7 +84,7 @@ class GatheredLines {
   [[nodiscard]] __device__ __forceinline__ Rows own_rows() const {
     Rows rows;
 #pragma unroll
-    for (int i = 0; i < kPanel / 4; ++i) rows[i] = __shfl_sync(0xFFFFFFFFU, rows_[i / 8], i % 8, 8);
+    for (int i = 0; i < kPanel / 4; ++i) rows[i] = __shfl_sync(kWholeWarp, rows_[i / 8], i % 8, 8);
     return rows;
   }
 

@@ -4,8 +4,8 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
+#include "device/packet.cuh"
 #include "device/sm90/pipeline.cuh"
-#include "formats/floats.hpp"
 #include "gemm/sm90/arguments.cuh"
 
 namespace warpsmith::sm90 {
@@ -16,17 +16,6 @@ inline constexpr int kPieceBytes = kWarpRows * kPieceRowBytes;
 
 template <class T>
 inline constexpr int kPieceColumns = kPieceRowBytes / sizeof(T);
-
-template <class T>
-__device__ __forceinline__ std::uint32_t pack(float low, float high) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return *reinterpret_cast<const std::uint32_t*>(&pair);
-  } else {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return *reinterpret_cast<const std::uint32_t*>(&pair);
-  }
-}
 
 template <class T>
 __device__ __forceinline__ float2 unpack(std::uint32_t pair) {
