@@ -1,6 +1,6 @@
 """Fused C++ and CUDA kernels for training language models in PyTorch."""
 
-from warpsmith import nn, routing
+from warpsmith import nn, quant, routing
 from warpsmith._native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.patch import patch, unpatch
@@ -14,6 +14,8 @@ from warpsmith.ops.linear_cross_entropy import linear_cross_entropy
 from warpsmith.ops.moe import moe
 from warpsmith.ops.norm import add_rms_norm, rms_norm
 from warpsmith.ops.rope import rope
+from warpsmith.ops.transpose import transpose
+from warpsmith.quant import QuantFormat, QuantizedTensor, quantize
 from warpsmith.routing import topk_gate
 
 __version__ = "0.1.0"
@@ -25,6 +27,8 @@ __all__ = [
     "FallbackWarning",
     "Glu",
     "PatchReport",
+    "QuantFormat",
+    "QuantizedTensor",
     "add_rms_norm",
     "available_backends",
     "cross_entropy",
@@ -37,11 +41,14 @@ __all__ = [
     "nn",
     "patch",
     "patch_report",
+    "quant",
+    "quantize",
     "rms_norm",
     "rope",
     "routing",
     "set_backend",
     "swiglu",
     "topk_gate",
+    "transpose",
     "unpatch",
 ]

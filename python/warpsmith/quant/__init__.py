@@ -1,0 +1,28 @@
+"""Block-scaled low-precision formats: casting to them and back, and saving them."""
+
+from warpsmith.quant.cast import compute_amax, compute_amax_both, compute_scales, quantize, quantize_both
+from warpsmith.quant.files import FileFormatError, load, save
+from warpsmith.quant.format import PRESETS, QuantFormat
+from warpsmith.quant.stochastic import philox, round_stochastically
+from warpsmith.quant.swiglu import Swiglu
+from warpsmith.quant.swiglu_gradients import SwigluGradients, swiglu_backward
+from warpsmith.quant.tensor import QuantizedTensor
+
+__all__ = [
+    "PRESETS",
+    "FileFormatError",
+    "QuantFormat",
+    "QuantizedTensor",
+    "Swiglu",
+    "SwigluGradients",
+    "compute_amax",
+    "compute_amax_both",
+    "compute_scales",
+    "load",
+    "philox",
+    "quantize",
+    "quantize_both",
+    "round_stochastically",
+    "save",
+    "swiglu_backward",
+]

@@ -1,0 +1,196 @@
+"""Values in a block-scaled format."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from warpsmith._native import native
+from warpsmith.ops.operator import define
+from warpsmith.quant import buffers
+from warpsmith.quant.arguments import (
+    require_dtype,
+    require_optional_tensors,
+    require_result_dtype,
+    require_shape,
+    require_tensors,
+)
+from warpsmith.quant.format import QuantFormat, parse, resolve
+
+
+def _allocate_decoded(dtype: torch.dtype, format: str, rows: int, columns: int, codes: Tensor, *_: Any) -> Tensor:
+    return codes.new_empty((columns, rows) if parse(format).transposed_data else (rows, columns), dtype=dtype)
+
+
+def _launch_decode(y: Tensor, _dtype: torch.dtype, format: str, *rest: Any) -> None:
+    native.dequantize(parse(format).key, *rest[:-1], y, rest[-1])
+
+
+# How a QuantizedTensor is spelled in an operator's schema. `QuantizedTensor.operands` has the values.
+OPERANDS = "str x_format, SymInt x_rows, SymInt x_columns, Tensor x, Tensor? x_scales, Tensor? x_amax"
+
+dequantize_op = define(
+    f"dequantize(ScalarType dtype, {OPERANDS}, str backend) -> Tensor", _allocate_decoded, _launch_decode
+)
+
+
+def checked_shape(op: str, shape: Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(shape) if isinstance(shape, (tuple, list)) else ()
+    if not sizes or not all(isinstance(size, (int, torch.SymInt)) and size >= 0 for size in sizes):
+        raise ValueError(f"{op}: shape is {shape!r}, expected one or more sizes, each 0 or more")
+    return sizes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor:
+    """Values of `shape` in `format`, whose leading axes count as the rows of one matrix.
+
+    `ws.quantize`, `from_parts` and `empty` make one. `data` and `scales` are views of its buffers.
+    """
+
+    format: QuantFormat
+    shape: tuple[int, ...]
+    codes: Tensor  # uint8, of rank 2.
+    scale_buffer: Tensor  # float32 or uint8, flat, with its padding.
+    amax: Tensor | None = None  # float32 of rank 1, for NVFP4.
+
+    @staticmethod
+    def empty(
+        shape: Sequence[int], format: str | QuantFormat, *, device: torch.device | str | None = None
+    ) -> "QuantizedTensor":
+        """Uninitialised buffers, for `out=`."""
+        op = "QuantizedTensor.empty"
+        shape, format = checked_shape(op, shape), resolve(op, "format", format)
+        specs = buffers.buffer_specs(format, *buffers.as_matrix(shape))
+        return QuantizedTensor(
+            format, shape, *(torch.empty(size, dtype=kind, device=device) for size, kind in specs)
+        )
+
+    @staticmethod
+    def from_parts(
+        data: Tensor,
+        scales: Tensor,
+        format: str | QuantFormat,
+        *,
+        amax: Tensor | None = None,
+        shape: Sequence[int] | None = None,
+    ) -> "QuantizedTensor":
+        """Wraps tensors like the attributes of the same names, or their raw bytes, sharing memory where it can.
+
+        `shape` is needed only if the data's rows end in padding, or to give transposed data leading axes.
+        """
+        op = "QuantizedTensor.from_parts"
+        format = resolve(op, "format", format)
+        require_tensors(op, data=data, scales=scales)
+        require_optional_tensors(op, amax=amax)
+        require_dtype(op, "data", data, buffers.DATA_DTYPES[format.element], torch.uint8, torch.int8)
+        if data.dim() == 0:
+            raise ValueError(f"{op}: data has shape [], expected rank 1 or more")
+        if shape is None:
+            count, size = buffers.PACKING[format.element]
+            shape = (*data.shape[:-1], data.shape[-1] // size * count)
+            shape = buffers.as_matrix(shape)[::-1] if format.transposed_data else shape
+        shape = checked_shape(op, shape)
+        rows, columns = buffers.as_matrix(shape)
+        (stored, _), _, *amax_spec = buffers.buffer_specs(format, rows, columns)
+        require_shape(op, "data, as a matrix,", buffers.as_matrix(data.shape), stored)
+        if (amax is None) == bool(amax_spec):
+            came, expected = ("None", "a tensor") if amax is None else ("given", "None")
+            raise ValueError(f"{op}: amax is {came}, expected {expected} for the rule '{format.rule}'")
+        if amax is not None:
+            amax = amax.detach().flatten().contiguous()
+            require_dtype(op, "amax", amax, torch.float32)
+            require_shape(op, "amax", amax.shape, amax_spec[0][0])
+        for name, part in (("scales", scales), ("amax", amax)):
+            if part is not None and part.device != data.device:
+                raise ValueError(f"{op}: {name} is on {part.device}, expected {data.device}, where data is")
+        codes = data.detach().view(torch.uint8).contiguous().view(stored)
+        return QuantizedTensor(
+            format, shape, codes, buffers.flatten_scales(op, scales, format, rows, columns), amax
+        )
+
+    @property
+    def data(self) -> Tensor:
+        """The codes in PyTorch's dtype for them, or uint8 for E5M6. `[K, M]` if the format transposes them."""
+        codes = (
+            self.codes if self.format.transposed_data else self.codes.view(*self.shape[:-1], self.codes.shape[1])
+        )
+        return codes.view(buffers.DATA_DTYPES[self.format.element])
+
+    @property
+    def scales(self) -> Tensor:
+        """The scales in the format's layout."""
+        return buffers.view_scales(self.scale_buffer, self.format, *buffers.as_matrix(self.shape))
+
+    def scale_grid(self) -> Tensor:
+        """`[blocks down, blocks across]` whatever the layout, with no padding. It may be a copy."""
+        return buffers.scale_grid(self.scale_buffer, self.format, *buffers.as_matrix(self.shape))
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.numel() * buffer.element_size() for buffer in self.buffers())
+
+    def buffers(self) -> list[Tensor]:
+        """The constructor's tensors: what to save for a backward pass, or to send to another rank."""
+        return [self.codes, self.scale_buffer] if self.amax is None else [self.codes, self.scale_buffer, self.amax]
+
+    def operands(self) -> tuple[Any, ...]:
+        return self.format.text, *buffers.as_matrix(self.shape), self.codes, self.scale_buffer, self.amax
+
+    def dequantize(
+        self, dtype: torch.dtype = torch.float32, *, keep_hadamard: bool = False, backend: str | None = None
+    ) -> Tensor:
+        """The values, in `shape`. Their memory is transposed if the data's is."""
+        require_result_dtype("dequantize", dtype)
+        format, *rest = self.operands()
+        if keep_hadamard:
+            format = self.format.replace(hadamard=False).text
+        y: Tensor = dequantize_op(dtype, format, *rest, backend or "")
+        return (y.T if self.format.transposed_data else y).view(self.shape)
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "QuantizedTensor":
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"QuantizedTensor.to: device is {device!r}, expected a device; dequantize gives floats")
+        moved = (buffer.to(device, non_blocking=non_blocking) for buffer in self.buffers())
+        return QuantizedTensor(self.format, self.shape, *moved)
+
+    def cpu(self) -> "QuantizedTensor":
+        return self.to("cpu")
+
+    def cuda(self, device: torch.device | str | int | None = None) -> "QuantizedTensor":
+        return self.to("cuda" if device is None else device)
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedTensor(shape={list(self.shape)}, format={self.format}, device={self.device},"
+            f" nbytes={self.nbytes})"
+        )
+
+
+def _flatten(x: QuantizedTensor) -> tuple[list[Tensor], tuple[str, tuple[int, ...]]]:
+    return x.buffers(), (x.format.text, x.shape)
+
+
+def _flatten_with_keys(x: QuantizedTensor) -> tuple[list[tuple[Any, Tensor]], Any]:
+    leaves, context = _flatten(x)
+    return list(zip(map(_pytree.GetAttrKey, ("codes", "scale_buffer", "amax")), leaves, strict=False)), context
+
+
+def _unflatten(leaves: Iterable[Tensor], context: Any) -> QuantizedTensor:
+    return QuantizedTensor(parse(context[0]), tuple(context[1]), *leaves)
+
+
+_pytree.register_pytree_node(
+    QuantizedTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="warpsmith.QuantizedTensor",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
