@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.bench import experts, grouped, ops, report, step, timing
+from warpsmith.bench import experts, grouped, ops, quant, report, step, timing
 from warpsmith.bench.timing import Contender, Setting, race
 from warpsmith.bench.workloads import WORKLOADS
 
@@ -68,6 +68,47 @@ def test_the_moe_suites_check_every_contender(bench, device):
         assert bool(record.get("backend")) == (record["contender"] != "eager")
     assert "Geometric means" in printed
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_the_quant_suite_checks_every_contender(bench, device, dtype):
+    ws.set_backend(None)
+    flags = ("--peers", "eager", "tilekernels", "--dtype", dtype, "--device", device)
+    assert "TileKernels is left out" in bench("quant", *flags, "--out", "a.jsonl")
+    written = records("a.jsonl")
+    assert [(record["op"], record["contender"]) for record in written] == [
+        (name, contender) for name in quant.CASTS for contender in ("warpsmith", "eager", "copy")
+    ]
+    assert all(record["correct"] for record in written if record["contender"] != "copy")
+
+
+@pytest.mark.parametrize(
+    ("name", "bytes_each"),
+    [
+        ("fp8", 2 + 1 + 4 / 128),
+        ("mxfp8_both", 2 + 2 * (1 + 1 / 32)),
+        ("nvfp4", 2 * 2 + 1 / 2 + 1 / 16),
+        ("nvfp4_both", 2 * 2 + 2 * (1 / 2 + 1 / 16)),
+        ("back_mxfp4", 1 / 2 + 1 / 32 + 2),
+        ("swiglu", 2 + (1 + 4 / 128) / 2),
+        ("swiglu_backward", 2 * (1 + 4 / 128) + 1 + 1 + 2 + 12 / 512),
+        ("transpose_fp8", 2),
+    ],
+)
+def test_a_casts_traffic_is_the_least(name, bytes_each):
+    ((ours, _),) = quant.time_cast(name, (256, 512), Setting(torch.bfloat16, torch.device("cpu"), [], repeats=2))
+    assert ours["gb_per_s"] * ours["median_ms"] * 1e6 == pytest.approx(256 * 512 * bytes_each, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp4"])
+def test_a_cast_that_drops_part_of_a_row_is_not_timed(bench, monkeypatch, name):
+    def incomplete(*args, quantize=ws.quant.quantize, **options):
+        y = quantize(*args, **options)
+        y.codes[-1, -32:] = 0
+        return y
+
+    monkeypatch.setattr(ws.quant, "quantize", incomplete)
+    assert f"{name} gave a wrong result" in bench("quant", "--casts", name, "--peers", "--device", "cpu", status=1)
 
 
 def test_rates_count_real_rows_and_active_weights_alone(monkeypatch):

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import warpsmith as ws
 from support.layouts import LAYOUTS
 from warpsmith._native import native
-from warpsmith.ops.transpose import transpose
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A dtype of each size, all floating so that a layout's gaps hold NaN.
@@ -25,7 +24,7 @@ def random_bits(shape, dtype, device):
 
 
 def assert_transposes(x):
-    y, bits = transpose(x), INTEGERS[x.element_size()]
+    y, bits = ws.transpose(x), INTEGERS[x.element_size()]
     assert y.dtype == x.dtype
     assert y.is_contiguous()
     assert torch.equal(y.view(bits), x.view(bits).mT)
@@ -82,15 +81,15 @@ def test_any_dtype(device, dtype):
 def test_gradient_is_the_transposed_upstream(device):
     x = torch.randn(2, 33, 48, device=device, requires_grad=True)
     upstream = torch.randn(2, 48, 33, device=device)
-    assert torch.equal(torch.autograd.grad(transpose(x), x, upstream)[0], upstream.mT)
-    assert torch.equal(torch.autograd.grad(transpose(x).sum(), x)[0], torch.ones_like(x))
+    assert torch.equal(torch.autograd.grad(ws.transpose(x), x, upstream)[0], upstream.mT)
+    assert torch.equal(torch.autograd.grad(ws.transpose(x).sum(), x)[0], torch.ones_like(x))
     assert ws.last_backend("transpose") == device.type
 
 
 def test_compiles_whole(device):
     x = torch.randn(2, 32, 48, device=device, requires_grad=True)
     torch.library.opcheck(torch.ops.warpsmith.transpose.default, (x, ""))
-    y = torch.compile(lambda x: transpose(x * 2), fullgraph=True, backend="aot_eager")(x)
+    y = torch.compile(lambda x: ws.transpose(x * 2), fullgraph=True, backend="aot_eager")(x)
     assert torch.equal(y, 2 * x.mT)
     assert torch.equal(torch.autograd.grad(y, x, y)[0], 4 * x)
 
@@ -98,7 +97,7 @@ def test_compiles_whole(device):
 def test_replays_in_a_cuda_graph(gpu):
     x, graph = torch.zeros(48, 80, device=gpu), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        y = transpose(x)
+        y = ws.transpose(x)
     x.normal_()
     graph.replay()
     assert torch.equal(y, x.T)
@@ -114,13 +113,13 @@ def test_replays_in_a_cuda_graph(gpu):
             TypeError,
             "float4_e2m1fn_x2, expected one that",
         ),
-        ([[1.0]], TypeError, "x is a list, expected a Tensor"),
+        (ws.QuantizedTensor.empty((2, 2), "fp8"), TypeError, "x is a QuantizedTensor, expected a Tensor"),
     ],
-    ids=["rank", "wide", "packed", "list"],
+    ids=["rank", "wide", "packed", "quantized"],
 )
 def test_bad_input_is_named(x, error, message):
     with pytest.raises(error, match=message):
-        transpose(x)
+        ws.transpose(x)
 
 
 def test_the_library_checks_its_output():

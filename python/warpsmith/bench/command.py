@@ -13,6 +13,7 @@ from warpsmith import backends
 from warpsmith.bench import report
 from warpsmith.bench.peers import PEERS, peer_versions, usable_peers
 from warpsmith.bench.plot import plot
+from warpsmith.bench.quant import CASTS
 from warpsmith.bench.suites import SUITES, SWEEP_OPS, Selection
 from warpsmith.bench.timing import Setting
 from warpsmith.bench.workloads import WORKLOADS
@@ -28,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{suites} (default: ops)")
     parser.add_argument(
         "--ops", nargs="+", choices=WORKLOADS, metavar="OP", help=f"only these of: {', '.join(WORKLOADS)}"
+    )
+    parser.add_argument(
+        "--casts", nargs="+", choices=CASTS, metavar="CAST", help=f"for quant, only these of: {', '.join(CASTS)}"
     )
     parser.add_argument(
         "--models",
@@ -58,7 +62,10 @@ def run(arguments: argparse.Namespace) -> None:
     suites = {name: SUITES[name] for name in arguments.suites or ["ops"]}
     device, dtype = use_device(arguments.device), _DTYPES[arguments.dtype]
     selection = Selection(
-        arguments.small or device.type == "cpu", arguments.ops or list(WORKLOADS), arguments.models
+        arguments.small or device.type == "cpu",
+        arguments.ops or list(WORKLOADS),
+        arguments.models,
+        arguments.casts or list(CASTS),
     )
     wanted = {name: suite.chosen_peers(arguments.peers) for name, suite in suites.items()}
     usable = usable_peers((peer for peers in wanted.values() for peer in peers), dtype, device, selection.small)

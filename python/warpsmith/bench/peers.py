@@ -33,7 +33,7 @@ class _Library:
             return "it does not take the small shapes"
         try:
             importlib.import_module(self.module)
-        except ImportError as error:
+        except Exception as error:  # A peer that does not match its own dependencies can raise anything.
             return f"it does not import ({error})"
         return None
 
@@ -43,6 +43,9 @@ _LIBRARIES = {
     "deepgemm": _Library("DeepGEMM", "deep_gemm", "deep-gemm", (torch.bfloat16,), needs_hopper=True),
     "sonicmoe": _Library(
         "SonicMoE", "sonicmoe", "sonicmoe", (torch.bfloat16, torch.float16), needs_hopper=True, any_size=False
+    ),
+    "tilekernels": _Library(
+        "TileKernels", "tile_kernels", "tile_kernels", (torch.bfloat16,), needs_hopper=True, any_size=False
     ),
 }
 PEERS = ("eager", "compile", *_LIBRARIES)

@@ -13,6 +13,7 @@ _COLOURS = {
     "liger": "#009e73",
     "deepgemm": "#d55e00",
     "sonicmoe": "#cc79a7",
+    "tilekernels": "#882255",
     "copy": "#222222",
 }
 # The suites that are drawn as lines, with what the second size of their shapes is.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warpsmith.bench import experts, grouped
+from warpsmith.bench import experts, grouped, quant
 from warpsmith.bench.host import time_host
 from warpsmith.bench.layer import time_layer
 from warpsmith.bench.ops import time_op
@@ -32,6 +32,7 @@ class Selection:
     small: bool
     ops: Sequence[str]
     models: Sequence[str] | None
+    casts: Sequence[str]
 
 
 Races = Iterator[list[Record]]
@@ -78,6 +79,11 @@ def _steps(selection: Selection, setting: Setting) -> Races:
         yield time_step(preset, setting)
 
 
+def _casts(selection: Selection, setting: Setting) -> Races:
+    for name in dict.fromkeys(selection.casts):
+        yield from quant.time_cast(name, quant.SMALL_SHAPE if selection.small else quant.SHAPE, setting)
+
+
 def _on_each(
     time: Callable[[Any, Setting], Races], shapes: Sequence[Any], small_shapes: Sequence[Any]
 ) -> Callable[[Selection, Setting], Races]:
@@ -114,5 +120,6 @@ SUITES = {
         _on_each(time_layer, experts.LAYERS, experts.SMALL_LAYERS),
         ("eager", "compile", "liger", "sonicmoe"),
     ),
+    "quant": Suite("the casts, cast-back and transpose", _casts, ("eager", "compile", "tilekernels")),
     "step": Suite("a whole training step", _steps, repeats=7),
 }

@@ -28,6 +28,12 @@ def _agrees(result: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return bool(((result - expected).abs_() <= allowed).all())
 
 
+def _rows_are_near(result: Tensor, expected: Tensor, limit: float) -> bool:
+    if result.shape != expected.shape:
+        return False
+    return bool(((result - expected).norm(dim=-1) <= limit * expected.norm(dim=-1)).all())
+
+
 def _copy_contender(traffic_bytes: int, device: torch.device) -> Contender:
     source = torch.randint(256, (traffic_bytes // 2,), dtype=torch.uint8, device=device)
     return Contender("copy", functools.partial(torch.empty_like(source).copy_, source))
@@ -52,6 +58,8 @@ class Trial:
     #: Whether to race again on several calls in a row. Matmuls run into the card's power limit, so a single call's
     #: time depends on what ran just before it.
     sustained: bool = False
+    #: For results that are rounded on purpose: how far each row may be off, as a share of its norm.
+    error_limit: float | None = None
 
     def run(self, contenders: list[Contender], oracle: Callable[[], Any]) -> Iterator[list[Record]]:
         """Yields the records of each race. `contenders` has ours first, and `oracle` gives the right results."""
@@ -66,6 +74,8 @@ class Trial:
 
     def _check(self, contenders: list[Contender], exact: Sequence[Tensor]) -> None:
         agrees, device = functools.partial(_agrees, dtype=self.setting.dtype), self.setting.device
+        if self.error_limit is not None:
+            agrees = functools.partial(_rows_are_near, limit=self.error_limit)
         for contender in contenders:
             contender.prepare()
             facts = contender.facts
