@@ -40,6 +40,11 @@ def midpoints(element):
     return (grid[:-1] + grid[1:]) / 2
 
 
+def sizes(values):
+    """With 0 for NaN."""
+    return np.where(np.isnan(values), F32(0), np.abs(values))
+
+
 def _signed(codes, values, element):
     codes = codes + np.signbit(values) * (len(VALUES[element]) // 2)
     return np.where(np.isnan(values), NAN_CODE[element], codes)
@@ -47,7 +52,7 @@ def _signed(codes, values, element):
 
 def encode(values, element):
     """To nearest, ties to the even code, saturating."""
-    size = np.minimum(np.abs(values), LARGEST[element])
+    size = np.minimum(sizes(values), LARGEST[element])
     if element == "e5m6":  # Its rule looks at fixed bits of the float32, even where the result is subnormal.
         below = np.searchsorted(magnitudes(element), size, "right") - 1
         return _signed(below + ((below & 1) + (bits(size) & 0x1FFFF) > 0x10000), values, element)
@@ -56,7 +61,7 @@ def encode(values, element):
 
 
 def encode_stochastically(values, random_bytes):
-    size = np.abs(values).astype(np.float64)
+    size = sizes(values).astype(np.float64)
     step = np.where(size < 2, 0.5, np.where(size < 4, 1.0, 2.0))
     lifted = (size + random_bytes / 256 * step).astype(F32)
     return _signed(np.searchsorted(magnitudes("e2m1"), lifted, "right") - 1, values, "e2m1")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from support import quant_codecs as codecs
-from support.quant_codecs import E8M0_VALUES, F32, LARGEST, VALUES, bits
+from support.quant_codecs import E8M0_VALUES, F32, LARGEST, VALUES, bits, sizes
 
 FLOAT_MAX = np.finfo(F32).max
 BFLOAT_MAX = F32((2 - 2**-7) * 2.0**127)
@@ -57,10 +57,6 @@ def hadamard(x, signs):
     return codecs.to_bfloat16(_transform_columns(x, hadamard_matrix(signs)))
 
 
-def _sizes(x):
-    return np.where(np.isnan(x), F32(0), np.abs(x))
-
-
 def _round_up(values):
     return (bits(values) + 0x7FFFFF) >> 23
 
@@ -74,7 +70,7 @@ def scale_values(grid, format):
 
 
 def _cast_blocks(x, format):
-    largest, amax = LARGEST[format.element], block_max(_sizes(x), format.block, format.square)
+    largest, amax = LARGEST[format.element], block_max(sizes(x), format.block, format.square)
     floored = np.maximum(amax, F32(format.amax_floor or (6 * 2.0**-126 if format.element == "e2m1" else 1e-4)))
     spoiled = np.isinf(amax) & (format.rule != "mx")
     if format.element == "e2m1":
@@ -108,11 +104,11 @@ def _cast_nvfp4(x, format, grid, amax, state, fast):
     turn = np.transpose if columnwise else np.asarray
     x = turn(hadamard(x, format.hadamard_signs) if format.hadamard else x)
     if amax is None:
-        amax = _sizes(x).max(1 if format.amax_per_row else None, initial=0).reshape(-1)
+        amax = sizes(x).max(1 if format.amax_per_row else None, initial=0).reshape(-1)
     factor = np.minimum(F32(2688) / amax, FLOAT_MAX)
     factor = np.where((amax == 0) | (factor == 0), F32(1), factor)[:, None]
     if grid is None:
-        wanted = block_max(_sizes(x), (1, 16), format.square) * (factor * F32(1 / 6))
+        wanted = block_max(sizes(x), (1, 16), format.square) * (factor * F32(1 / 6))
         grid = turn(codecs.encode(np.minimum(wanted, FLOAT_MAX), "e4m3").astype(np.uint8))
     scales = VALUES["e4m3"][turn(grid)]
     if fast:

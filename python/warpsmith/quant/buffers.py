@@ -77,6 +77,11 @@ def buffer_specs(format: QuantFormat, rows: int, columns: int) -> list[tuple[tup
     return specs
 
 
+def new_buffers(beside: Tensor, format: QuantFormat, rows: int, columns: int, first: int = 0) -> list[Tensor]:
+    """Those of `buffer_specs`, from the `first` on."""
+    return [beside.new_empty(shape, dtype=dtype) for shape, dtype in buffer_specs(format, rows, columns)[first:]]
+
+
 def view_scales(buffer: Tensor, format: QuantFormat, rows: int, columns: int) -> Tensor:
     """The buffer with the dtype, shape and strides that matmuls take it in."""
     down, across = _grid_shape(format, rows, columns)

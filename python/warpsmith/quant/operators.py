@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.quant.buffers import buffer_specs
+from warpsmith.quant.buffers import new_buffers
 from warpsmith.quant.format import parse
 from warpsmith.quant.tensor import OPERANDS
 
@@ -51,9 +51,9 @@ _ARGUMENTS = (
 def _allocate(first: int, *arguments: Any) -> list[Tensor]:
     call = Arguments(*arguments)
     return [
-        call.x.new_empty(shape, dtype=dtype)
+        buffer
         for format in call.formats
-        for shape, dtype in buffer_specs(parse(format), call.rows, call.columns)[first:]
+        for buffer in new_buffers(call.x, parse(format), call.rows, call.columns, first)
     ]
 
 

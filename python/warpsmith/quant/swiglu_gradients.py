@@ -15,7 +15,7 @@ from warpsmith.quant.arguments import (
     require_tensors,
     require_type,
 )
-from warpsmith.quant.buffers import as_matrix, buffer_specs
+from warpsmith.quant.buffers import as_matrix, new_buffers
 from warpsmith.quant.cast import quantize
 from warpsmith.quant.format import QuantFormat, parse, resolve
 from warpsmith.quant.swiglu import checked_limit
@@ -42,9 +42,9 @@ def _allocate(
     columns: int,
     *_: Any,
 ) -> list[Tensor]:
-    specs = [((rows, columns // 2), dtype), ((rows, columns), grad_dtype)]
-    cast = buffer_specs(parse(format), rows, columns) if format else []
-    outputs = [grad_y.new_empty(shape, dtype=kind) for shape, kind in (*specs, *cast)]
+    outputs = [grad_y.new_empty(grad_y.shape, dtype=dtype), grad_y.new_empty((rows, columns), dtype=grad_dtype)]
+    if format:
+        outputs += new_buffers(grad_y, parse(format), rows, columns)
     return outputs if weights is None else [*outputs, dense_like(weights)]
 
 

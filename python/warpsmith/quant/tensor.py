@@ -64,10 +64,8 @@ class QuantizedTensor:
         """Uninitialised buffers, for `out=`."""
         op = "QuantizedTensor.empty"
         shape, format = checked_shape(op, shape), resolve(op, "format", format)
-        specs = buffers.buffer_specs(format, *buffers.as_matrix(shape))
-        return QuantizedTensor(
-            format, shape, *(torch.empty(size, dtype=kind, device=device) for size, kind in specs)
-        )
+        parts = buffers.new_buffers(torch.empty(0, device=device), format, *buffers.as_matrix(shape))
+        return QuantizedTensor(format, shape, *parts)
 
     @staticmethod
     def from_parts(
