@@ -53,6 +53,9 @@ def test_gather_from_awkward_memory_and_from_no_rows(device, dtype):
     values = oracle.gather(array(x), array(rows))
     check_cast(misaligned(x), *PAIRS["fp8"], values=values, gather=every_other_column(rows))
     check_cast(x.view(3, 7, 130), FORMATS["e5m6"], values=values, gather=rows)
+    source, decoded = quantized(x, FORMATS["mxfp4-columns"])
+    check_cast(source, *PAIRS["nvfp4"], values=oracle.gather(decoded, array(rows)), gather=rows)
+    check_cast(source, FORMATS["fp8"], values=decoded)
     check_cast(x[:0], *PAIRS["nvfp4"], values=np.zeros_like(values), gather=torch.full_like(rows, -1))
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith.quant.arguments import require_dtype, require_shape
-from warpsmith.quant.format import QuantFormat
+from warpsmith.quant.format import QuantFormat, Side
 
 DATA_DTYPES = {
     "e4m3": torch.float8_e4m3fn,
@@ -26,6 +26,12 @@ PACKING = {"e4m3": (1, 1), "e5m2": (1, 1), "e2m1": (2, 1), "e5m6": (8, 12)}
 
 def _groups(size: int, group: int) -> int:
     return (size + group - 1) // group
+
+
+def _blocks(size: int, side: Side) -> int:
+    if side == "whole":
+        return 1 if size > 0 else 0
+    return _groups(size, side)
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -45,9 +51,7 @@ def data_shape(format: QuantFormat, rows: int, columns: int) -> tuple[int, int]:
 
 def _grid_shape(format: QuantFormat, rows: int, columns: int) -> tuple[int, int]:
     """As the layout sees it, after any transposition."""
-    height, width = format.block
-    down = torch.sym_min(rows, 1) if height == "whole" else _groups(rows, height)
-    across = torch.sym_min(columns, 1) if width == "whole" else _groups(columns, width)
+    down, across = _blocks(rows, format.block[0]), _blocks(columns, format.block[1])
     return (across, down) if format.transposed_scales else (down, across)
 
 

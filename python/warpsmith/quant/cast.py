@@ -78,7 +78,8 @@ def _prepare(
         random_state = fresh_state(x.device)
     given = scales, _given_amax(op, amax[0], formats[0]), _given_amax(op, amax[1], formats[-1])
     texts = [format.text for format in formats]
-    return shape, Arguments(*source, gather, *step, rows, columns, texts, *given, random_state, backend or "")
+    arguments: tuple[Any, ...] = (*source, gather, *step, rows, columns, texts, *given, random_state, backend or "")
+    return shape, Arguments(*arguments)
 
 
 def _cast(

@@ -56,7 +56,10 @@ def save(tensors: Mapping[str, Tensor | QuantizedTensor], path: str | os.PathLik
         raise FileNotFoundError(f"save: '{path.parent}' is not a folder")
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".unfinished-") as folder:
         unfinished = Path(folder) / "tensors"
+        unfinished.touch()
+        mode = unfinished.stat().st_mode  # What the umask allows. safetensors would let only the owner read.
         save_file(stored, unfinished, {"format": "pt", _VERSION_KEY: str(VERSION), _INDEX_KEY: json.dumps(index)})
+        unfinished.chmod(mode)
         with unfinished.open("rb") as file:
             os.fsync(file.fileno())
         unfinished.replace(path)

@@ -52,9 +52,12 @@ class QuantFormat:
     def __post_init__(self) -> None:
         if isinstance(self.block, list):
             object.__setattr__(self, "block", tuple(self.block))
-        object.__setattr__(self, "text", repr(tuple(self.choices().values())))
-        if not torch.compiler.is_dynamo_compiling():  # There the operator checks it, when it parses the text.
+        values = tuple(self.choices().values())
+        if torch.compiler.is_dynamo_compiling():  # The operator checks the choices, when it parses the text.
+            values = _specialized(values)
+        else:
             native.check_format(self.key)
+        object.__setattr__(self, "text", repr(values))
 
     @staticmethod
     def preset(name: str, **changes: Any) -> "QuantFormat":
@@ -100,6 +103,15 @@ class QuantFormat:
 
 
 _DEFAULTS = {member.name: member.default for member in fields(QuantFormat) if member.init}
+
+
+def _specialized(value: Any) -> Any:
+    """torch.compile makes a symbol of a number that has changed between calls, and a format needs the number."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # Slow to import, unless compiling.
+
+    if isinstance(value, tuple):
+        return tuple(_specialized(item) for item in value)
+    return guard_scalar(value) if isinstance(value, (int, float)) else value
 
 
 def _numbers(name: str, value: Any) -> tuple[int, ...]:

@@ -102,7 +102,11 @@ def _launch(
 def _launch_into(
     _outputs: None, out: list[Tensor], clamp_counts: Tensor | None, skip: Tensor | None, *arguments: Any
 ) -> None:
-    _launch(out, CODES, Arguments(*arguments), clamp_counts, skip)
+    call = Arguments(*arguments)
+    starts = [tensor.data_ptr() for tensor in (call.x, *out) if tensor.numel()]
+    if len(set(starts)) < len(starts):
+        raise ValueError("quantize: out shares memory with x or with the other out, expected buffers of its own")
+    _launch(out, CODES, call, clamp_counts, skip)
     torch.autograd.graph.increment_version(out if clamp_counts is None else [*out, clamp_counts])
 
 

@@ -39,7 +39,7 @@ dequantize_op = define(
 
 def checked_shape(op: str, shape: Sequence[int]) -> tuple[int, ...]:
     sizes = tuple(shape) if isinstance(shape, (tuple, list)) else ()
-    if not sizes or not all(isinstance(size, (int, torch.SymInt)) and size >= 0 for size in sizes):
+    if not sizes or not all(type(size) in (int, torch.SymInt) and size >= 0 for size in sizes):
         raise ValueError(f"{op}: shape is {shape!r}, expected one or more sizes, each 0 or more")
     return sizes
 
