@@ -48,7 +48,7 @@ def _decode(codes: Tensor, format: QuantFormat) -> Tensor:
     if format.element == "e4m3":
         return codes.view(torch.float8_e4m3fn).float()
     if format.element == "e2m1":
-        nibbles = codes[:, :, None] >> torch.arange(0, 8, 4, device=codes.device)
+        nibbles = codes[:, :, None] >> torch.arange(0, 8, 4, dtype=torch.uint8, device=codes.device)
         place = (nibbles & 7).float()
         size = torch.where(place < 4, place / 2, torch.where(place < 6, place - 2, 2 * place - 8))
         return torch.where(nibbles & 8 == 0, size, -size).flatten(1)
