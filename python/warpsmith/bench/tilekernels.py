@@ -46,7 +46,7 @@ def cast(
 
 
 def cast_back(x: QuantizedTensor) -> Callable[[], Any] | None:
-    if x.format.block[1] not in (128, "whole"):  # Shorter blocks do not compile at the benchmark's width.
+    if x.format.block[1] not in (128, "whole"):  # Its 1 x 32 kernel does not compile at the benchmark's width.
         return None
     width, special = (x.shape[1], "e5m6") if x.format.element == "e5m6" else (128, None)
     return kernel("per_token_cast_back", (x.data, x.scales), "bf16", width, special)
