@@ -67,7 +67,10 @@ BAD_VALUES = {
     "quantize: out has shape [4, 64], expected [3, 64]": lambda: quantize(X[1:], "fp8", out=FP8),
     "quantize: out has format fp8, expected mxfp8": lambda: quantize(X, "mxfp8", out=FP8),
     "quantize: out shares memory with x": lambda: quantize(FP8, "fp8", out=FP8, gather=ROWS),
-    "lossless": lambda: quantize(FP8, LOSSLESS),
+    "a gather or a second output came with the lossless rule": lambda: quantize(
+        quantize(X, "mxfp4"), LOSSLESS, gather=ROWS
+    ),
+    "x is not e2m1 under the ceil or floor rule": lambda: quantize(FP8, LOSSLESS),
     "swiglu_backward: grad_y has shape [4, 64], expected [4, 32]": lambda: swiglu_backward(FP8, X),
     "x has transposed data": lambda: swiglu_backward(quantize_both(X, "nvfp4")[1], X[:, :32]),
     "empty: shape is (4, -1), expected": lambda: ws.QuantizedTensor.empty((4, -1), "fp8"),

@@ -82,7 +82,6 @@ def test_square_blocks_decode_alike_in_both_directions(device):
 def test_the_hadamard_transform_is_applied_and_undone(device, dtype, signs):
     format = HADAMARD.replace(hadamard_signs=signs)
     x = sample(144, 70, format, dtype=dtype, device=device)
-    x[x == 0] = 2**-10  # The sign of a sum of zeros depends on its order.
     [(result, expected)] = check_cast(x, format)
     decoded = oracle.decode(expected)
     tolerance = {"rtol": torch.finfo(dtype).eps, "atol": 1e-6 * np.abs(decoded).max()}

@@ -118,6 +118,7 @@ LOSSLESS_CASES = {
     "32x32": (preset("mxfp4_ceil", layout="packed"), LOSSLESS.replace(block=(32, 32), scale_type="float32")),
     "128x128": (preset("mxfp4", scale_type="float32"), LOSSLESS.replace(block=(128, 128), layout="packed")),
     "from tiles": (preset("mxfp4", block=(32, 32)), LOSSLESS.replace(block=(128, 64), layout="column")),
+    "to smaller blocks": (preset("mxfp4", block=(64, 64)), LOSSLESS.replace(block=(1, 16))),
     "columns": (preset("mxfp4").columnwise(), LOSSLESS.columnwise(transposed_data=True)),
 }
 
@@ -149,5 +150,5 @@ def test_a_value_that_the_lossless_cast_cannot_hold_raises_or_is_nan(device, mon
     if device.type == "cuda":
         assert_same(ws.quantize(source, LOSSLESS).dequantize(), np.float32([32 * [2.0**12] + 32 * [np.nan]]))
         monkeypatch.setenv("WARPSMITH_DEBUG", "1")
-    with pytest.raises(ValueError, match="quantize: "):
+    with pytest.raises(ValueError, match=r"x\[0, 32\] has scale .* a lossless cast cannot hold"):
         ws.quantize(source, LOSSLESS)
