@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
@@ -27,8 +27,6 @@ from support.quant import (
     valid_formats,
 )
 from warpsmith import quant
-
-pytestmark = pytest.mark.usefixtures("fenced")
 
 CASES = {name: (format,) for name, format in FORMATS.items()} | {
     f"both-{name}": pair for name, pair in PAIRS.items()
@@ -56,31 +54,31 @@ def check_round_trip(x, *formats):
 
 @pytest.mark.sanitizer
 @every_case
-def test_ragged_shapes(device, formats):
+def test_ragged_shapes(device, fenced, formats):
     for shape in ((1, 1), (37, 13), (131, 263), (127, 136)):
         check_round_trip(sample(*shape, *formats, device=device), *formats)
 
 
 @every_case
-def test_empty_shapes(device, formats):
+def test_empty_shapes(device, fenced, formats):
     for shape in ((0, 40), (16, 0), (0, 0)):
         check_round_trip(sample(*shape, device=device), *formats)
 
 
 @every_case
-def test_whole_tiles_in_every_dtype(device, formats, dtype):
+def test_whole_tiles_in_every_dtype(device, fenced, formats, dtype):
     shape = (384, 640) if dtype == torch.bfloat16 or device.type == "cuda" else (128, 128)
     check_round_trip(sample(*shape, *formats, dtype=dtype, device=device), *formats)
 
 
 @every_case
-def test_many_tiles_on_few_sms(gpu, formats, monkeypatch):
+def test_many_tiles_on_few_sms(gpu, fenced, formats, monkeypatch):
     monkeypatch.setenv("WARPSMITH_SM_COUNT", "7")
     check_round_trip(sample(1168, 1312, *formats, device=gpu), *formats)
 
 
 @every_case
-def test_any_memory_layout_gives_the_same_bits(device, formats):
+def test_any_memory_layout_gives_the_same_bits(device, fenced, formats):
     x = sample(48, 144, *formats, device=device)
     for view in (*(layout(x) for layout in LAYOUTS), x[:1].expand_as(x), x[:, :1].expand_as(x)):
         before = view.clone()
@@ -89,7 +87,7 @@ def test_any_memory_layout_gives_the_same_bits(device, formats):
 
 
 @every_format
-def test_data_with_a_gap_after_each_row_decodes(device, format):
+def test_data_with_a_gap_after_each_row_decodes(device, fenced, format):
     expected = oracle.cast(array(sample(32, 77, format)), format, state=(1, 2))
     codes, *scales = from_oracle(expected, device).buffers()
     for gap in (3, 16 - codes.shape[1] % 16):
@@ -98,7 +96,7 @@ def test_data_with_a_gap_after_each_row_decodes(device, format):
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=str)
-def test_every_element_and_rule_in_each_block(device, block):
+def test_every_element_and_rule_in_each_block(device, fenced, block):
     x = sample(133, 139, device=device)
     choices = {"element": ELEMENTS, "rule": RULES, "scale_type": SCALE_TYPES, "transposed_data": FLAG}
     formats = {(format.element, format.rule): format for format in valid_formats(block=[block], **choices)}
@@ -109,7 +107,7 @@ def test_every_element_and_rule_in_each_block(device, block):
 
 @pytest.mark.parametrize("layout", SCALE_LAYOUTS)
 @pytest.mark.parametrize("block", [(1, 16), (16, 1), (32, 16), (1, "whole"), ("whole", 1)], ids=str)
-def test_every_layout_and_transposition(device, layout, block):
+def test_every_layout_and_transposition(device, fenced, layout, block):
     x = sample(131, 149, device=device)
     choices = {"scale_type": SCALE_TYPES, "transposed_data": FLAG, "transposed_scales": FLAG}
     formats = list(valid_formats(block=[block], layout=[layout], rule=["ceil"], **choices))
@@ -149,9 +147,8 @@ SIZES = st.one_of(st.integers(0, 140), st.sampled_from([16, 64, 127, 128, 129, 2
 
 @pytest.mark.parametrize("rules", [RULES[:-1], RULES[-1:]], ids=["blocks", "nvfp4"])
 @pytest.mark.parametrize("outputs", [1, 2])
-@settings(max_examples=80)
 @given(data=st.data())
-def test_drawn_cases(device, rules, outputs, data):
+def test_drawn_cases(device, fenced, rules, outputs, data):
     formats = [data.draw(drawn_formats(rules)) for _ in range(outputs)]
     dtype = data.draw(st.sampled_from([torch.bfloat16, torch.float16, torch.float32]))
     layout = data.draw(st.sampled_from([torch.clone, torch.clone, *LAYOUTS]))
@@ -161,7 +158,7 @@ def test_drawn_cases(device, rules, outputs, data):
 
 @pytest.mark.parametrize("width", [7168, 32776, 100003])
 @pytest.mark.parametrize("name", ["e5m6", "fp8-whole", "nvfp4-per-row"])
-def test_long_rows_and_columns(device, name, width):
+def test_long_rows_and_columns(device, fenced, name, width):
     x = sample(3, width, device=device)
     x[1, -1] = 1e3
     check_round_trip(x, FORMATS[name])
@@ -169,14 +166,14 @@ def test_long_rows_and_columns(device, name, width):
 
 
 @pytest.mark.parametrize("name", ["fp8", "fp8_128x128", "e5m6", "nvfp4-columns", "fp8-channel"])
-def test_leading_axes_count_as_rows(device, name):
+def test_leading_axes_count_as_rows(device, fenced, name):
     x = sample(30, 40, device=device)
     for shaped in (x.view(2, 3, 5, 40), x.view(3, 10, 40).transpose(0, 1), x[0], x[:0].view(2, 0, 40)):
         check_round_trip(shaped, FORMATS[name])
 
 
 @every_case
-def test_nan_and_inf(device, formats, dtype):
+def test_nan_and_inf(device, fenced, formats, dtype):
     x = sample(144, 264, *formats, dtype=dtype, device=device)
     x[0, 0], x[40, 130], x[-1, -1], x[129, :32] = torch.nan, -torch.nan, torch.nan, torch.nan
     check_round_trip(x, *formats)
@@ -187,7 +184,7 @@ def test_nan_and_inf(device, formats, dtype):
 
 @every_format
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_bad_value_touches_no_other_block(device, format, bad):
+def test_a_bad_value_touches_no_other_block(device, fenced, format, bad):
     x = sample(144, 264, format, device=device)
     options = {"random_state": torch.tensor([1, 2], device=device)} if format.stochastic else {}
     if format.rule == "nvfp4":  # Without a given amax, Inf reaches every block that shares one.
@@ -204,13 +201,13 @@ def test_a_bad_value_touches_no_other_block(device, format, bad):
 
 
 @every_format
-def test_scales_alone(device, format):
+def test_scales_alone(device, fenced, format):
     x = sample(131, 150, format, device=device)
     assert_same(quant.compute_scales(x, format), ws.quantize(x, format).scales)
 
 
 @every_format
-def test_given_scales(device, format):
+def test_given_scales(device, fenced, format):
     """Those of other values, so that codes saturate too."""
     x, other = (sample(131, 150, format, device=device) for _ in range(2))
     theirs = oracle.cast(array(other) + np.float32(0.25), format, state=(1, 2))
@@ -224,14 +221,14 @@ def test_given_scales(device, format):
 
 @pytest.mark.parametrize("element", ["e2m1", "e5m6"])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_padding_stays_zero_under_any_given_scale(device, element, transposed):
+def test_padding_stays_zero_under_any_given_scale(device, fenced, element, transposed):
     x, format = sample(5, 3, device=device), preset("fp8", element=element, transposed_data=transposed)
     grid = np.float32([[0], [np.nan], [np.inf], [-1], [0]])
     result = ws.quantize(x, format, scales=torch.from_numpy(grid).to(device))
     assert_cast(result, oracle.cast(array(x), format, grid=grid))
 
 
-def test_the_result_keeps_its_own_copy_of_what_was_given(device):
+def test_the_result_keeps_its_own_copy_of_what_was_given(device, fenced):
     x = sample(5, 48, device=device)
     given, expected = ws.quantize(x, "nvfp4"), ws.quantize(x, "nvfp4")
     result = ws.quantize(x, "nvfp4", scales=given.scales, amax=given.amax)
@@ -242,13 +239,13 @@ def test_the_result_keeps_its_own_copy_of_what_was_given(device):
 
 @pytest.mark.parametrize("rule", ["amax", "ceil"])
 @pytest.mark.parametrize("floor", [1e-30, 1e-10, 3.0])
-def test_an_amax_floor(device, rule, floor):
+def test_an_amax_floor(device, fenced, rule, floor):
     x = sample(40, 260, device=device) * torch.logspace(-36, 3, 40, device=device)[:, None]
     check_round_trip(x, preset("fp8", rule=rule, amax_floor=floor))
 
 
 @every_case
-def test_out_is_filled_and_the_skip_flag_leaves_it_alone(device, formats):
+def test_out_is_filled_and_the_skip_flag_leaves_it_alone(device, fenced, formats):
     x = sample(37, 70, *formats, device=device)
     out = [ws.quantize(-x, format) for format in formats]
     buffers = [buffer.view(torch.uint8) for target in out for buffer in target.buffers()]

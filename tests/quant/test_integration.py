@@ -60,7 +60,7 @@ def assert_same_leaves(actual, expected):
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.compiles)])
 def test_fullgraph_with_a_changing_number_of_rows(device, compiler):
     torch.compiler.reset()
-    compiled = torch.compile(pipeline, fullgraph=True, backend=compiler)
+    compiled = torch.compile(pipeline, fullgraph=True, backend=compiler, dynamic=compiler == "aot_eager")
     for rows in (32, 144) if compiler == "aot_eager" else (32,):
         inputs = inputs_of(rows, device)
         assert_same_leaves(compiled(**inputs), pipeline(**inputs))

@@ -19,11 +19,11 @@ from support.quant import (
     fitting_rows,
     from_oracle,
     preset,
+    quantized,
     sample,
 )
 from warpsmith import quant
 
-pytestmark = pytest.mark.usefixtures("fenced")
 every_target = pytest.mark.parametrize("formats", STEP_TARGETS.values(), ids=STEP_TARGETS)
 LOSSLESS = ws.QuantFormat(rule="lossless", scale_type="e8m0")
 
@@ -32,15 +32,9 @@ def drawn_rows(count, among, device):
     return torch.randint(-2, among, (count,), dtype=torch.int32).to(device)
 
 
-def quantized(x, format):
-    """And its values."""
-    source = oracle.cast(array(x), format, state=(1, 2))
-    return from_oracle(source, x.device), oracle.decode(source)
-
-
 @every_target
 @pytest.mark.parametrize(("count", "columns"), [(0, 24), (139, 77), (256, 384)])
-def test_gather(device, formats, count, columns):
+def test_gather(device, fenced, formats, count, columns):
     x, rows = sample(48, columns, *formats, device=device), drawn_rows(fitting_rows(count, *formats), 48, device)
     check_cast(x, *formats, values=oracle.gather(array(x), array(rows)), gather=rows)
     source, values = quantized(x, preset("mxfp8"))
@@ -48,7 +42,7 @@ def test_gather(device, formats, count, columns):
 
 
 @pytest.mark.sanitizer
-def test_gather_from_awkward_memory_and_from_no_rows(device, dtype):
+def test_gather_from_awkward_memory_and_from_no_rows(device, fenced, dtype):
     x, rows = sample(21, 130, dtype=dtype, device=device), drawn_rows(131, 21, device)
     values = oracle.gather(array(x), array(rows))
     check_cast(misaligned(x), *PAIRS["fp8"], values=values, gather=every_other_column(rows))
@@ -60,7 +54,7 @@ def test_gather_from_awkward_memory_and_from_no_rows(device, dtype):
 
 
 @pytest.mark.parametrize("name", ["fp8", "mxfp4", "e5m6", "nvfp4"])
-def test_a_row_past_the_end_raises_or_is_not_finite(device, name, monkeypatch):
+def test_a_row_past_the_end_raises_or_is_not_finite(device, fenced, name, monkeypatch):
     x, rows = sample(5, 64, device=device), torch.tensor([0, 5, 2], dtype=torch.int32, device=device)
     if device.type == "cuda":
         y = ws.quantize(x, name, gather=rows).dequantize()
@@ -74,7 +68,7 @@ def test_a_row_past_the_end_raises_or_is_not_finite(device, name, monkeypatch):
 
 @every_target
 @pytest.mark.parametrize("shape", [(45, 139), (256, 384)], ids=str)
-def test_requantizing_to_each_kind_of_format(device, formats, shape):
+def test_requantizing_to_each_kind_of_format(device, fenced, formats, shape):
     x = sample(*shape, *formats, device=device)
     for name in ("fp8-packed", "mxfp4"):
         source, values = quantized(x, FORMATS[name])
@@ -82,7 +76,7 @@ def test_requantizing_to_each_kind_of_format(device, formats, shape):
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
-def test_requantizing_from_each_format(device, format):
+def test_requantizing_from_each_format(device, fenced, format):
     source, values = quantized(sample(131, 150, format, device=device), format)
     if format.hadamard:  # Its inverse is rounded, so the oracle's sums may differ in the last bit.
         values = array(source.dequantize())
@@ -90,7 +84,7 @@ def test_requantizing_from_each_format(device, format):
     check_cast(source, FORMATS["fp8"], values=values)
 
 
-def test_scales_and_amax_alone_follow_the_steps(device):
+def test_scales_and_amax_alone_follow_the_steps(device, fenced):
     source, _ = quantized(sample(20, 96, device=device), preset("fp8"))
     rows = drawn_rows(37, 20, device)
     result = ws.quantize(source, "nvfp4", gather=rows)
@@ -127,16 +121,16 @@ LOSSLESS_CASES = {
 @pytest.mark.parametrize(
     "shape", [(0, 64), (1, 1), pytest.param((131, 171), marks=pytest.mark.sanitizer), (256, 384)]
 )
-def test_the_lossless_cast_keeps_every_value(device, formats, shape):
+def test_the_lossless_cast_keeps_every_value(device, fenced, formats, shape):
     check_lossless(fp4_source(shape, formats[0]), formats[1], device)
 
 
 @pytest.mark.parametrize(("lowest", "spread"), [(0, 5), (0, 14), (100, 14), (238, 14)])
-def test_the_lossless_cast_at_the_ends_of_its_range(device, lowest, spread):
+def test_the_lossless_cast_at_the_ends_of_its_range(device, fenced, lowest, spread):
     check_lossless(fp4_source((64, 256), preset("mxfp4"), lowest, spread), LOSSLESS, device)
 
 
-def test_the_lossless_cast_passes_blocks_of_zeros_and_of_nan(device):
+def test_the_lossless_cast_passes_blocks_of_zeros_and_of_nan(device, fenced):
     x = sample(8, 256, device=device).sign()
     x[0, :32], x[1, 64:96], x[2, 40] = 0, 0, torch.nan
     source = oracle.cast(array(x), preset("mxfp4_ceil"))
@@ -144,7 +138,7 @@ def test_the_lossless_cast_passes_blocks_of_zeros_and_of_nan(device):
     check_lossless(source, LOSSLESS, device)
 
 
-def test_a_value_that_the_lossless_cast_cannot_hold_raises_or_is_nan(device, monkeypatch):
+def test_a_value_that_the_lossless_cast_cannot_hold_raises_or_is_nan(device, fenced, monkeypatch):
     cast = oracle.Cast(preset("mxfp4"), np.ones((1, 64), int), np.uint8([[140, 125]]))
     source = from_oracle(cast, device)
     if device.type == "cuda":

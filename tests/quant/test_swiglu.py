@@ -20,13 +20,12 @@ from support.quant import (
     assert_same,
     check_cast,
     fitting_rows,
-    from_oracle,
     preset,
+    quantized,
     sample,
 )
 from warpsmith import quant
 
-pytestmark = pytest.mark.usefixtures("fenced")
 LIMIT = 24.0
 
 
@@ -54,7 +53,7 @@ def check_forward(x, formats, limit=None, rounds=None, **tensors):
 
 @pytest.mark.parametrize("formats", STEP_TARGETS.values(), ids=STEP_TARGETS)
 @pytest.mark.parametrize(("rows", "width"), [(0, 16), (16, 0), (131, 77), (256, 384)])
-def test_forward_to_each_kind_of_format(device, formats, rows, width):
+def test_forward_to_each_kind_of_format(device, fenced, formats, rows, width):
     rows = fitting_rows(rows, *formats)
     x = saturated(rows, width, device)
     check_forward(x, formats)
@@ -63,7 +62,7 @@ def test_forward_to_each_kind_of_format(device, formats, rows, width):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", ["fp8", "fp8-whole", "fp8-channel-transposed"])
-def test_forward_in_any_dtype_and_memory_layout(device, name):
+def test_forward_in_any_dtype_and_memory_layout(device, fenced, name):
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         for layout, rounds in zip((torch.clone, *LAYOUTS), 3 * [True, False], strict=True):
             tensors = {key: layout(tensor) for key, tensor in routed(35, device).items()}
@@ -71,7 +70,7 @@ def test_forward_in_any_dtype_and_memory_layout(device, name):
 
 
 @pytest.mark.parametrize("formats", STEP_TARGETS.values(), ids=STEP_TARGETS)
-def test_clamps_are_counted_once_and_rows_without_an_expert_are_not_read(device, formats):
+def test_clamps_are_counted_once_and_rows_without_an_expert_are_not_read(device, fenced, formats):
     x, experts = saturated(144, 136, device), torch.randint(-1, 3, (144,), dtype=torch.int32).to(device)
     x[experts < 0] = torch.inf
     counts = torch.tensor([5, 2**40, 0], device=device)
@@ -80,14 +79,14 @@ def test_clamps_are_counted_once_and_rows_without_an_expert_are_not_read(device,
     assert counts.tolist() == np.add(oracle.clamp_counts(array(x[experts >= 0]), LIMIT), [5, 2**40, 0]).tolist()
 
 
-def test_a_skipped_cast_counts_nothing(device):
+def test_a_skipped_cast_counts_nothing(device, fenced):
     x, counts = saturated(9, 32, device), torch.zeros(3, dtype=torch.int64, device=device)
     out, step = ws.quantize(x[:, :32], "fp8"), quant.Swiglu(LIMIT, clamp_counts=counts)
     ws.quantize(x, "fp8", swiglu=step, out=out, skip=torch.ones(1, device=device))
     assert counts.tolist() == [0, 0, 0]
 
 
-def test_forward_after_a_gather_and_over_leading_axes(device):
+def test_forward_after_a_gather_and_over_leading_axes(device, fenced):
     x, rows = saturated(12, 40, device), torch.randint(-1, 12, (37,), dtype=torch.int32).to(device)
     tensors = routed(37, device)
     values = oracle.swiglu(oracle.gather(array(x), array(rows)), **arrays(tensors))
@@ -100,7 +99,7 @@ def test_forward_after_a_gather_and_over_leading_axes(device):
 
 @pytest.mark.parametrize("limit", [None, 1.5])
 @pytest.mark.parametrize("block", [(1, 128), (1, "whole"), (32, 1)], ids=str)
-def test_forward_with_ordinary_gates(device, dtype, limit, block):
+def test_forward_with_ordinary_gates(device, fenced, dtype, limit, block):
     x, format = (3 * torch.randn(128, 768)).to(dtype).to(device), preset("fp8", block=block)
     x[0, :4] = torch.tensor([-200, -88, 88, 200])
     result = ws.quantize(x, format, swiglu=quant.Swiglu(limit, round_to_bfloat16=False))
@@ -111,15 +110,10 @@ def test_forward_with_ordinary_gates(device, dtype, limit, block):
     assert moved.mean() < 0.002
 
 
-def test_forward_keeps_nan_through_the_clamp(device):
+def test_forward_keeps_nan_through_the_clamp(device, fenced):
     x = saturated(4, 256, device)
     x[0, 1], x[2, 300] = torch.nan, torch.nan
     check_forward(x, [preset("fp8")], LIMIT)
-
-
-def kept(x, format):
-    source = oracle.cast(array(x), format)
-    return from_oracle(source, x.device), oracle.decode(source)
 
 
 def check_backward(x, values, grad_y, format, limit, tensors):
@@ -145,8 +139,8 @@ BACKWARD_FORMATS = ("fp8", "fp8-packed", "fp8-column", "mxfp8-swizzled", "mxfp4"
 
 @pytest.mark.parametrize("name", [None, *BACKWARD_FORMATS])
 @pytest.mark.parametrize(("rows", "width"), [(0, 128), (5, 0), (37, 77), (131, 96), (131, 384), (3, 4224)])
-def test_backward_to_each_kind_of_format(device, name, rows, width):
-    x, values = kept(saturated(rows, width, device), preset("fp8"))
+def test_backward_to_each_kind_of_format(device, fenced, name, rows, width):
+    x, values = quantized(saturated(rows, width, device), preset("fp8"))
     grad_y = sample(rows, width, device=device)
     check_backward(x, values, grad_y, FORMATS.get(name), None, {})
     check_backward(x, values, grad_y, FORMATS.get(name), LIMIT, routed(rows, device))
@@ -154,9 +148,9 @@ def test_backward_to_each_kind_of_format(device, name, rows, width):
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("name", ["fp8-packed", "fp8_128x128", "mxfp8-swizzled"])
-def test_backward_in_any_dtype_and_memory_layout(device, name):
+def test_backward_in_any_dtype_and_memory_layout(device, fenced, name):
     for width, dtype in ((128, torch.bfloat16), (45, torch.float16), (96, torch.float32)):
-        x, values = kept(saturated(35, width, device), FORMATS[name])
+        x, values = quantized(saturated(35, width, device), FORMATS[name])
         grad_y = sample(35, width, dtype=dtype, device=device)
         for layout in (torch.clone, *LAYOUTS):
             tensors = {key: layout(tensor) for key, tensor in routed(35, device).items()}
@@ -166,7 +160,7 @@ def test_backward_in_any_dtype_and_memory_layout(device, name):
 
 @pytest.mark.parametrize("limit", [None, 1.5])
 @pytest.mark.parametrize("name", ["fp8", "mxfp4", "nvfp4", "e5m6"])
-def test_backward_with_ordinary_gates_against_autograd(device, name, limit):
+def test_backward_with_ordinary_gates_against_autograd(device, fenced, name, limit):
     x = ws.quantize(2 * torch.randn(3, 11, 512, device=device), name)
     grad_y, tensors = torch.randn(3, 11, 256, device=device), routed(33, device)
     result = quant.swiglu_backward(x, grad_y, "fp8", limit=limit, **tensors)
@@ -185,7 +179,7 @@ def test_backward_with_ordinary_gates_against_autograd(device, name, limit):
     assert result.quantized_grad_x.shape == x.shape
 
 
-def test_a_slot_past_the_end_raises_or_gives_nan(device, monkeypatch):
+def test_a_slot_past_the_end_raises_or_gives_nan(device, fenced, monkeypatch):
     x, grad_y = saturated(3, 128, device), torch.ones(3, 128, device=device)
     tensors = {
         "slots": torch.tensor([0, 4, 1], dtype=torch.int32, device=device),
@@ -204,7 +198,7 @@ def test_a_slot_past_the_end_raises_or_gives_nan(device, monkeypatch):
             call()
 
 
-def test_a_slot_named_twice_in_the_backward_pass_raises(device, monkeypatch):
+def test_a_slot_named_twice_in_the_backward_pass_raises(device, fenced, monkeypatch):
     if device.type == "cuda":
         monkeypatch.setenv("WARPSMITH_DEBUG", "1")
     x, ones = ws.quantize(saturated(2, 2, device), "fp8"), torch.ones(2, 2, device=device)

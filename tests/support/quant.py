@@ -139,6 +139,12 @@ def from_oracle(cast, device):
     return ws.QuantizedTensor(cast.format, cast.codes.shape, *tensors)
 
 
+def quantized(x, format):
+    """`x` as the oracle casts it, and the values that this holds."""
+    source = oracle.cast(array(x), format, state=(1, 2))
+    return from_oracle(source, x.device), oracle.decode(source)
+
+
 def check_cast(x, *formats, values=None, **steps):
     """Casts to one format or two, checks each result, and returns them beside the oracle's.
 

@@ -131,7 +131,8 @@ def cast(x, format, *, grid=None, amax=None, state=None, plain_bfloat16=False):
     if grid is None:
         return _cast_blocks(x, format)
     inverse = spread(F32(1) / scale_values(grid, format), x.shape, format.block)
-    return Cast(format, codecs.encode(x * inverse, format.element), grid)
+    codes = codecs.encode(x * inverse, format.element)
+    return Cast(format, np.where(np.isnan(inverse) & (format.element == "e2m1"), 0, codes), grid)
 
 
 @quiet
