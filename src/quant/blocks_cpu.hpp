@@ -56,18 +56,6 @@ class CpuCast {
     return amax;
   }
 
-  /// Stores the scale of the value at (line, step) unless it is given.
-  [[nodiscard]] float multiplier(Index line, Index step, float amax) const {
-    const Index offset = out_.scale_offset(line, step);
-    const auto under = [&](const auto& rule) {
-      return given_scales_ ? rule.given(out_.load_scale(offset)) : rule.choose(amax);
-    };
-    const BlockScale scale =
-        out_.two_level() ? under(TwoLevelScaling(out_.amax_of(line), out_.fast_math)) : under(out_.scaling);
-    if (!given_scales_) out_.store_scale(offset, scale.stored);
-    return scale.multiplier;
-  }
-
   void cast(const Patch& patch) const {
     const Floats<kRun> amax = given_scales_ ? Floats<kRun>{} : amaxes(patch);
     for (Index line = patch.first_line; line < patch.end_line; ++line) {
@@ -76,19 +64,21 @@ class CpuCast {
   }
 
   void encode(Index line, Index step, const Floats<kRun>& amax) const {
+    if (out_.two_level()) {
+      cast_two_level_block(out_, given_scales_, random_state_, line, step, run_at_(line, step), amax[0]);
+      return;
+    }
+    const auto settle = [&](int i) {
+      return out_.settle(out_.scaling, given_scales_, amax[i], out_.scale_offset(line, step + i), true);
+    };
     Floats<kRun> multipliers{};
     if (out_.block.step_shift > 0) {
-      multipliers.fill(multiplier(line, step, amax[0]));
+      multipliers.fill(settle(0));
     } else {
-      for (int i = 0; i < kRun && step + i < out_.steps; ++i) multipliers[i] = multiplier(line, step + i, amax[i]);
+      for (int i = 0; i < kRun && step + i < out_.steps; ++i) multipliers[i] = settle(i);
     }
-    if (out_.data == nullptr) return;
-    const Floats<kRun> values = run_at_(line, step);
-    if (out_.two_level()) {
-      store_two_level(out_, random_state_, line, step, values, multipliers[0]);
-    } else {
-      store_run<kRun>(out_, line, step, multiplied<kRun>(out_, values, [&](int i) { return multipliers[i]; }));
-    }
+    if (out_.data != nullptr)
+      store_run<kRun>(out_, line, step, multiplied<kRun>(out_, run_at_(line, step), multipliers));
   }
 
   const Encoded& out_;

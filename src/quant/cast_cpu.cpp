@@ -12,7 +12,7 @@ float value_at(const Source& source, const SourceRow& row, Index column) {
   if (source.quantized) return decoded_at(source.codes, row.index, column);
   const float value = source.floats.number(row.index, column);
   if (!source.swiglu) return value;
-  return source.activation(value, source.floats.number(row.index, source.columns + column), row.number);
+  return source.activation<1>({value}, {source.floats.number(row.index, source.columns + column)}, row.number)[0];
 }
 
 // The values that go into a run of the output.

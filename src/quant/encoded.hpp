@@ -78,6 +78,17 @@ struct Encoded {
     }
   }
 
+  /// The multiplier of the block whose scale is at `offset`. That is read if `given`, and else chosen by `rule`,
+  /// and written if this caller `stores` it.
+  template <class Rule>
+  [[nodiscard]] WS_HOST_DEVICE float settle(const Rule& rule, bool given, float block_amax, Index offset,
+                                            bool stores) const {
+    if (given) return rule.given(load_scale(offset)).multiplier;
+    const BlockScale scale = rule.choose(block_amax);
+    if (stores) store_scale(offset, scale.stored);
+    return scale.multiplier;
+  }
+
   /// What the codes of a line with this stored scale are multiplied by to decode them.
   [[nodiscard]] WS_HOST_DEVICE float factor(Index line, std::uint32_t stored) const {
     const float scale = scaling.value(stored);

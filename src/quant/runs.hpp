@@ -116,20 +116,28 @@ WS_HOST_DEVICE Floats<N> times(Floats<N> values, float factor) {
 }
 
 /// `values` times their multipliers, with zeros in the blocks that a NaN has spoiled.
-template <int N, class Multipliers>
-WS_HOST_DEVICE Floats<N> multiplied(const Encoded& e, Floats<N> values, const Multipliers& multiplier_of) {
+template <int N>
+WS_HOST_DEVICE Floats<N> multiplied(const Encoded& e, Floats<N> values, const Floats<N>& multipliers) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) values[i] *= multiplier_of(i);
+  for (int i = 0; i < N; ++i) values[i] *= multipliers[i];
   if (e.nan_spoils_block()) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = std::isnan(multiplier_of(i)) ? 0.0F : values[i];
+    for (int i = 0; i < N; ++i) values[i] = std::isnan(multipliers[i]) ? 0.0F : values[i];
   }
   return values;
 }
 
-/// Multiplies, rounds and stores one block of NVFP4.
-WS_HOST_DEVICE void store_two_level(const Encoded& e, const Words<4>& random_state, Index line, Index step,
-                                    Floats<kRun> values, float multiplier) {
+template <int N>
+WS_HOST_DEVICE Floats<N> multiplied(const Encoded& e, const Floats<N>& values, float multiplier) {
+  return e.nan_spoils_block() && std::isnan(multiplier) ? Floats<N>{} : times<N>(values, multiplier);
+}
+
+/// Settles the scale of one block of NVFP4, and writes its codes if there is a place for them.
+WS_HOST_DEVICE void cast_two_level_block(const Encoded& e, bool given_scales, const Words<4>& random_state,
+                                         Index line, Index step, Floats<kRun> values, float amax) {
+  const float multiplier =
+      e.settle(TwoLevelScaling(e.amax_of(line), e.fast_math), given_scales, amax, e.scale_offset(line, step), true);
+  if (e.data == nullptr) return;
   const float zero = e.fast_math ? 0.0F : -0.0F;  // Adding -0 changes nothing.
 #pragma unroll
   for (int i = 0; i < kRun; ++i) values[i] = fmaf(values[i], multiplier, zero);

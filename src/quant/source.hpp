@@ -40,9 +40,17 @@ struct Source {
     return index < 0 ? SourceRow{} : SourceRow{index, weights.of(position)};
   }
 
-  [[nodiscard]] WS_HOST_DEVICE float activation(float gate, float up, float weight) const {
-    const float y = SwigluTerm(gate, up, limit).y() * weight;
-    return rounds ? round_to<BFloat16>(y) : y;
+  template <int N>
+  [[nodiscard]] WS_HOST_DEVICE Floats<N> activation(const Floats<N>& gate, const Floats<N>& up,
+                                                    float weight) const {
+    Floats<N> y;
+#pragma unroll
+    for (int i = 0; i < N; ++i) y[i] = SwigluTerm(gate[i], up[i], limit).y() * weight;
+    if (rounds) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) y[i] = round_to<BFloat16>(y[i]);
+    }
+    return y;
   }
 };
 

@@ -1,0 +1,75 @@
+// Chooses the kernels of a cast.
+
+#include <utility>
+
+#include "device/for_each.cuh"
+#include "quant/cast_kernels.hpp"
+#include "quant/lossless.hpp"
+#include "quant/row_runs.cuh"
+
+extern "C" {
+int ws_tune[8];
+}
+
+namespace warpsmith::quant {
+namespace {
+
+// The same cast of plain floats, as one of their transpose.
+CastCall transposed(CastCall call) {
+  Matrix& floats = call.source.floats;
+  std::swap(floats.rows, floats.columns);
+  std::swap(floats.row_stride, floats.column_stride);
+  call.source.rows = call.source.input_rows = floats.rows;
+  call.source.columns = floats.columns;
+  call.first.transposed = !call.first.transposed;
+  call.second.transposed = !call.second.transposed;
+  return call;
+}
+
+bool reads_better_transposed(const CastCall& call) {
+  if (call.first.whole_lines()) return call.first.transposed;
+  const Matrix& floats = call.source.floats;
+  return call.source.plain() && floats.row_stride == 1 && floats.column_stride != 1 && !call.first.hadamard &&
+         !call.second.hadamard;
+}
+
+void cast_from_one_read(const CastCall& given, const Target& target) {
+  CastCall call = reads_better_transposed(given) ? transposed(given) : given;
+  Encoded& first = call.first;
+  if (first.whole_lines() && first.steps <= kWidestBlock) {
+    first.block.step_shift = first.shared.step_shift = std::countr_zero(unsigned{kWidestBlock});
+  }
+  if (first.two_level()) {
+    cast_two_level_tiles(call, target);
+  } else if (first.whole_lines()) {
+    cast_whole_rows(call, target);
+  } else if (call.outputs == 1 && first.in_row_blocks() && ws_tune[0] == 0) {
+    cast_row_blocks(call, target);
+  } else {
+    cast_tiles(call, target);
+  }
+}
+
+void cast(const CastCall& call, const Target& target) {
+  launch_pass(Clearing(call), target);
+  if (call.source.rows == 0 || call.source.columns == 0) return;
+  if (call.first.lossless()) {
+    launch_pass(LosslessScales{call}, target);
+    launch_pass(LosslessCodes{call}, target);
+  } else if (call.outputs == 2 && (call.first.whole_lines() || call.second.whole_lines())) {
+    CastCall alone = call;
+    alone.outputs = 1;
+    cast_from_one_read(alone, target);
+    alone.first = call.second;
+    alone.source.clamp_counts = nullptr;
+    cast_from_one_read(alone, target);
+  } else {
+    cast_from_one_read(call, target);
+  }
+}
+
+}  // namespace
+
+const CastKernels kCastCuda{cast};
+
+}  // namespace warpsmith::quant

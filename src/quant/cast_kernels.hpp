@@ -1,0 +1,20 @@
+#pragma once
+
+// The three kernels of a cast on a GPU. Each reads any source.
+
+#include "quant/cast.hpp"
+
+namespace warpsmith::quant {
+
+/// One output in blocks of 1 x G, straight from registers.
+void cast_row_blocks(const CastCall& call, const Target& target);
+
+/// One output with a scale for each whole row.
+void cast_whole_rows(const CastCall& call, const Target& target);
+
+/// Any other blocks, for one output or two, through tiles in shared memory.
+void cast_tiles(const CastCall& call, const Target& target);
+/// The same for NVFP4, after a pass that finds each amax if the call asks for that.
+void cast_two_level_tiles(const CastCall& call, const Target& target);
+
+}  // namespace warpsmith::quant

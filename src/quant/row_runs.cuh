@@ -1,0 +1,94 @@
+#pragma once
+
+// What the kernels share in which each thread has a run of a row in its registers.
+
+#include "device/launch.cuh"
+#include "device/packet.cuh"
+#include "device/warp.cuh"
+#include "formats/matrix.hpp"
+#include "quant/amax.cuh"
+#include "quant/runs.hpp"
+
+namespace warpsmith::quant {
+
+inline constexpr int kWidestBlock = 128;
+
+/// Cuts a matrix among blocks of threads. A thread has the same run in each of `Batch` rows, and the threads of
+/// any 128 columns are neighbours in a warp.
+template <int N, int Batch>
+class RunGrid {
+ public:
+  static constexpr int kThreads = 256;
+
+  RunGrid(Index rows, Index columns) {
+    const Index runs = ceil_div(columns, N);
+    const auto wastes_little = [&] { return round_up(runs, Index{1} << width_shift_) <= runs + (runs / 16); };
+    while ((N << width_shift_) > kWidestBlock && !wastes_little()) --width_shift_;
+    const Index across = ceil_div(runs, Index{1} << width_shift_);
+    across_ = static_cast<unsigned>(across);
+    blocks_ = across * ceil_div(rows, Index{Batch} * (kThreads >> width_shift_));
+  }
+
+  [[nodiscard]] LaunchShape shape() const { return {blocks_, kThreads}; }
+
+  [[nodiscard]] __device__ __forceinline__ Index column() const {
+    return ((Index{blockIdx.x % across_} << width_shift_) + (threadIdx.x & ((1U << width_shift_) - 1))) * N;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Index row(int index) const {
+    const int height = kThreads >> width_shift_;
+    return (Index{blockIdx.x / across_} * (Batch * height)) + ((index * height) + (threadIdx.x >> width_shift_));
+  }
+
+ private:
+  int width_shift_ = 8;
+  unsigned across_;
+  Index blocks_;
+};
+
+/// The threads, up to `most`, that take a row of `runs` in the fewest rounds and with the fewest idle.
+inline int threads_for_row(Index runs, int most) {
+  const Index rounds = std::max<Index>(ceil_div(runs, most), 1);
+  return static_cast<int>(round_up(std::max<Index>(ceil_div(runs, rounds), 1), kWarpSize));
+}
+
+/// Casts to blocks of 1 x G, whose runs are in neighbouring lanes. The whole warp calls it, with zeros where a
+/// run is not `live`.
+template <int N>
+__device__ __forceinline__ void cast_in_lanes(const Encoded& out, bool given, const Floats<N>& values, Index line,
+                                              Index step, bool live) {
+  const int lanes = (1 << out.block.step_shift) / N;
+  unsigned amax = amax_of<N>(values, out.nan_spoils_block());
+#pragma unroll
+  for (int distance = 1; distance < kWidestBlock / N; distance *= 2) {
+    if (distance < lanes) amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, distance));
+  }
+  if (!live) return;
+  const float multiplier = out.settle(out.scaling, given, float_of(amax), out.scale_offset(line, step),
+                                      (threadIdx.x & (lanes - 1)) == 0);
+  if (out.data != nullptr) store_run<N>(out, line, step, multiplied<N>(out, values, multiplier));
+}
+
+/// Rounds and writes values to a row of an output, as far as column `end`.
+template <int N>
+__device__ __forceinline__ void store_floats(const Matrix& y, Index row, Index column, Index end,
+                                             Floats<N> values) {
+  const auto store_whole = [&]<class T>(T) {
+    T* first = static_cast<T*>(y.data) + (row * y.row_stride) + column;
+    if (column + N > end || !is_packet_aligned(first)) return false;
+    *reinterpret_cast<Packet<T, N>*>(first) = Packet<T, N>::rounded(values);
+    return true;
+  };
+  if (y.dtype == DType::kBFloat16 ? store_whole(BFloat16{})
+                                  : (y.dtype == DType::kFloat16 ? store_whole(Float16{}) : store_whole(float{}))) {
+    return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < N && column + i < end; ++i) {
+    y.set_number(row, column + i, values[0]);
+#pragma unroll
+    for (int j = 0; j + 1 < N; ++j) values[j] = values[j + 1];
+  }
+}
+
+}  // namespace warpsmith::quant
