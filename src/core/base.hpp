@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <sstream>
 #include <string>
+#include <type_traits>
 
 #include "warpsmith/error.hpp"
 
@@ -26,6 +27,16 @@ using Index = std::int64_t;
 
 WS_HOST_DEVICE constexpr Index ceil_div(Index value, Index divisor) { return (value + divisor - 1) / divisor; }
 WS_HOST_DEVICE constexpr Index round_up(Index value, Index step) { return ceil_div(value, step) * step; }
+
+// std::min and std::max cannot be called from device code.
+template <class T>
+WS_HOST_DEVICE constexpr T lesser(T a, std::type_identity_t<T> b) {
+  return a < b ? a : b;
+}
+template <class T>
+WS_HOST_DEVICE constexpr T greater(T a, std::type_identity_t<T> b) {
+  return a > b ? a : b;
+}
 
 template <class... Parts>
 std::string concat(const Parts&... parts) {

@@ -5,16 +5,21 @@
 
 namespace warpsmith {
 
-/// Combines a value from each thread of a block of any number of whole warps, in a fixed order, and gives every
-/// thread the result. T{} must change nothing when it is combined. A block must synchronise between two calls.
-template <class T, class Combine>
-__device__ __forceinline__ T block_reduce(T value, const Combine& combine) {
+/// Combines a value from each thread of a block of any number of whole warps, and gives every thread the result.
+/// `across_warp(value)` does that for a warp, and T{} changes nothing. A block must synchronise between two calls.
+template <class T, class AcrossWarp>
+__device__ __forceinline__ T block_reduce(T value, const AcrossWarp& across_warp) {
   __shared__ array<T, kWarpSize> of_warps;
-  value = LaneGroup<kWarpSize>{}.reduce(value, combine);
+  value = across_warp(value);
   if (lane_index() == 0) of_warps[warp_index()] = value;
   __syncthreads();
-  return LaneGroup<kWarpSize>{}.reduce(lane_index() * kWarpSize < blockDim.x ? of_warps[lane_index()] : T{},
-                                       combine);
+  return across_warp(lane_index() * kWarpSize < blockDim.x ? of_warps[lane_index()] : T{});
+}
+
+template <class T>
+__device__ __forceinline__ T block_sum(T value) {
+  return block_reduce(value,
+                      [](T own) { return LaneGroup<kWarpSize>{}.reduce(own, [](T a, T b) { return a + b; }); });
 }
 
 }  // namespace warpsmith

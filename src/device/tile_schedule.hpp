@@ -11,8 +11,6 @@
 
 namespace warpsmith {
 
-WS_HOST_DEVICE constexpr int lesser(int a, int b) { return a < b ? a : b; }
-
 struct GroupSpan {
   int start = 0;
   int live = 0;    ///< The group's own rows.

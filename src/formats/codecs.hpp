@@ -4,6 +4,7 @@
 // little-endian words that are stored, and back. Rounding is to nearest and saturates.
 
 #include "formats/array.hpp"
+#include "formats/fast_math.hpp"
 #include "formats/fp8.hpp"
 #include "warpsmith/quant.hpp"
 
@@ -12,8 +13,27 @@ namespace warpsmith {
 template <class Codec, int N>
 using CodeWords = Words<N * Codec::kBits / 32>;
 
+/// `word` shifted left by 1 to 31 bits, with the top bits of `next` after it.
+WS_HOST_DEVICE std::uint32_t shift_in(std::uint32_t word, std::uint32_t next, int bits) {
+#ifdef __CUDA_ARCH__
+  return __funnelshift_l(next, word, bits);
+#else
+  return (word << bits) | (next >> (32 - bits));
+#endif
+}
+
+/// A word whose top bit is the sign of a product, and is clear for NaN.
+WS_HOST_DEVICE std::uint32_t sign_source(float product) {
+#ifdef __CUDA_ARCH__
+  return bits_of(product);  // A GPU's arithmetic gives only positive NaN.
+#else
+  return std::isnan(product) ? 0U : bits_of(product);
+#endif
+}
+
 template <class T>
 struct Float8Codec {
+  static constexpr Element kElement = std::is_same_v<T, Float8E4M3> ? Element::kE4M3 : Element::kE5M2;
   static constexpr int kBits = 8;
   static constexpr int kUnit = 1;  ///< The fewest codes that are stored together.
   static constexpr float kMax = T::kMax;
@@ -44,6 +64,7 @@ struct Float8Codec {
 
 /// Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 is the sign. NaN becomes +6.
 struct E2M1Codec {
+  static constexpr Element kElement = Element::kE2M1;
   static constexpr int kBits = 4;
   static constexpr int kUnit = 2;
   static constexpr float kMax = 6.0F;
@@ -93,19 +114,11 @@ struct E2M1Codec {
   }
 
  private:
-  static WS_HOST_DEVICE std::uint32_t lesser(std::uint32_t a, std::uint32_t b) { return a < b ? a : b; }
-
   template <int N>
   static WS_HOST_DEVICE std::uint32_t with_signs(std::uint32_t magnitudes, const Floats<N>& values, int first) {
     std::uint32_t tops = 0;
 #pragma unroll
-    for (int i = 7; i >= 0; --i) {
-#ifdef __CUDA_ARCH__
-      tops = __funnelshift_l(bits_of(values[first + i]), tops, 4);  // A GPU's arithmetic gives only positive NaN.
-#else
-      tops = (tops << 4U) | (std::isnan(values[first + i]) ? 0U : bits_of(values[first + i]) >> 28U);
-#endif
-    }
+    for (int i = 7; i >= 0; --i) tops = shift_in(tops, sign_source(values[first + i]), kBits);
     return (magnitudes & 0x77777777U) | (tops & 0x88888888U);
   }
 
@@ -144,6 +157,7 @@ struct E2M1Codec {
 /// The top 12 bits of a float16. Eight codes make a 96-bit number, the first on top, stored as three words from
 /// the top down. Below 2^-14 the rounding is the format's own, which is not to nearest.
 struct E5M6Codec {
+  static constexpr Element kElement = Element::kE5M6;
   static constexpr int kBits = 12;
   static constexpr int kUnit = 8;
   static constexpr float kMax = 65024.0F;
@@ -153,10 +167,11 @@ struct E5M6Codec {
     Words<N * 3 / 8> words{};
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const std::uint32_t top = code_of(values[i]) << 20U;
-      const int before = (kBits * i) % 32;
-      words[kBits * i / 32] |= top >> before;
-      if (before > 20) words[(kBits * i / 32) + 1] |= top << (32 - before);
+      const std::uint32_t top = code_on_top(values[i]);
+      const int word = kBits * i / 32;
+      const int room = 32 - (kBits * i % 32);
+      words[word] = shift_in(words[word], top, lesser(room, kBits));
+      if (room < kBits) words[word + 1] = top >> 20U;
     }
     return words;
   }
@@ -175,17 +190,20 @@ struct E5M6Codec {
   }
 
  private:
-  static WS_HOST_DEVICE std::uint32_t code_of(float value) {
-    const float magnitude = fminf(fabsf(value), kMax);
-    // The float16 of a value is the upper part of this float, subnormals too, but for the rounding.
+  /// The bits below the code are anything.
+  static WS_HOST_DEVICE std::uint32_t code_on_top(float value) {
+    constexpr std::uint32_t kDropped = (1U << 17U) - 1;
+    const float magnitude = min_keeping_nan(fabsf(value), kMax);
+    // This float has the magnitude's code, rounded toward zero, above its last 17 bits. That holds for subnormals.
 #ifdef __CUDA_ARCH__
-    const std::uint32_t truncated = bits_of(__fmul_rz(magnitude, 0x1p-112F)) >> 17U;
+    const std::uint32_t rebiased = bits_of(__fmul_rz(magnitude, 0x1p-112F));
 #else
-    const std::uint32_t truncated = magnitude < 0x1p-14F ? static_cast<std::uint32_t>(magnitude * 0x1p20F)
-                                                         : bits_of(magnitude * 0x1p-112F) >> 17U;
+    const std::uint32_t rebiased = magnitude < 0x1p-14F ? static_cast<std::uint32_t>(magnitude * 0x1p20F) << 17U
+                                                        : bits_of(magnitude * 0x1p-112F);
 #endif
-    const std::uint32_t carry = ((truncated & 1U) + (bits_of(magnitude) & 0x1FFFFU) + 0xFFFFU) >> 17U;
-    return std::isnan(value) ? 0x7FFU : (truncated + carry) | ((bits_of(value) >> 31U) << 11U);
+    const std::uint32_t joined = lesser((rebiased & ~kDropped) | (bits_of(magnitude) & kDropped), 0x7FFU << 17U);
+    const std::uint32_t rounded = joined + (kDropped / 2) + ((joined >> 17U) & 1U);
+    return (rounded << 3U) | (sign_source(value) & 0x80000000U);
   }
 };
 

@@ -37,15 +37,28 @@ WS_HOST_DEVICE float fast_reciprocal(float x) {
 #endif
 }
 
-/// 1 / (1 + e^-x), with the error of fast_exp.
-WS_HOST_DEVICE float fast_sigmoid(float x) {
+/// The lesser of `x` and `limit`, or NaN if `x` is.
+WS_HOST_DEVICE float min_keeping_nan(float x, float limit) {
 #ifdef __CUDA_ARCH__
-  float result = 0;  // The denominator is at least 1, so it needs none of fast_reciprocal's scaling.
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0F + fast_exp(-x)));
-  return result;
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
 #else
-  return 1.0F / (1.0F + std::exp(-x));
+  return x > limit ? limit : x;
 #endif
 }
+
+/// 1 / x for x of at least 1, within 1 ulp on a GPU, where it needs none of fast_reciprocal's scaling.
+WS_HOST_DEVICE float rough_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  float result = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return 1.0F / x;
+#endif
+}
+
+/// 1 / (1 + e^-x), with the error of fast_exp.
+WS_HOST_DEVICE float fast_sigmoid(float x) { return rough_reciprocal(1.0F + fast_exp(-x)); }
 
 }  // namespace warpsmith

@@ -10,14 +10,25 @@ namespace warpsmith {
 
 inline constexpr int kHadamardSize = 16;
 
-WS_HOST_DEVICE Floats<kHadamardSize> hadamard(Floats<kHadamardSize> values, unsigned signs) {
-  const auto weight = [&](int i) { return ((signs >> i) & 1U) != 0 ? -0.25F : 0.25F; };
+/// What each input is multiplied by. As an argument of a kernel, these take no registers.
+struct HadamardWeights {
+  float of[kHadamardSize];  // NOLINT(modernize-avoid-c-arrays): it passes from host code to kernels.
+
+  static WS_HOST_DEVICE HadamardWeights with_signs(unsigned signs) {
+    HadamardWeights weights{};
+#pragma unroll
+    for (int i = 0; i < kHadamardSize; ++i) weights.of[i] = ((signs >> i) & 1U) != 0 ? -0.25F : 0.25F;
+    return weights;
+  }
+};
+
+WS_HOST_DEVICE Floats<kHadamardSize> hadamard(Floats<kHadamardSize> values, const HadamardWeights& weights) {
 #pragma unroll
   for (int i = 0; i < kHadamardSize; i += 2) {
     // Every sum starts with this term for i = 0. Since it is never -0, no result is.
-    const float first = fmaf(values[i], weight(i), 0.0F);
-    values[i] = fmaf(values[i + 1], weight(i + 1), first);
-    values[i + 1] = fmaf(-values[i + 1], weight(i + 1), first);
+    const float first = fmaf(values[i], weights.of[i], 0.0F);
+    values[i] = fmaf(values[i + 1], weights.of[i + 1], first);
+    values[i + 1] = fmaf(-values[i + 1], weights.of[i + 1], first);
   }
 #pragma unroll
   for (int distance = 2; distance < kHadamardSize; distance *= 2) {
@@ -32,10 +43,11 @@ WS_HOST_DEVICE Floats<kHadamardSize> hadamard(Floats<kHadamardSize> values, unsi
   return values;
 }
 
-WS_HOST_DEVICE Floats<kHadamardSize> inverse_hadamard(Floats<kHadamardSize> values, unsigned signs) {
-  values = hadamard(values, 0);
+WS_HOST_DEVICE Floats<kHadamardSize> inverse_hadamard(Floats<kHadamardSize> values,
+                                                      const HadamardWeights& weights) {
+  values = hadamard(values, HadamardWeights::with_signs(0));
 #pragma unroll
-  for (int i = 0; i < kHadamardSize; ++i) values[i] = ((signs >> i) & 1U) != 0 ? -values[i] : values[i];
+  for (int i = 0; i < kHadamardSize; ++i) values[i] = weights.of[i] < 0 ? -values[i] : values[i];
   return values;
 }
 

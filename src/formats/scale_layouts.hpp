@@ -17,6 +17,7 @@ struct GridAxis {
   int quarter_jump = 0;  ///< and by this for each quarter of a group of 128.
 
   [[nodiscard]] WS_HOST_DEVICE Index offset(Index index) const {
+    if (group_shift == 0) return index * stride;
     const int within_group = ((static_cast<int>(index) >> 5) & 3) * quarter_jump;
     return (index * stride) + ((index >> group_shift) * group_jump) + within_group;
   }

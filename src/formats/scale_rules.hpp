@@ -32,7 +32,7 @@ struct Scaling {
     if (rule == ScaleRule::kMx) {
       const std::uint32_t least = bits_of(amax * reciprocal);
       const std::uint32_t exponent = least <= bits_of(0x1p-127F) ? 0 : (least + kRoundUp) >> 23U;
-      return power_of_two(exponent < 254 ? exponent : 254);
+      return power_of_two(lesser(exponent, 254));
     }
     if (bits_of(amax) >= kFloatInfinityBits) return power_of_two(Float8E8M0::kNan);
     const float raised = fmaxf(amax, floor);

@@ -96,7 +96,7 @@ void quantize(const Quantize& tensors, const QuantizeOptions& options, const Exe
   if (tensors.second) {
     check.require((tensors.second->format.rule == ScaleRule::kNvfp4) == two_level,
                   "one output has the nvfp4 rule, expected both or neither");
-    check.require(!call.first.hadamard, "the first of two outputs has a Hadamard transform, expected the second");
+
     call.second = quant::checked_output(check, "second", *tensors.second, call);
     call.outputs = 2;
   }

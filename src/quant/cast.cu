@@ -29,12 +29,15 @@ CastCall transposed(CastCall call) {
 bool reads_better_transposed(const CastCall& call) {
   if (call.first.whole_lines()) return call.first.transposed;
   const Matrix& floats = call.source.floats;
-  return call.source.plain() && floats.row_stride == 1 && floats.column_stride != 1 && !call.first.hadamard &&
-         !call.second.hadamard;
+  return call.source.plain() && floats.row_stride == 1 && floats.column_stride != 1;
 }
 
 void cast_from_one_read(const CastCall& given, const Target& target) {
   CastCall call = reads_better_transposed(given) ? transposed(given) : given;
+  Source& source = call.source;
+  Matrix first_part = source.floats;  // What must split into packets: the gate, so that up is aligned, or nothing.
+  first_part.columns = source.swiglu ? source.columns : 0;
+  source.aligned = first_part.splits_into(kPacketBytes);
   Encoded& first = call.first;
   if (first.whole_lines() && first.steps <= kWidestBlock) {
     first.block.step_shift = first.shared.step_shift = std::countr_zero(unsigned{kWidestBlock});
@@ -43,7 +46,7 @@ void cast_from_one_read(const CastCall& given, const Target& target) {
     cast_two_level_tiles(call, target);
   } else if (first.whole_lines()) {
     cast_whole_rows(call, target);
-  } else if (call.outputs == 1 && first.in_row_blocks() && ws_tune[0] == 0) {
+  } else if (call.outputs == 1 && first.in_row_blocks()) {
     cast_row_blocks(call, target);
   } else {
     cast_tiles(call, target);

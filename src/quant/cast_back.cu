@@ -1,46 +1,52 @@
+// A block of threads takes 16 lines, and a thread the same run in every fourth of them.
+
 #include "quant/cast_back.hpp"
 #include "quant/row_runs.cuh"
 
 namespace warpsmith::quant {
 namespace {
 
-// Runs of 8 make one packet of 16-bit results. The Hadamard transform needs all 16 of its values.
-template <bool Hadamard>
-struct Cut {
-  static constexpr int kValues = Hadamard ? kHadamardSize : 8;
-  static constexpr int kBatch = 32 / kValues;
-  using Grid = RunGrid<kValues, kBatch>;
-};
+constexpr int kWarps = 4;
 
-template <bool Hadamard>
-__global__ void __launch_bounds__(Cut<Hadamard>::Grid::kThreads)
-    cast_back_kernel(const __grid_constant__ CastBackCall call, const typename Cut<Hadamard>::Grid grid) {
-  constexpr int kValues = Cut<Hadamard>::kValues;
-  constexpr int kBatch = Cut<Hadamard>::kBatch;
-  const Encoded& x = call.x;
-  const Index step = grid.column();
+// Runs of 8 make one packet of 16-bit results, but the Hadamard transform needs all 16 of its values.
+template <Element Stored, int N>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    cast_back_kernel(const __grid_constant__ CastBackCall call, unsigned across, bool regular) {
+  Encoded x = call.x;
+  x.element = Stored;  // Now a constant.
+  const Index first_line = (Index{blockIdx.x / across} * kRun) + warp_index();
+  const Index step = ((Index{blockIdx.x % across} * kWarpSize) + lane_index()) * N;
   if (step >= x.steps) return;
-  array<CodedRun<kValues>, kBatch> runs;
+  const int live = static_cast<int>(min(x.lines - first_line, Index{kRun}));
+  Index scale_offset = x.scale_offset(first_line, step);
+  array<CodedRun<N>, kRun / kWarps> runs;
 #pragma unroll
-  for (int i = 0; i < kBatch; ++i) runs[i] = CodedRun<kValues>::load(x, min(grid.row(i), x.lines - 1), step);
+  for (int i = 0; i < kRun; i += kWarps, scale_offset += x.four_lines_on()) {
+    if (i < live) runs[i / kWarps] = CodedRun<N>::load(x, first_line + i, step, scale_offset);
+  }
 #pragma unroll
-  for (int i = 0; i < kBatch; ++i) {
-    const Index line = grid.row(i);
-    if (line >= x.lines) return;
-    Floats<kValues> values = runs[i].values(x, line, step);
-    if constexpr (Hadamard) values = inverse_hadamard(values, x.hadamard_signs);
-    store_floats<kValues>(call.y, line, step, x.steps, values);
+  for (int i = 0; i < kRun; i += kWarps) {
+    if (i >= live) return;
+    Floats<N> values = runs[i / kWarps].values(x, first_line + i, step);
+    if constexpr (N == kHadamardSize) values = inverse_hadamard(values, x.hadamard_weights);
+    store_floats<N>(call.y, regular, first_line + i, step, x.steps, values);
   }
 }
 
-template <bool Hadamard>
+template <Element Stored, int N>
 void launch_cast_back(const CastBackCall& call, const Target& target) {
-  const typename Cut<Hadamard>::Grid grid(call.x.lines, call.x.steps);
-  launch<cast_back_kernel<Hadamard>>(target, grid.shape(), call, grid);
+  const Index across = ceil_div(call.x.steps, Index{kWarpSize} * N);
+  launch<cast_back_kernel<Stored, N>>(target, {across * ceil_div(call.x.lines, kRun), kWarps * kWarpSize}, call,
+                                      static_cast<unsigned>(across),
+                                      call.x.steps % N == 0 && call.y.splits_into(kPacketBytes));
 }
 
 void cast_back(const CastBackCall& call, const Target& target) {
-  (call.x.hadamard ? launch_cast_back<true> : launch_cast_back<false>)(call, target);
+  if (call.x.hadamard) {
+    launch_cast_back<Element::kE2M1, kHadamardSize>(call, target);
+  } else {
+    with_codec(call.x.element, [&]<class Codec>(Codec) { launch_cast_back<Codec::kElement, 8>(call, target); });
+  }
 }
 
 }  // namespace

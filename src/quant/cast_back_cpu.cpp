@@ -9,7 +9,7 @@ void cast_back(const CastBackCall& call, const Target& /*target*/) {
   parallel_for(x.lines, x.steps, [&](Index line) {
     for (Index step = 0; step < x.steps; step += kRun) {
       Floats<kRun> values = CodedRun<kRun>::load(x, line, step).values(x, line, step);
-      if (x.hadamard) values = inverse_hadamard(values, x.hadamard_signs);
+      if (x.hadamard) values = inverse_hadamard(values, x.hadamard_weights);
       for (int i = 0; i < kRun && step + i < x.steps; ++i) call.y.set_number(line, step + i, values[i]);
     }
   });

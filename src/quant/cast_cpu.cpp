@@ -1,6 +1,5 @@
 #include <atomic>
 
-#include "formats/hadamard.hpp"
 #include "quant/blocks_cpu.hpp"
 #include "quant/lossless.hpp"
 
@@ -25,11 +24,7 @@ Floats<kRun> run_at(const Source& source, const Encoded& out, Index line, Index 
     const SourceRow row = source.row(line);
     for (int i = 0; i < count; ++i) values[i] = value_at(source, row, step + i);
   }
-  if (out.hadamard) {
-    values = hadamard(values, out.hadamard_signs);
-    for (float& value : values) value = round_to<BFloat16>(value);
-  }
-  return values;
+  return transformed(out, values);
 }
 
 void find_amax(const Source& source, const Encoded& out) {

@@ -1,43 +1,36 @@
+#include "quant/band.cuh"
 #include "quant/cast_kernels.hpp"
-#include "quant/readers.cuh"
 #include "quant/row_runs.cuh"
 
 namespace warpsmith::quant {
 namespace {
 
 template <class Reader>
-using Grid = RunGrid<kRun, PendingRun<Reader>::kBatch>;
-
-template <class Reader>
-__global__ void __launch_bounds__(Grid<Reader>::kThreads, 4)
-    row_blocks_kernel(const __grid_constant__ CastCall call, const Grid<Reader> grid) {
-  constexpr int kBatch = PendingRun<Reader>::kBatch;
+__global__ void __launch_bounds__(kTileThreads, 4)
+    row_blocks_kernel(const __grid_constant__ CastCall call, const TileGrid grid) {
   if (call.skip.raised()) return;
-  const Source& source = call.source;
-  const Index column = grid.column();
-  array<SourceRow, kBatch> rows;
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) rows[i] = source.row(grid.row(i));
-  array<PendingRun<Reader>, kBatch> runs;
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) runs[i].load(source, rows[i], column);
-
-  ClampCounts counts;
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) {
-    const Index row = grid.row(i);
-    cast_in_lanes<kRun>(call.first, call.given_scales, runs[i].values(source, column, counts), row, column,
-                        row < source.rows && column < source.columns);
-  }
-  add_clamp_counts<Reader>(source, counts);
+  const Encoded& out = call.first;
+  const Corner corner = grid.corner(blockIdx.x);
+  const Index step = corner.column + (ThreadRuns::run() * kRun);
+  Index scale_offset = out.scale_offset(corner.row + ThreadRuns::line(0), step);
+  read_band<Reader>(call.source, corner, [&](int row, const Floats<kRun>& values) {
+    const Index line = corner.row + row;
+    cast_in_lanes<kRun>(out, call.given_scales, values, line, step, scale_offset,
+                        line < out.lines && step < out.steps);
+    scale_offset += out.four_lines_on();
+  });
 }
 
 }  // namespace
 
 void cast_row_blocks(const CastCall& call, const Target& target) {
-  with_reader<kRun>(call.source, [&]<class Reader>(const Reader&) {
-    const Grid<Reader> grid(call.source.rows, call.source.columns);
-    launch<row_blocks_kernel<Reader>>(target, grid.shape(), call, grid);
+  const TileGrid grid(call.source);
+  with_reader(call.source, [&]<class Reader>(const Reader&) {
+    if constexpr (Reader::kIsSwiglu || std::is_same_v<Reader, CodeReader>) {
+      launch<row_blocks_kernel<Reader>>(target, grid.shape(), call, grid);
+    } else {
+      cast_tiles(call, target);  // Floats are quicker copied to shared memory.
+    }
   });
 }
 

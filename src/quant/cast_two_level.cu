@@ -6,6 +6,10 @@
 namespace warpsmith::quant {
 namespace {
 
+__device__ __forceinline__ float amax_of_run(const Floats<kRun>& values) {
+  return float_of(amax_of_words<float, false, kRun>([&](int i) { return bits_of(values[i]); }));
+}
+
 // Raises an output's amax, or that of each of its lines, to the tile's. A maximum is the same in any order.
 template <class T>
 struct TileAmax {
@@ -18,8 +22,11 @@ struct TileAmax {
   RunTable& table;
 
   __device__ __forceinline__ void run() const {
-    tile.transform_if(out);
-    tile.template find_amaxes<false>(out.transposed, table);
+    if (out.hadamard) {
+      find_transformed_amaxes();
+    } else {
+      tile.template find_amaxes<false>(out.transposed, table);
+    }
     __syncthreads();
     if (warp_index() != 0) return;
     const auto raise = [&](Index line, unsigned amax) {
@@ -37,6 +44,17 @@ struct TileAmax {
     of_tile = __reduce_max_sync(kWholeWarp, of_tile);
     if (!out.amax_per_line && lane_index() == 0) raise(0, of_tile);
   }
+
+  __device__ __forceinline__ void find_transformed_amaxes() const {
+    __syncthreads();
+#pragma unroll 2
+    for (int i = 0; i < ThreadRuns::kLines; ++i) {
+      const Floats<kRun> values =
+          hadamard(tile.run(out.transposed, ThreadRuns::line(i), ThreadRuns::run()), out.hadamard_weights);
+      // Rounding keeps the order, so the greatest alone needs it.
+      table.at[ThreadRuns::run()][ThreadRuns::line(i)] = bits_of(round_to<BFloat16>(amax_of_run(values)));
+    }
+  }
 };
 
 template <class T>
@@ -50,15 +68,15 @@ struct TwoLevelCast {
 
   __device__ __forceinline__ void run() const {
     if (out.scales == nullptr) return;
-    tile.transform_if(out);
+
     const bool square = out.shared.line_shift > 0;
     if (square) tile.template find_amaxes<false>(out.transposed, table);
     if (square || out.transposed) __syncthreads();
     if (square) table.share_among(kRun);
-    const bool usual = !(square || out.amax_per_line || out.fast_math || call.given_scales || out.data == nullptr);
+    const bool usual = !(square || out.amax_per_line || out.fast_math || call.given_scales || out.data == nullptr ||
+                         (out.hadamard && !out.transposed));
     const TilePart part(tile, out);
-    if (!usual || part.lines.live < kTileSide || part.steps.live < kTileSide ||
-        (reinterpret_cast<std::uintptr_t>(out.data) | out.pitch) % sizeof(uint2) != 0) {
+    if (!usual || part.lines.live < kTileSide || part.steps.live < kTileSide || !out.regular) {
       cast_any(part);
     } else if (out.transposed) {
       out.stochastic ? cast_usual<true, true>(part) : cast_usual<true, false>(part);
@@ -67,14 +85,10 @@ struct TwoLevelCast {
     }
   }
 
-  static __device__ __forceinline__ float amax_of_run(const Floats<kRun>& values) {
-    return float_of(amax_of_words<float, false, kRun>([&](int i) { return bits_of(values[i]); }));
-  }
-
   __device__ __forceinline__ void cast_any(const TilePart& part) const {
 #pragma unroll 1
     for (int index = ThreadRuns::line(0); index < part.end_line(); index += ThreadRuns::kLines) {
-      const Floats<kRun> values = tile.run(out.transposed, index, ThreadRuns::run());
+      const Floats<kRun> values = transformed(out, tile.run(out.transposed, index, ThreadRuns::run()));
       const float amax =
           out.shared.line_shift > 0 ? float_of(table.at[ThreadRuns::run()][index]) : amax_of_run(values);
       cast_two_level_block(out, call.given_scales, call.random_state(), part.lines.first + index, part.step(),
@@ -86,16 +100,21 @@ struct TwoLevelCast {
   // own.
   template <bool Down, bool Stochastic>
   __device__ __forceinline__ void cast_usual(const TilePart& part) const {
-    const Words<4> random_state = Stochastic ? call.random_state() : Words<4>{};
+    Words<4> random_state = Stochastic ? call.random_state() : Words<4>{};
+    // This tells the compiler that the key is the same across the warp, so that its rounds take no registers.
+    if constexpr (Stochastic) {
+#pragma unroll
+      for (std::uint32_t& word : random_state) word = __shfl_sync(kWholeWarp, word, 0);
+    }
     const TwoLevelScaling rule(*out.amax, false);
     const Index line = part.lines.first + ThreadRuns::line(0);
-    // In every layout, a thread's scales are evenly spaced.
     auto* scale = static_cast<std::uint8_t*>(out.scales) + out.grid.offset(line, part.step() >> kRunShift);
-    const Index spacing = out.grid.rows.offset(ThreadRuns::kLines);
+    const Index spacing = out.four_lines_on();
     std::uint8_t* codes = run_bytes<kRun>(E2M1Codec{}, out, line, part.step()).first();
 #pragma unroll
     for (int i = 0; i < ThreadRuns::kLines; ++i, scale += spacing, codes += ThreadRuns::kLines * out.pitch) {
-      const Floats<kRun> values = tile.run(Down, ThreadRuns::line(i), ThreadRuns::run());
+      Floats<kRun> values = tile.run(Down, ThreadRuns::line(i), ThreadRuns::run());
+      if constexpr (Down) values = transformed(out, values);
       const BlockScale chosen = rule.choose(amax_of_run(values));
       *scale = static_cast<std::uint8_t>(chosen.stored);
       const Floats<kRun> scaled = times<kRun>(values, chosen.multiplier);

@@ -8,9 +8,7 @@
 namespace warpsmith::quant {
 namespace {
 
-// A SwiGLU needs more registers than a full block has.
-template <class Reader>
-constexpr int kMostThreads = Reader::kIsSwiglu ? 512 : 1024;
+constexpr int kMostThreads = 1024;
 
 // A run of E5M6 is 24 bytes, so lanes that each stored their own would write every sector in three parts. Four
 // lanes have three sectors between them, and after one exchange they write those whole.
@@ -29,8 +27,8 @@ __device__ __forceinline__ void store_by_sectors(std::uint8_t* first, const Word
 }
 
 // The whole warp calls it.
-__device__ __forceinline__ void store_scaled(const Encoded& out, Index line, Index step,
-                                             const Floats<kRun>& scaled) {
+__device__ __forceinline__ void store_scaled(const Encoded& out, Index line, Index step, Floats<kRun> scaled) {
+  scaled = padded<kRun>(out, step, scaled);
   with_codec(out.element, [&]<class Codec>(Codec codec) {
     const auto bytes = run_bytes<kRun>(codec, out, line, step);
     const auto words = Codec::template encode<kRun>(scaled);
@@ -44,7 +42,7 @@ __device__ __forceinline__ void store_scaled(const Encoded& out, Index line, Ind
 }
 
 template <class Reader>
-__global__ void __launch_bounds__(kMostThreads<Reader>) whole_rows_kernel(const __grid_constant__ CastCall call) {
+__global__ void __launch_bounds__(kMostThreads) whole_rows_kernel(const __grid_constant__ CastCall call) {
   constexpr int kHeld = PendingRun<Reader>::kBatch;
   if (call.skip.raised()) return;
   const Source& source = call.source;
@@ -74,7 +72,7 @@ __global__ void __launch_bounds__(kMostThreads<Reader>) whole_rows_kernel(const 
     amax = max(amax, amax_of<kRun>(held[i], out.nan_spoils_block()));
   }
   add_clamp_counts<Reader>(source, counts);
-  amax = block_reduce(amax, [](unsigned a, unsigned b) { return max(a, b); });
+  amax = block_reduce(amax, [](unsigned value) { return __reduce_max_sync(kWholeWarp, value); });
   const float multiplier =
       out.settle(out.scaling, call.given_scales, float_of(amax), out.scale_offset(line, 0), threadIdx.x == 0);
   if (out.data == nullptr) return;
@@ -89,10 +87,9 @@ __global__ void __launch_bounds__(kMostThreads<Reader>) whole_rows_kernel(const 
 }  // namespace
 
 void cast_whole_rows(const CastCall& call, const Target& target) {
-  with_reader<kRun>(call.source, [&]<class Reader>(const Reader&) {
+  with_reader(call.source, [&]<class Reader>(const Reader&) {
     const Index batches = ceil_div(call.source.columns, Index{kRun} * PendingRun<Reader>::kBatch);
-    launch<whole_rows_kernel<Reader>>(target, {call.source.rows, threads_for_row(batches, kMostThreads<Reader>)},
-                                      call);
+    launch<whole_rows_kernel<Reader>>(target, {call.source.rows, threads_for_row(batches, kMostThreads)}, call);
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/checks.hpp"
 #include "formats/codecs.hpp"
+#include "formats/hadamard.hpp"
 #include "formats/philox.hpp"
 #include "formats/scale_layouts.hpp"
 #include "formats/scale_rules.hpp"
@@ -14,6 +15,8 @@ namespace warpsmith::quant {
 /// Codes are made in runs of this many along a line. It is the least side of a block, other than 1.
 inline constexpr int kRunShift = 4;
 inline constexpr int kRun = 1 << kRunShift;
+/// The greatest side of a block, other than a whole line.
+inline constexpr int kWidestBlock = 128;
 /// The shift of a block that is a whole line.
 inline constexpr int kWholeShift = 62;
 
@@ -32,6 +35,7 @@ struct Encoded {
   std::uint8_t* data = nullptr;
   Index pitch = 0;
   Index line_bytes = 0;
+  bool regular = false;  ///< Every run is whole, and aligned for its widest access.
   void* scales = nullptr;
   ScaleGrid grid;     ///< Its rows follow the lines.
   BlockShape block;   ///< What has a stored scale.
@@ -44,7 +48,7 @@ struct Encoded {
   bool stochastic = false;
   bool columnwise_stream = false;
   bool hadamard = false;
-  std::uint16_t hadamard_signs = 0;
+  HadamardWeights hadamard_weights{};
 
   [[nodiscard]] WS_HOST_DEVICE bool two_level() const { return scaling.rule == ScaleRule::kNvfp4; }
   [[nodiscard]] WS_HOST_DEVICE bool whole_lines() const { return block.step_shift == kWholeShift; }
@@ -63,6 +67,11 @@ struct Encoded {
   /// Where the scale of the value at (line, step) lies.
   [[nodiscard]] WS_HOST_DEVICE Index scale_offset(Index line, Index step) const {
     return grid.offset(line >> block.line_shift, step >> block.step_shift);
+  }
+
+  /// From there to the scale four lines on, inside any 16 lines that start at a multiple of 16.
+  [[nodiscard]] WS_HOST_DEVICE Index four_lines_on() const {
+    return block.line_shift == 0 ? grid.rows.offset(4) : 0;
   }
 
   [[nodiscard]] WS_HOST_DEVICE std::uint32_t load_scale(Index offset) const {

@@ -127,7 +127,7 @@ Encoded described(const QuantFormat& f, Index rows, Index columns) {
       .stochastic = f.stochastic,
       .columnwise_stream = f.transposed_data,
       .hadamard = f.hadamard,
-      .hadamard_signs = f.hadamard_signs};
+      .hadamard_weights = HadamardWeights::with_signs(f.hadamard_signs)};
   e.line_bytes =
       with_codec(f.element, [&](auto codec) { return round_up(e.steps, codec.kUnit) * codec.kBits / 8; });
   const int longer = std::max(e.block.line_shift, e.block.step_shift);
@@ -166,6 +166,8 @@ Encoded checked_encoded(const Arguments& check, std::string_view name, const Qua
                 " on its last axis, expected 1");
   e.data = static_cast<std::uint8_t*>(data.data);
   e.pitch = data.row_stride;
+  const int widest_access = e.element == Element::kE4M3 || e.element == Element::kE5M2 ? 16 : 8;
+  e.regular = e.steps % kRun == 0 && data.splits_into(widest_access);
   e.scales = checked_buffer(check(std::string(name) + ".scales", tensor.scales), tensor.scales, e.scale_dtype(),
                             e.grid.size());
   e.amax = static_cast<float*>(checked_buffer(check(std::string(name) + ".amax", tensor.amax), tensor.amax,

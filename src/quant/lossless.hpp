@@ -42,7 +42,7 @@ struct LosslessScales {
   /// The input's blocks under an output block, on one axis.
   static WS_HOST_DEVICE Span under(Index block, int shift, Index extent, int input_shift) {
     const Index end = (block + 1) << shift;
-    return {(block << shift) >> input_shift, ((end < extent ? end : extent) - 1) >> input_shift};
+    return {(block << shift) >> input_shift, (lesser(end, extent) - 1) >> input_shift};
   }
 };
 

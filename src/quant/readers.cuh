@@ -1,6 +1,6 @@
 #pragma once
 
-// How kernels read a run of N values of a Source. A reader has `load`, which does not wait for the data so that
+// How kernels read a run of a Source. A reader has `load`, which does not wait for the data so that
 // several loads can be in flight together, and `values`, which does.
 
 #include "device/block_reduce.cuh"
@@ -9,55 +9,54 @@
 
 namespace warpsmith::quant {
 
-/// With zeros from column `end` on.
+/// With zeros from column `end` on. `aligned` says that a run which is whole lies in aligned packets.
 template <class T, int N>
-__device__ __forceinline__ Packet<T, N> load_packet(const Matrix& matrix, Index row, Index column, Index end) {
+__device__ __forceinline__ Packet<T, N> load_packet(const Matrix& matrix, bool aligned, Index row, Index column,
+                                                    Index end) {
   const T* start = &matrix.at<T>(row, 0);
-  if (matrix.column_stride == 1 && column + N <= end && is_packet_aligned(start + column)) {
-    return Packet<T, N>::load(start + column);
-  }
-  return Packet<T, N>::gather(start, matrix.column_stride, Slice<N>::at(column, end));
+  if (aligned && column + N <= end) return Packet<T, N>::load(start + column);
+  Index stride = matrix.column_stride;
+  asm volatile("" : "+l"(stride), "+l"(column));  // Or the lanes' offsets are hoisted out of loops, into registers.
+  return Packet<T, N>::gather(start, stride, Slice<N>::at(column, end));
 }
 
-template <class T, int N>
+template <class T>
 struct FloatReader {
-  static constexpr int kValues = N;
   static constexpr bool kIsSwiglu = false;
 
-  Packet<T, N> packet;
+  Packet<T, kRun> packet;
 
   __device__ __forceinline__ void load(const Source& source, Index row, Index column) {
-    packet = load_packet<T, N>(source.floats, row, column, source.columns);
+    packet = load_packet<T, kRun>(source.floats, source.aligned, row, column, source.columns);
   }
 
-  __device__ __forceinline__ Floats<N> values(const Source& /*source*/, const SourceRow& /*row*/, Index /*column*/,
-                                              ClampCounts& /*counts*/) const {
+  __device__ __forceinline__ Floats<kRun> values(const Source& /*source*/, const SourceRow& /*row*/,
+                                                 Index /*column*/, ClampCounts& /*counts*/) const {
     return packet.floats();
   }
 };
 
-template <class T, int N>
+template <class T>
 struct SwigluReader {
-  static constexpr int kValues = N;
   static constexpr bool kIsSwiglu = true;
 
-  Packet<T, N> gate;
-  Packet<T, N> up;
+  Packet<T, kRun> gate;
+  Packet<T, kRun> up;
 
   __device__ __forceinline__ void load(const Source& source, Index row, Index column) {
-    gate = load_packet<T, N>(source.floats, row, column, source.columns);
-    up = load_packet<T, N>(source.floats, row, source.columns + column, 2 * source.columns);
+    gate = load_packet<T, kRun>(source.floats, source.aligned, row, column, source.columns);
+    up = load_packet<T, kRun>(source.floats, source.aligned, row, source.columns + column, 2 * source.columns);
   }
 
-  __device__ __forceinline__ Floats<N> values(const Source& source, const SourceRow& row, Index /*column*/,
-                                              ClampCounts& counts) const {
-    const Floats<N> gates = gate.floats();
-    const Floats<N> ups = up.floats();
+  __device__ __forceinline__ Floats<kRun> values(const Source& source, const SourceRow& row, Index /*column*/,
+                                                 ClampCounts& counts) const {
+    const Floats<kRun> gates = gate.floats();
+    const Floats<kRun> ups = up.floats();
     if (source.clamp_counts != nullptr) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) counts.add(gates[i], ups[i], source.limit);
+      for (int i = 0; i < kRun; ++i) counts.add(gates[i], ups[i], source.limit);
     }
-    return source.activation<N>(gates, ups, row.number);
+    return source.activation<kRun>(gates, ups, row.number);
   }
 };
 
@@ -82,42 +81,39 @@ struct CodeRunReader {
   }
 };
 
-template <int N>
 struct CodeReader {
-  static constexpr int kValues = N;
   static constexpr bool kIsSwiglu = false;
 
-  CodeRunReader<N> run;
+  CodeRunReader<kRun> run;
 
   __device__ __forceinline__ void load(const Source& source, Index row, Index column) {
     run.load(source.codes, row, column);
   }
 
-  __device__ __forceinline__ Floats<N> values(const Source& source, const SourceRow& row, Index column,
-                                              ClampCounts& /*counts*/) const {
+  __device__ __forceinline__ Floats<kRun> values(const Source& source, const SourceRow& row, Index column,
+                                                 ClampCounts& /*counts*/) const {
     return run.values(source.codes, row.index, column, source.columns);
   }
 };
 
 /// Calls `body(Reader{})` with the reader of a source.
 WS_CALLS_EITHER_SIDE
-template <int N, class Body>
+template <class Body>
 WS_HOST_DEVICE void with_reader(const Source& source, const Body& body) {
   const DType dtype = source.floats.dtype;
-  if (source.quantized) return body(CodeReader<N>{});
+  if (source.quantized) return body(CodeReader{});
   if (source.swiglu) {
-    if (dtype == DType::kBFloat16) return body(SwigluReader<BFloat16, N>{});
-    return dtype == DType::kFloat16 ? body(SwigluReader<Float16, N>{}) : body(SwigluReader<float, N>{});
+    if (dtype == DType::kBFloat16) return body(SwigluReader<BFloat16>{});
+    return dtype == DType::kFloat16 ? body(SwigluReader<Float16>{}) : body(SwigluReader<float>{});
   }
-  if (dtype == DType::kBFloat16) return body(FloatReader<BFloat16, N>{});
-  return dtype == DType::kFloat16 ? body(FloatReader<Float16, N>{}) : body(FloatReader<float, N>{});
+  if (dtype == DType::kBFloat16) return body(FloatReader<BFloat16>{});
+  return dtype == DType::kFloat16 ? body(FloatReader<Float16>{}) : body(FloatReader<float>{});
 }
 
 /// A run on its way from any row and column, in the source or past its edges, where the values are +0.
 template <class Reader>
 class PendingRun {
  public:
-  static constexpr int kValues = Reader::kValues;
   /// How many a thread needs to keep 64 bytes in flight.
   static constexpr int kBatch = sizeof(Reader) < 64 ? 64 / sizeof(Reader) : 1;
 
@@ -126,18 +122,14 @@ class PendingRun {
     if (row_.index >= 0) reader_.load(source, row_.index, column);
   }
 
-  __device__ __forceinline__ Floats<kValues> values(const Source& source, Index column, ClampCounts& counts) const {
-    Floats<kValues> result;
+  __device__ __forceinline__ Floats<kRun> values(const Source& source, Index column, ClampCounts& counts) const {
+    Floats<kRun> result;
     if (row_.index >= 0) {
       result = reader_.values(source, row_, column, counts);
-      if (column + kValues <= source.columns) return result;
     } else {
       result.fill(row_.number);
     }
-    const int inside = static_cast<int>(min(source.columns - column, Index{kValues}));
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) result[i] = i < inside ? result[i] : 0.0F;
-    return result;
+    return zero_after<kRun>(result, source.columns - column);
   }
 
  private:
@@ -151,7 +143,7 @@ __device__ __forceinline__ void add_clamp_counts(const Source& source, const Cla
   if (!Reader::kIsSwiglu || source.clamp_counts == nullptr) return;
   const auto add = [&](int index, unsigned long long count) {
     __syncthreads();
-    count = block_reduce(count, [](auto a, auto b) { return a + b; });
+    count = block_sum(count);
     if (threadIdx.x == 0 && count != 0)
       atomicAdd(reinterpret_cast<unsigned long long*>(source.clamp_counts) + index, count);
   };

@@ -11,41 +11,6 @@
 
 namespace warpsmith::quant {
 
-inline constexpr int kWidestBlock = 128;
-
-/// Cuts a matrix among blocks of threads. A thread has the same run in each of `Batch` rows, and the threads of
-/// any 128 columns are neighbours in a warp.
-template <int N, int Batch>
-class RunGrid {
- public:
-  static constexpr int kThreads = 256;
-
-  RunGrid(Index rows, Index columns) {
-    const Index runs = ceil_div(columns, N);
-    const auto wastes_little = [&] { return round_up(runs, Index{1} << width_shift_) <= runs + (runs / 16); };
-    while ((N << width_shift_) > kWidestBlock && !wastes_little()) --width_shift_;
-    const Index across = ceil_div(runs, Index{1} << width_shift_);
-    across_ = static_cast<unsigned>(across);
-    blocks_ = across * ceil_div(rows, Index{Batch} * (kThreads >> width_shift_));
-  }
-
-  [[nodiscard]] LaunchShape shape() const { return {blocks_, kThreads}; }
-
-  [[nodiscard]] __device__ __forceinline__ Index column() const {
-    return ((Index{blockIdx.x % across_} << width_shift_) + (threadIdx.x & ((1U << width_shift_) - 1))) * N;
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Index row(int index) const {
-    const int height = kThreads >> width_shift_;
-    return (Index{blockIdx.x / across_} * (Batch * height)) + ((index * height) + (threadIdx.x >> width_shift_));
-  }
-
- private:
-  int width_shift_ = 8;
-  unsigned across_;
-  Index blocks_;
-};
-
 /// The threads, up to `most`, that take a row of `runs` in the fewest rounds and with the fewest idle.
 inline int threads_for_row(Index runs, int most) {
   const Index rounds = std::max<Index>(ceil_div(runs, most), 1);
@@ -56,7 +21,7 @@ inline int threads_for_row(Index runs, int most) {
 /// run is not `live`.
 template <int N>
 __device__ __forceinline__ void cast_in_lanes(const Encoded& out, bool given, const Floats<N>& values, Index line,
-                                              Index step, bool live) {
+                                              Index step, Index scale_offset, bool live) {
   const int lanes = (1 << out.block.step_shift) / N;
   unsigned amax = amax_of<N>(values, out.nan_spoils_block());
 #pragma unroll
@@ -64,18 +29,18 @@ __device__ __forceinline__ void cast_in_lanes(const Encoded& out, bool given, co
     if (distance < lanes) amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, distance));
   }
   if (!live) return;
-  const float multiplier = out.settle(out.scaling, given, float_of(amax), out.scale_offset(line, step),
-                                      (threadIdx.x & (lanes - 1)) == 0);
+  const float multiplier =
+      out.settle(out.scaling, given, float_of(amax), scale_offset, (threadIdx.x & (lanes - 1)) == 0);
   if (out.data != nullptr) store_run<N>(out, line, step, multiplied<N>(out, values, multiplier));
 }
 
-/// Rounds and writes values to a row of an output, as far as column `end`.
+/// Rounds and writes values to a row of an output, as far as column `end`. `regular` promises a whole, aligned run.
 template <int N>
-__device__ __forceinline__ void store_floats(const Matrix& y, Index row, Index column, Index end,
+__device__ __forceinline__ void store_floats(const Matrix& y, bool regular, Index row, Index column, Index end,
                                              Floats<N> values) {
   const auto store_whole = [&]<class T>(T) {
     T* first = static_cast<T*>(y.data) + (row * y.row_stride) + column;
-    if (column + N > end || !is_packet_aligned(first)) return false;
+    if (!regular && (column + N > end || !is_packet_aligned(first))) return false;
     *reinterpret_cast<Packet<T, N>*>(first) = Packet<T, N>::rounded(values);
     return true;
   };

@@ -29,13 +29,15 @@ template <int Count>
 class RunBytes {
  public:
   WS_HOST_DEVICE RunBytes(const Encoded& e, Index line, Index run)
-      : first_(e.data + (line * e.pitch) + (run * kBytes)), left_(e.line_bytes - (run * kBytes)) {}
+      : first_(e.data + (line * e.pitch) + (run * kBytes)),
+        left_(e.line_bytes - (run * kBytes)),
+        regular_(e.regular) {}
 
   [[nodiscard]] WS_HOST_DEVICE std::uint8_t* first() const { return first_; }
 
   [[nodiscard]] WS_HOST_DEVICE Words<Count> load() const {
 #ifdef __CUDA_ARCH__
-    if (whole_on(sizeof(Piece))) {
+    if (regular_ || whole_on(sizeof(Piece))) {
       Words<Count> words;
 #pragma unroll
       for (int i = 0; i < Count; i += kPieceWords) {
@@ -58,7 +60,7 @@ class RunBytes {
 
   WS_HOST_DEVICE void store(Words<Count> words) const {
 #ifdef __CUDA_ARCH__
-    if (whole_on(sizeof(Piece))) {
+    if (regular_ || whole_on(sizeof(Piece))) {
 #pragma unroll
       for (int i = 0; i < Count; i += kPieceWords) {
         Piece piece;
@@ -94,6 +96,7 @@ class RunBytes {
 
   std::uint8_t* first_;
   Index left_;
+  bool regular_;
 };
 
 template <int N, class Codec>
@@ -101,9 +104,26 @@ WS_HOST_DEVICE auto run_bytes(Codec /*codec*/, const Encoded& e, Index line, Ind
   return RunBytes<N * Codec::kBits / 32>(e, line, static_cast<Index>(static_cast<std::uint64_t>(step) / N));
 }
 
+/// `values` with +0 after the first `count`.
+template <int N>
+WS_HOST_DEVICE Floats<N> zero_after(Floats<N> values, Index count) {
+  if (count >= N) return values;
+  const int kept = count < 0 ? 0 : static_cast<int>(count);
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = i < kept ? values[i] : 0.0F;
+  return values;
+}
+
+/// A run with the zeros that pad its line, whatever they were multiplied by.
+template <int N>
+WS_HOST_DEVICE Floats<N> padded(const Encoded& e, Index step, const Floats<N>& scaled) {
+  return e.regular ? scaled : zero_after<N>(scaled, e.steps - step);
+}
+
 /// Encodes values that are already multiplied.
 template <int N>
-WS_HOST_DEVICE void store_run(const Encoded& e, Index line, Index step, const Floats<N>& scaled) {
+WS_HOST_DEVICE void store_run(const Encoded& e, Index line, Index step, Floats<N> scaled) {
+  scaled = padded<N>(e, step, scaled);
   with_codec(e.element,
              [&](auto codec) { run_bytes<N>(codec, e, line, step).store(codec.template encode<N>(scaled)); });
 }
@@ -132,6 +152,15 @@ WS_HOST_DEVICE Floats<N> multiplied(const Encoded& e, const Floats<N>& values, f
   return e.nan_spoils_block() && std::isnan(multiplier) ? Floats<N>{} : times<N>(values, multiplier);
 }
 
+/// A block of NVFP4 as it is cast: through the Hadamard transform, if there is one.
+WS_HOST_DEVICE Floats<kRun> transformed(const Encoded& e, Floats<kRun> values) {
+  if (!e.hadamard) return values;
+  values = hadamard(values, e.hadamard_weights);
+#pragma unroll
+  for (float& value : values) value = round_to<BFloat16>(value);
+  return values;
+}
+
 /// Settles the scale of one block of NVFP4, and writes its codes if there is a place for them.
 WS_HOST_DEVICE void cast_two_level_block(const Encoded& e, bool given_scales, const Words<4>& random_state,
                                          Index line, Index step, Floats<kRun> values, float amax) {
@@ -141,6 +170,7 @@ WS_HOST_DEVICE void cast_two_level_block(const Encoded& e, bool given_scales, co
   const float zero = e.fast_math ? 0.0F : -0.0F;  // Adding -0 changes nothing.
 #pragma unroll
   for (int i = 0; i < kRun; ++i) values[i] = fmaf(values[i], multiplier, zero);
+  values = padded<kRun>(e, step, values);
   run_bytes<kRun>(E2M1Codec{}, e, line, step)
       .store(e.stochastic ? E2M1Codec::encode<kRun>(values, e.random_bytes(random_state, line, step))
                           : E2M1Codec::encode<kRun>(values));
@@ -153,13 +183,17 @@ struct CodedRun {
   std::uint32_t scale;            ///< Of the first code.
 
   static WS_HOST_DEVICE CodedRun load(const Encoded& e, Index line, Index step) {
+    return load(e, line, step, e.scale_offset(line, step));
+  }
+
+  static WS_HOST_DEVICE CodedRun load(const Encoded& e, Index line, Index step, Index scale_offset) {
     CodedRun run{};
     with_codec(e.element, [&](auto codec) {
       const auto loaded = run_bytes<N>(codec, e, line, step).load();
 #pragma unroll
       for (int i = 0; i < N * codec.kBits / 32; ++i) run.words[i] = loaded[i];
     });
-    run.scale = e.load_scale(e.scale_offset(line, step));
+    run.scale = e.load_scale(scale_offset);
     return run;
   }
 

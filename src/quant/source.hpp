@@ -17,6 +17,7 @@ struct Source {
   Index rows = 0;
   Index columns = 0;
   Matrix floats;
+  bool aligned = false;  ///< Whole runs of `floats` can be read as packets. Set for kernels alone.
   Encoded codes;
   bool quantized = false;
   Index input_rows = 0;
@@ -44,8 +45,7 @@ struct Source {
   [[nodiscard]] WS_HOST_DEVICE Floats<N> activation(const Floats<N>& gate, const Floats<N>& up,
                                                     float weight) const {
     Floats<N> y;
-#pragma unroll
-    for (int i = 0; i < N; ++i) y[i] = SwigluTerm(gate[i], up[i], limit).y() * weight;
+    with_swiglu_terms<N>(gate, up, limit, [&](int i, const auto& term) { y[i] = term.y() * weight; });
     if (rounds) {
 #pragma unroll
       for (int i = 0; i < N; ++i) y[i] = round_to<BFloat16>(y[i]);

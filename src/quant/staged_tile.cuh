@@ -4,16 +4,10 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "formats/hadamard.hpp"
 #include "quant/amax.cuh"
-#include "quant/readers.cuh"
+#include "quant/band.cuh"
 
 namespace warpsmith::quant {
-
-inline constexpr int kTileSide = 128;
-inline constexpr int kTileRuns = kTileSide / kRun;
-/// A warp for each band of 16 rows.
-inline constexpr int kTileThreads = kTileRuns * kWarpSize;
 
 /// A word for each run of each line of a tile, as [run][line]. The spare words put neighbours in other banks.
 struct alignas(kPacketBytes) RunTable {
@@ -30,39 +24,25 @@ struct alignas(kPacketBytes) RunTable {
   }
 };
 
-/// A thread's runs, in any direction: the same run in each of four lines of its warp's band.
-struct ThreadRuns {
-  static constexpr int kLines = kRun * kTileRuns / kWarpSize;
-
-  static __device__ __forceinline__ int run() { return lane_index() % kTileRuns; }
-  static __device__ __forceinline__ int line(int index) {
-    return (warp_index() * kRun) + (index * kLines) + (lane_index() / kTileRuns);
-  }
-};
-
 template <class T>
 class StagedTile {
  public:
   static constexpr int kBytes = kTileSide * kTileSide * sizeof(T);
 
-  Index first_row;
-  Index first_column;
+  Corner corner;
 
-  __device__ __forceinline__ StagedTile(void* memory, Index row, Index column)
-      : first_row(row), first_column(column), elements_(static_cast<T*>(memory)) {}
+  __device__ __forceinline__ StagedTile(void* memory, const Corner& first)
+      : corner(first), elements_(static_cast<T*>(memory)) {}
 
   /// Fills the warp's band, if that can be done by copying alone.
   [[nodiscard]] __device__ __forceinline__ bool copy(const Source& source) const {
     const Matrix& x = source.floats;
-    const bool inside = first_row + kTileSide <= source.rows && first_column + kTileSide <= source.columns;
-    if (!inside || source.gather || x.column_stride != 1 || x.row_stride % kLanes != 0 ||
-        !is_packet_aligned(x.data)) {
-      return false;
-    }
+    const bool inside = corner.row + kTileSide <= source.rows && corner.column + kTileSide <= source.columns;
+    if (!inside || source.gather || !source.aligned) return false;
     constexpr int kRowsAtOnce = kWarpSize / kChunks;
     const int row = (warp_index() * kRun) + (lane_index() / kChunks);
     const int column = lane_index() % kChunks * kLanes;
-    const T* from = static_cast<const T*>(x.data) + ((first_row + row) * x.row_stride) + first_column + column;
+    const T* from = static_cast<const T*>(x.data) + ((corner.row + row) * x.row_stride) + corner.column + column;
     T* to = at(row, column);
 #pragma unroll
     for (int i = 0; i < kRun; i += kRowsAtOnce, from += kRowsAtOnce * x.row_stride) {
@@ -73,36 +53,15 @@ class StagedTile {
     return true;
   }
 
-  /// Fills the warp's band through a reader of runs of 8. The whole block calls it.
+  /// Fills the warp's band through a reader. The whole block calls it.
   template <class Reader>
   __device__ __forceinline__ void read(const Source& source) const {
-    constexpr int kValues = Reader::kValues;
-    constexpr int kLanesPerRow = kTileSide / kValues;
-    constexpr int kRowsAtOnce = kWarpSize / kLanesPerRow;
-    constexpr int kBatch = PendingRun<Reader>::kBatch;
-    const int band = warp_index() * kRun;
-    const SourceRow own = source.row(first_row + band + (lane_index() % kRun));
-    const int column = lane_index() % kLanesPerRow * kValues;
-    ClampCounts counts;
-#pragma unroll 1
-    for (int first = lane_index() / kLanesPerRow; first < kRun; first += kBatch * kRowsAtOnce) {
-      array<PendingRun<Reader>, kBatch> runs;
+    read_band<Reader>(source, corner, [&](int row, const Floats<kRun>& values) {
+      const auto packet = Packet<T, kRun>::rounded(values);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int row = first + (i * kRowsAtOnce);
-        runs[i].load(source, {__shfl_sync(kWholeWarp, own.index, row), __shfl_sync(kWholeWarp, own.number, row)},
-                     first_column + column);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const auto packet = Packet<T, kValues>::rounded(runs[i].values(source, first_column + column, counts));
-#pragma unroll
-        for (int j = 0; j < packet.kChunks; ++j) {
-          chunk(band + first + (i * kRowsAtOnce), column + (j * kLanes)) = packet.chunks[j];
-        }
-      }
-    }
-    add_clamp_counts<Reader>(source, counts);
+      for (int i = 0; i < packet.kChunks; ++i)
+        chunk(row, (ThreadRuns::run() * kRun) + (i * kLanes)) = packet.chunks[i];
+    });
   }
 
   /// `down` a column, or along a row.
@@ -125,45 +84,6 @@ class StagedTile {
       table.at[ThreadRuns::run()][ThreadRuns::line(i)] =
           amax_of_words<T, KeepsNan, sizeof(packet) / 4>([&](int word) { return packet.word(word); });
     }
-  }
-
-  /// A tile of float16 cannot hold a Hadamard transform, so no output with one has such a tile.
-  __device__ __forceinline__ void transform_if(const Encoded& /*out*/) const
-    requires std::is_same_v<T, Float16>
-  {}
-
-  /// For an output with a Hadamard transform, replaces each column of the warp's band by that, rounded to bfloat16.
-  __device__ __forceinline__ void transform_if(const Encoded& out) const
-    requires(!std::is_same_v<T, Float16>)
-  {
-    if (!out.hadamard) return;
-    struct alignas(2 * sizeof(T)) Pair {
-      T first;
-      T second;
-    };
-#pragma unroll 1
-    for (int column = 2 * lane_index(); column < kTileSide; column += 2 * kWarpSize) {
-      auto* pairs = reinterpret_cast<Pair*>(at(warp_index() * kRun, column));
-      Floats<kRun> first;
-      Floats<kRun> second;
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        const Pair pair = pairs[i * kTileSide / 2];
-        first[i] = to_float(pair.first);
-        second[i] = to_float(pair.second);
-      }
-      first = hadamard(first, out.hadamard_signs);
-      second = hadamard(second, out.hadamard_signs);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if constexpr (std::is_same_v<T, float>) {
-          pairs[i * kTileSide / 2] = {round_to<BFloat16>(first[i]), round_to<BFloat16>(second[i])};
-        } else {
-          reinterpret_cast<__nv_bfloat162&>(pairs[i * kTileSide / 2]) = __floats2bfloat162_rn(first[i], second[i]);
-        }
-      }
-    }
-    __syncwarp();
   }
 
  private:

@@ -4,7 +4,7 @@
 namespace warpsmith::quant {
 namespace {
 
-SwigluTerm term_at(const SwigluBackwardCall& call, Index row, Index column) {
+SwigluTerm<> term_at(const SwigluBackwardCall& call, Index row, Index column) {
   return {decoded_at(call.x, row, column), decoded_at(call.x, row, call.y.columns + column), call.limit};
 }
 

@@ -4,6 +4,8 @@
 // order that the formats' contract fixes.
 
 #include "core/checks.hpp"
+#include "formats/array.hpp"
+#include "formats/fast_math.hpp"
 #include "formats/matrix.hpp"
 
 namespace warpsmith::quant {
@@ -21,35 +23,64 @@ struct ClampCounts {
   }
 };
 
+/// With `Moderate`, the gate must be in the range that `with_swiglu_terms` tests for.
+template <bool Moderate = false>
 class SwigluTerm {
  public:
-  // Comparisons, because fmin would lose a NaN.
   WS_HOST_DEVICE SwigluTerm(float gate, float up, float limit)
       : gate_clamped_(gate > limit),
         up_clamped_(fabsf(up) > limit),
-        gate_(gate_clamped_ ? limit : gate),
-        up_(up_clamped_ ? copysignf(limit, up) : up),
-        denominator_(1.0F + expf(-gate_)) {}
+        gate_(min_keeping_nan(gate, limit)),
+        up_(copysignf(min_keeping_nan(fabsf(up), limit), up)) {
+    const float denominator = 1.0F + expf(-gate_);
+#ifdef __CUDA_ARCH__
+    if constexpr (Moderate) {  // The steps of a correctly rounded division, without its tests for extremes.
+      const float estimate = rough_reciprocal(denominator);
+      sigmoid_ = fmaf(estimate, fmaf(-denominator, estimate, 1.0F), estimate);
+      const float quotient = gate_ * sigmoid_;
+      silu_ = fmaf(sigmoid_, fmaf(-denominator, quotient, gate_), quotient);
+      return;
+    }
+#endif
+    sigmoid_ = 1.0F / denominator;
+    silu_ = gate_ / denominator;
+  }
 
-  [[nodiscard]] WS_HOST_DEVICE float y() const { return gate_ / denominator_ * up_; }
+  [[nodiscard]] WS_HOST_DEVICE float y() const { return silu_ * up_; }
 
   [[nodiscard]] WS_HOST_DEVICE float grad_gate(float grad_y) const {
-    return gate_clamped_ ? 0.0F : grad_y * sigmoid() * up_ * fmaf(gate_, 1.0F - sigmoid(), 1.0F);
+    return gate_clamped_ ? 0.0F : grad_y * sigmoid_ * up_ * fmaf(gate_, 1.0F - sigmoid_, 1.0F);
   }
 
   [[nodiscard]] WS_HOST_DEVICE float grad_up(float grad_y) const {
-    return up_clamped_ ? 0.0F : grad_y * sigmoid() * gate_;
+    return up_clamped_ ? 0.0F : grad_y * sigmoid_ * gate_;
   }
 
  private:
-  [[nodiscard]] WS_HOST_DEVICE float sigmoid() const { return 1.0F / denominator_; }
-
   bool gate_clamped_;
   bool up_clamped_;
   float gate_;
   float up_;
-  float denominator_;
+  float sigmoid_;
+  float silu_;
 };
+
+/// Calls `body(i, term)` for each element of a run.
+template <int N, class Body>
+WS_HOST_DEVICE void with_swiglu_terms(const Floats<N>& gate, const Floats<N>& up, float limit, const Body& body) {
+  // Doubled, the bits lose their sign. What is below the range wraps round to above it.
+  const std::uint32_t least = 2 * bits_of(0x1p-60F);
+  std::uint32_t farthest = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) farthest = greater(farthest, (2 * bits_of(min_keeping_nan(gate[i], limit))) - least);
+  if (farthest < (2 * bits_of(64.0F)) - least) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) body(i, SwigluTerm<true>(gate[i], up[i], limit));
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) body(i, SwigluTerm<false>(gate[i], up[i], limit));
+  }
+}
 
 /// The routing weight of each row, or 1 if there are none.
 struct RowWeights {

@@ -21,8 +21,8 @@ struct TilePart {
 
   template <class T>
   __device__ __forceinline__ TilePart(const StagedTile<T>& tile, const Encoded& out)
-      : lines(side(out.transposed ? tile.first_column : tile.first_row, out.lines)),
-        steps(side(out.transposed ? tile.first_row : tile.first_column, out.steps)) {}
+      : lines(side(out.transposed ? tile.corner.column : tile.corner.row, out.lines)),
+        steps(side(out.transposed ? tile.corner.row : tile.corner.column, out.steps)) {}
 
   [[nodiscard]] __device__ __forceinline__ Index step() const { return steps.first + (ThreadRuns::run() * kRun); }
 
@@ -42,7 +42,7 @@ struct PlainStaging {
   using Staged = T;
 
   static __device__ __forceinline__ void fill(const StagedTile<T>& tile, const Source& source) {
-    if (!tile.copy(source)) tile.template read<FloatReader<T, 8>>(source);
+    if (!tile.copy(source)) tile.template read<FloatReader<T>>(source);
   }
 };
 
@@ -50,7 +50,7 @@ struct RoundedSwigluStaging {
   using Staged = BFloat16;
 
   static __device__ __forceinline__ void fill(const StagedTile<BFloat16>& tile, const Source& source) {
-    tile.read<SwigluReader<BFloat16, 8>>(source);
+    tile.read<SwigluReader<BFloat16>>(source);
   }
 };
 
@@ -61,7 +61,7 @@ struct WideStaging {
   static __device__ __forceinline__ void fill(const StagedTile<float>& tile, const Source& source) {
     const bool as_it_is = !source.quantized && !source.swiglu && source.floats.dtype == DType::kFloat32;
     if (as_it_is && tile.copy(source)) return;
-    with_reader<8>(source, [&]<class Reader>(const Reader&) { tile.read<Reader>(source); });
+    with_reader(source, [&]<class Reader>(const Reader&) { tile.read<Reader>(source); });
   }
 };
 
@@ -69,14 +69,12 @@ struct WideStaging {
 /// that starts, each warp may read its own band of the tile, and the table is free.
 template <class Staging, template <class> class Job>
 __global__ void __launch_bounds__(kTileThreads, sizeof(typename Staging::Staged) == 2 ? 4 : 3)
-    tile_kernel(const __grid_constant__ CastCall call, unsigned tiles_across) {
+    tile_kernel(const __grid_constant__ CastCall call, const TileGrid grid) {
   using T = Staging::Staged;
   extern __shared__ uint4 tile_memory[];  // NOLINT(modernize-avoid-c-arrays)
   __shared__ RunTable table;
   if (call.skip.raised()) return;
-  const unsigned index = Job<T>::kBackwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
-  const StagedTile<T> tile(tile_memory, Index{index / tiles_across} * kTileSide,
-                           Index{index % tiles_across} * kTileSide);
+  const StagedTile<T> tile(tile_memory, grid.corner(Job<T>::kBackwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x));
   Staging::fill(tile, call.source);
   __syncwarp();
   Job<T>{call, call.first, tile, table}.run();
@@ -87,10 +85,8 @@ __global__ void __launch_bounds__(kTileThreads, sizeof(typename Staging::Staged)
 
 template <class Staging, template <class> class Job>
 void launch_staged(const CastCall& call, const Target& target) {
-  const Index across = ceil_div(call.source.columns, kTileSide);
-  const LaunchShape shape{across * ceil_div(call.source.rows, kTileSide), kTileThreads,
-                          StagedTile<typename Staging::Staged>::kBytes};
-  launch<tile_kernel<Staging, Job>>(target, shape, call, static_cast<unsigned>(across));
+  const TileGrid grid(call.source);
+  launch<tile_kernel<Staging, Job>>(target, grid.shape(StagedTile<typename Staging::Staged>::kBytes), call, grid);
 }
 
 /// With 16-bit tiles where those hold every value.
@@ -100,7 +96,7 @@ void launch_tiles(const CastCall& call, const Target& target) {
   const DType dtype = source.quantized || source.swiglu ? DType::kFloat32 : source.floats.dtype;
   if (dtype == DType::kBFloat16) {
     launch_staged<PlainStaging<BFloat16>, Job>(call, target);
-  } else if (dtype == DType::kFloat16 && !call.first.hadamard && !call.second.hadamard) {
+  } else if (dtype == DType::kFloat16) {
     launch_staged<PlainStaging<Float16>, Job>(call, target);
   } else {
     launch_staged<WideStaging, Job>(call, target);
