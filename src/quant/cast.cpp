@@ -40,7 +40,10 @@ void add_swiglu(const Arguments& check, Source& source, const SwigluStep& step, 
 Source checked_source(const Arguments& check, const Quantize& tensors, void* stream) {
   Source source;
   if (const auto* quantized = std::get_if<Quantized>(&tensors.x)) {
-    source = {quantized->rows, quantized->columns, {}, checked_input(check, "x", *quantized), true};
+    source = {.rows = quantized->rows,
+              .columns = quantized->columns,
+              .codes = checked_input(check, "x", *quantized),
+              .quantized = true};
     check.require(!source.codes.hadamard, "x has a Hadamard transform, expected it to be dequantized first");
   } else {
     source.floats = as_matrix(check("x", std::get<TensorView>(tensors.x)).floating());
