@@ -4,7 +4,6 @@
 // little-endian words that are stored, and back. Rounding is to nearest and saturates.
 
 #include "formats/array.hpp"
-#include "formats/fast_math.hpp"
 #include "formats/fp8.hpp"
 #include "warpsmith/quant.hpp"
 
@@ -19,15 +18,6 @@ WS_HOST_DEVICE std::uint32_t shift_in(std::uint32_t word, std::uint32_t next, in
   return __funnelshift_l(next, word, bits);
 #else
   return (word << bits) | (next >> (32 - bits));
-#endif
-}
-
-/// A word whose top bit is the sign of a product, and is clear for NaN.
-WS_HOST_DEVICE std::uint32_t sign_source(float product) {
-#ifdef __CUDA_ARCH__
-  return bits_of(product);  // A GPU's arithmetic gives only positive NaN.
-#else
-  return std::isnan(product) ? 0U : bits_of(product);
 #endif
 }
 
@@ -118,7 +108,13 @@ struct E2M1Codec {
   static WS_HOST_DEVICE std::uint32_t with_signs(std::uint32_t magnitudes, const Floats<N>& values, int first) {
     std::uint32_t tops = 0;
 #pragma unroll
-    for (int i = 7; i >= 0; --i) tops = shift_in(tops, sign_source(values[first + i]), kBits);
+    for (int i = 7; i >= 0; --i) {
+#ifdef __CUDA_ARCH__
+      tops = shift_in(tops, bits_of(values[first + i]), kBits);  // A GPU's arithmetic gives only positive NaN.
+#else
+      tops = shift_in(tops, std::isnan(values[first + i]) ? 0U : bits_of(values[first + i]), kBits);
+#endif
+    }
     return (magnitudes & 0x77777777U) | (tops & 0x88888888U);
   }
 
@@ -164,14 +160,16 @@ struct E5M6Codec {
 
   template <int N>
   static WS_HOST_DEVICE Words<N * 3 / 8> encode(const Floats<N>& values) {
-    Words<N * 3 / 8> words{};
+    Words<N * 3 / 8> words;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const std::uint32_t top = code_on_top(values[i]);
-      const int word = kBits * i / 32;
-      const int room = 32 - (kBits * i % 32);
-      words[word] = shift_in(words[word], top, lesser(room, kBits));
-      if (room < kBits) words[word + 1] = top >> 20U;
+    for (int i = 0; i < N; i += 8) {
+      const auto pair = [&](int first) {  // In the top 24 bits.
+        const std::uint32_t halves = codes_as_halves(values[i + first], values[i + first + 1]);
+        return (halves & 0xFFF00000U) | ((halves << 4U) & 0x000FFFFFU);
+      };
+      words[3 * i / 8] = shift_in(pair(0) >> 8U, pair(2), 8);
+      words[(3 * i / 8) + 1] = shift_in(pair(2) >> 8U, pair(4), 16);
+      words[(3 * i / 8) + 2] = shift_in(pair(4) >> 8U, pair(6), 24);
     }
     return words;
   }
@@ -190,20 +188,30 @@ struct E5M6Codec {
   }
 
  private:
-  /// The bits below the code are anything.
-  static WS_HOST_DEVICE std::uint32_t code_on_top(float value) {
-    constexpr std::uint32_t kDropped = (1U << 17U) - 1;
-    const float magnitude = min_keeping_nan(fabsf(value), kMax);
-    // This float has the magnitude's code, rounded toward zero, above its last 17 bits. That holds for subnormals.
-#ifdef __CUDA_ARCH__
-    const std::uint32_t rebiased = bits_of(__fmul_rz(magnitude, 0x1p-112F));
+  /// Two float16, the first on top, whose last four bits are anything. A code that is rounded toward zero gains 1
+  /// if its last bit and the float's last 17 add up to more than 2^16.
+  static WS_HOST_DEVICE std::uint32_t codes_as_halves(float first, float second) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+    std::uint32_t truncated = 0;
+    asm("cvt.rz.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(truncated) : "f"(first), "f"(second));
+    const std::uint32_t at_least_half = __byte_perm(bits_of(second), bits_of(first), 0x7632);
+    std::uint32_t any_below = __byte_perm(bits_of(second), bits_of(first), 0x5410);
+    asm("min.u16x2 %0, %0, %1;" : "+r"(any_below) : "r"(0x00010001U));
+    std::uint32_t halves = truncated + (16 * (at_least_half & (any_below | (truncated >> 4U)) & 0x00010001U));
+    asm("min.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x7BF07BF0U));
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(halves) : "r"(truncated), "r"(0U));  // Brings back a NaN.
+    return halves;
 #else
-    const std::uint32_t rebiased = magnitude < 0x1p-14F ? static_cast<std::uint32_t>(magnitude * 0x1p20F) << 17U
-                                                        : bits_of(magnitude * 0x1p-112F);
+    const auto half = [](float value) -> std::uint32_t {
+      if (std::isnan(value)) return 0x7FF0U;
+      const float magnitude = fminf(fabsf(value), kMax);
+      const std::uint32_t truncated = magnitude < 0x1p-14F ? static_cast<std::uint32_t>(magnitude * 0x1p20F)
+                                                           : bits_of(magnitude * 0x1p-112F) >> 17U;
+      const bool carry = (truncated & 1U) + (bits_of(magnitude) & 0x1FFFFU) > 0x10000U;
+      return ((truncated + (carry ? 1 : 0)) << 4U) | ((bits_of(value) >> 31U) << 15U);
+    };
+    return (half(first) << 16U) | half(second);
 #endif
-    const std::uint32_t joined = lesser((rebiased & ~kDropped) | (bits_of(magnitude) & kDropped), 0x7FFU << 17U);
-    const std::uint32_t rounded = joined + (kDropped / 2) + ((joined >> 17U) & 1U);
-    return (rounded << 3U) | (sign_source(value) & 0x80000000U);
   }
 };
 

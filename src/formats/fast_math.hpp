@@ -47,6 +47,16 @@ WS_HOST_DEVICE float min_keeping_nan(float x, float limit) {
 #endif
 }
 
+/// `x` with a magnitude of at most `limit`, which is not negative, or NaN if `x` is.
+WS_HOST_DEVICE float clamp_keeping_nan(float x, float limit) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 860
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+#else
+  return copysignf(min_keeping_nan(fabsf(x), limit), x);
+#endif
+}
+
 /// 1 / x for x of at least 1, within 1 ulp on a GPU, where it needs none of fast_reciprocal's scaling.
 WS_HOST_DEVICE float rough_reciprocal(float x) {
 #ifdef __CUDA_ARCH__

@@ -69,8 +69,11 @@ class TwoLevelScaling {
     inverse_ = 1.0F / global_;
   }
 
+  /// A block's amax times this, rounded to E4M3, is its scale.
+  [[nodiscard]] WS_HOST_DEVICE float to_scale() const { return global_ * (1.0F / 6.0F); }
+
   [[nodiscard]] WS_HOST_DEVICE BlockScale choose(float amax) const {
-    return given(from_float<Float8E4M3>(fminf(amax * (global_ * (1.0F / 6.0F)), kLargestFloat)).bits);
+    return given(from_float<Float8E4M3>(amax * to_scale()).bits);
   }
 
   [[nodiscard]] WS_HOST_DEVICE BlockScale given(std::uint32_t stored) const {

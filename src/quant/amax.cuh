@@ -2,8 +2,7 @@
 
 // An amax travels as the bits of a float's magnitude. As integers those order like the floats, with NaN on top.
 
-#include "formats/array.hpp"
-#include "formats/floats.hpp"
+#include "device/packet.cuh"
 
 namespace warpsmith::quant {
 
@@ -38,20 +37,18 @@ __device__ __forceinline__ unsigned amax_in(unsigned word, int index) {
   }
 }
 
-/// Of all the elements in `word_at(0)` to `word_at(Count - 1)`.
-template <class T, bool KeepsNan, int Count, class WordAt>
-__device__ __forceinline__ unsigned amax_of_words(const WordAt& word_at) {
+template <bool KeepsNan, class T, int N>
+__device__ __forceinline__ unsigned amax_of(const Packet<T, N>& packet) {
   unsigned greatest = 0;
 #pragma unroll
-  for (int i = 0; i < Count; ++i) greatest = greater_magnitudes<T, KeepsNan>(greatest, word_at(i));
+  for (int i = 0; i < 4 * packet.kChunks; ++i) greatest = greater_magnitudes<T, KeepsNan>(greatest, packet.word(i));
   return max(amax_in<T>(greatest, 0), amax_in<T>(greatest, 1));
 }
 
-template <int N>
-__device__ __forceinline__ unsigned amax_of(const Floats<N>& values, bool keeps_nan) {
-  const auto word_at = [&](int i) { return bits_of(values[i]); };
-  const unsigned amax = amax_of_words<float, true, N>(word_at);
-  return keeps_nan || amax <= kFloatInfinityBits ? amax : amax_of_words<float, false, N>(word_at);
+template <class T, int N>
+__device__ __forceinline__ unsigned amax_of(const Packet<T, N>& packet, bool keeps_nan) {
+  const unsigned amax = amax_of<true>(packet);
+  return keeps_nan || amax <= kFloatInfinityBits ? amax : amax_of<false>(packet);
 }
 
 }  // namespace warpsmith::quant

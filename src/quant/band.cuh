@@ -39,30 +39,34 @@ struct ThreadRuns {
   static constexpr int kLines = 4;
 
   static __device__ __forceinline__ int run() { return lane_index() % kTileRuns; }
-  static __device__ __forceinline__ int line(int index) {
-    return (warp_index() * kRun) + (index * kLines) + (lane_index() / kTileRuns);
+  static __device__ __forceinline__ int line_in_band(int index) {
+    return (index * kLines) + (lane_index() / kTileRuns);
   }
+  static __device__ __forceinline__ int line(int index) { return (warp_index() * kRun) + line_in_band(index); }
 };
 
-/// Calls `body(row of the tile, values)` for each of the thread's runs along rows, in order. The whole block calls
+/// Calls `body(index, packet of T)` for each of the thread's runs along rows, in order. The whole block calls
 /// it.
-template <class Reader, class Body>
+template <class Reader, int Ahead, class T, class Body>
 __device__ __forceinline__ void read_band(const Source& source, const Corner& corner, const Body& body) {
-  constexpr int kBatch = PendingRun<Reader>::kBatch;
   const SourceRow own = source.row(corner.row + (warp_index() * kRun) + (lane_index() % kRun));
   const Index column = corner.column + (ThreadRuns::run() * kRun);
+  const auto load = [&](PendingRun<Reader>& run, int index) {
+    const int lane = ThreadRuns::line_in_band(index);
+    run.load(source, {__shfl_sync(kWholeWarp, own.index, lane), __shfl_sync(kWholeWarp, own.number, lane)}, column);
+  };
+  array<PendingRun<Reader>, Ahead> runs;
+#pragma unroll
+  for (int i = 0; i < Ahead; ++i) load(runs[i], i);
   ClampCounts counts;
 #pragma unroll 1
-  for (int first = 0; first < ThreadRuns::kLines; first += kBatch) {
-    array<PendingRun<Reader>, kBatch> runs;
+  for (int first = 0; first < ThreadRuns::kLines; first += Ahead) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int lane = ThreadRuns::line(first + i) % kRun;
-      runs[i].load(source, {__shfl_sync(kWholeWarp, own.index, lane), __shfl_sync(kWholeWarp, own.number, lane)},
-                   column);
+    for (int i = 0; i < Ahead; ++i) {
+      const auto packet = runs[i].template packet<T>(source, column, counts);
+      if (first + Ahead < ThreadRuns::kLines) load(runs[i], first + Ahead + i);
+      body(first + i, packet);
     }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) body(ThreadRuns::line(first + i), runs[i].values(source, column, counts));
   }
   add_clamp_counts<Reader>(source, counts);
 }

@@ -77,8 +77,7 @@ class CpuCast {
     } else {
       for (int i = 0; i < kRun && step + i < out_.steps; ++i) multipliers[i] = settle(i);
     }
-    if (out_.data != nullptr)
-      store_run<kRun>(out_, line, step, multiplied<kRun>(out_, run_at_(line, step), multipliers));
+    if (out_.data != nullptr) store_run<kRun>(out_, line, step, run_at_(line, step), multipliers);
   }
 
   const Encoded& out_;

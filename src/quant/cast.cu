@@ -35,6 +35,7 @@ bool reads_better_transposed(const CastCall& call) {
 void cast_from_one_read(const CastCall& given, const Target& target) {
   CastCall call = reads_better_transposed(given) ? transposed(given) : given;
   Source& source = call.source;
+
   Matrix first_part = source.floats;  // What must split into packets: the gate, so that up is aligned, or nothing.
   first_part.columns = source.swiglu ? source.columns : 0;
   source.aligned = first_part.splits_into(kPacketBytes);

@@ -34,9 +34,9 @@ class TileCast {
     if (across_) {
       const auto* entries = reinterpret_cast<const float*>(&table_.at[warp_index()][ThreadRuns::run() * kRun]);
       const Floats<kRun> multipliers = Packet<float, kRun>::load(entries).floats();
-      encode([&](int /*line*/) { return multipliers; });
+      encode([&](int /*index*/) { return multipliers; });
     } else {
-      encode([&](int line) { return float_of(table_.at[ThreadRuns::run()][line]); });
+      encode([&](int index) { return float_of(table_.of_thread(index)); });
     }
   }
 
@@ -72,12 +72,13 @@ class TileCast {
 
   template <class Multipliers>
   __device__ __forceinline__ void encode(const Multipliers& multipliers_of) const {
+    with_codec(out_.element, [&](auto codec) {
+      auto bytes = run_bytes<kRun>(codec, out_, part_.line(0), part_.step());
 #pragma unroll 1
-    for (int line = ThreadRuns::line(0); line < part_.end_line(); line += ThreadRuns::kLines) {
-      const Floats<kRun> values = tile_.run(out_.transposed, line, ThreadRuns::run());
-      store_run<kRun>(out_, part_.lines.first + line, part_.step(),
-                      multiplied<kRun>(out_, values, multipliers_of(line)));
-    }
+      for (int i = 0; i < part_.live_runs(); ++i, bytes.advance(ThreadRuns::kLines * out_.pitch)) {
+        bytes.store(encode_run<kRun>(codec, out_, part_.step(), tile_.run(out_.transposed, i), multipliers_of(i)));
+      }
+    });
   }
 
   const CastCall& call_;
@@ -92,7 +93,9 @@ class TileCast {
 
 void cast_tiles(const CastCall& call, const Target& target) {
   if (call.source.rounds && call.source.floats.dtype == DType::kBFloat16) {
-    launch_staged<RoundedSwigluStaging, TileCast>(call, target);
+    CastCall unrounded = call;  // Staging does the rounding.
+    unrounded.source.rounds = false;
+    launch_staged<RoundedSwigluStaging, TileCast>(unrounded, target);
   } else {
     launch_tiles<TileCast>(call, target);
   }

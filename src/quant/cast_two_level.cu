@@ -7,7 +7,7 @@ namespace warpsmith::quant {
 namespace {
 
 __device__ __forceinline__ float amax_of_run(const Floats<kRun>& values) {
-  return float_of(amax_of_words<float, false, kRun>([&](int i) { return bits_of(values[i]); }));
+  return float_of(amax_of<false>(Packet<float, kRun>::rounded(values)));
 }
 
 // Raises an output's amax, or that of each of its lines, to the tile's. A maximum is the same in any order.
@@ -49,10 +49,9 @@ struct TileAmax {
     __syncthreads();
 #pragma unroll 2
     for (int i = 0; i < ThreadRuns::kLines; ++i) {
-      const Floats<kRun> values =
-          hadamard(tile.run(out.transposed, ThreadRuns::line(i), ThreadRuns::run()), out.hadamard_weights);
+      const Floats<kRun> values = hadamard(tile.run(out.transposed, i), out.hadamard_weights);
       // Rounding keeps the order, so the greatest alone needs it.
-      table.at[ThreadRuns::run()][ThreadRuns::line(i)] = bits_of(round_to<BFloat16>(amax_of_run(values)));
+      table.of_thread(i) = bits_of(round_to<BFloat16>(amax_of_run(values)));
     }
   }
 };
@@ -68,61 +67,83 @@ struct TwoLevelCast {
 
   __device__ __forceinline__ void run() const {
     if (out.scales == nullptr) return;
-
-    const bool square = out.shared.line_shift > 0;
-    if (square) tile.template find_amaxes<false>(out.transposed, table);
-    if (square || out.transposed) __syncthreads();
-    if (square) table.share_among(kRun);
-    const bool usual = !(square || out.amax_per_line || out.fast_math || call.given_scales || out.data == nullptr ||
-                         (out.hadamard && !out.transposed));
     const TilePart part(tile, out);
-    if (!usual || part.lines.live < kTileSide || part.steps.live < kTileSide || !out.regular) {
-      cast_any(part);
-    } else if (out.transposed) {
-      out.stochastic ? cast_usual<true, true>(part) : cast_usual<true, false>(part);
+    const bool variant = out.shared.line_shift > 0 || out.amax_per_line || out.fast_math || call.given_scales ||
+                         out.data == nullptr || (out.hadamard && !out.transposed) || *out.amax < 0;
+    if (variant || part.lines.live < kTileSide || part.steps.live < kTileSide || !out.regular)
+      return cast_any(part);
+
+    // The multiplier of each positive scale, and in the place of NaN what makes a scale of an amax.
+    if (threadIdx.x < kTileSide) {
+      const TwoLevelScaling rule(*out.amax, false);
+      table.at[0][threadIdx.x] =
+          bits_of(threadIdx.x == kFloat8Nan ? rule.to_scale() : rule.given(threadIdx.x).multiplier);
+    }
+    __syncthreads();
+    if (out.stochastic) {
+      cast_usual<true>(part);
     } else {
-      out.stochastic ? cast_usual<false, true>(part) : cast_usual<false, false>(part);
+      cast_usual<false>(part);
     }
   }
 
   __device__ __forceinline__ void cast_any(const TilePart& part) const {
+    const bool square = out.shared.line_shift > 0;
+    if (square) tile.template find_amaxes<false>(out.transposed, table);
+    __syncthreads();
+    if (square) table.share_among(kRun);
 #pragma unroll 1
-    for (int index = ThreadRuns::line(0); index < part.end_line(); index += ThreadRuns::kLines) {
-      const Floats<kRun> values = transformed(out, tile.run(out.transposed, index, ThreadRuns::run()));
-      const float amax =
-          out.shared.line_shift > 0 ? float_of(table.at[ThreadRuns::run()][index]) : amax_of_run(values);
-      cast_two_level_block(out, call.given_scales, call.random_state(), part.lines.first + index, part.step(),
-                           values, amax);
+    for (int i = 0; i < part.live_runs(); ++i) {
+      const Floats<kRun> values = transformed(out, tile.run(out.transposed, i));
+      cast_two_level_block(out, call.given_scales, call.random_state(), part.line(i), part.step(), values,
+                           square ? float_of(table.of_thread(i)) : amax_of_run(values));
     }
   }
 
-  // The cast is bound by its instructions, so a whole, aligned tile with none of the variants has a loop of its
-  // own.
-  template <bool Down, bool Stochastic>
+  // The cast is bound by its instructions, so a whole, aligned tile with no variant has a loop for each case.
+  template <bool Stochastic>
   __device__ __forceinline__ void cast_usual(const TilePart& part) const {
-    Words<4> random_state = Stochastic ? call.random_state() : Words<4>{};
-    // This tells the compiler that the key is the same across the warp, so that its rounds take no registers.
+    const auto with_amax = [](const Floats<kRun>& values) { return Block{values, amax_of_run(values)}; };
+    if (!out.transposed) {
+      cast_blocks<Stochastic>(
+          part, [&](int i) { return Block{tile.run(false, i), float_of(tile.template row_amax<false>(i))}; });
+    } else if (out.hadamard) {
+      cast_blocks<Stochastic>(part, [&](int i) { return with_amax(transformed(out, tile.run(true, i))); });
+    } else {
+      cast_blocks<Stochastic>(part, [&](int i) { return with_amax(tile.run(true, i)); });
+    }
+  }
+
+  struct Block {
+    Floats<kRun> values;
+    float amax;
+  };
+
+  template <bool Stochastic, class BlockAt>
+  __device__ __forceinline__ void cast_blocks(const TilePart& part, const BlockAt& block_at) const {
+    Words<4> random_state{};
     if constexpr (Stochastic) {
+      random_state = call.random_state();
+      // This tells the compiler that the key is the same across the warp, so that its rounds take no registers.
 #pragma unroll
       for (std::uint32_t& word : random_state) word = __shfl_sync(kWholeWarp, word, 0);
     }
-    const TwoLevelScaling rule(*out.amax, false);
-    const Index line = part.lines.first + ThreadRuns::line(0);
-    auto* scale = static_cast<std::uint8_t*>(out.scales) + out.grid.offset(line, part.step() >> kRunShift);
-    const Index spacing = out.four_lines_on();
-    std::uint8_t* codes = run_bytes<kRun>(E2M1Codec{}, out, line, part.step()).first();
-#pragma unroll
-    for (int i = 0; i < ThreadRuns::kLines; ++i, scale += spacing, codes += ThreadRuns::kLines * out.pitch) {
-      Floats<kRun> values = tile.run(Down, ThreadRuns::line(i), ThreadRuns::run());
-      if constexpr (Down) values = transformed(out, values);
-      const BlockScale chosen = rule.choose(amax_of_run(values));
-      *scale = static_cast<std::uint8_t>(chosen.stored);
-      const Floats<kRun> scaled = times<kRun>(values, chosen.multiplier);
-      const Words<2> words =
-          Stochastic ? E2M1Codec::encode<kRun>(
-                           scaled, out.random_bytes(random_state, line + (i * ThreadRuns::kLines), part.step()))
-                     : E2M1Codec::encode<kRun>(scaled);
+    const float to_scale = float_of(table.at[0][kFloat8Nan]);
+    auto* scale = static_cast<std::uint8_t*>(out.scales) + out.grid.offset(part.line(0), part.step() >> kRunShift);
+    std::uint8_t* codes = run_bytes<kRun>(E2M1Codec{}, out, part.line(0), part.step()).first();
+    std::uint64_t subsequence = out.subsequence(part.line(0), part.step());
+#pragma unroll 1
+    for (int i = 0; i < ThreadRuns::kLines; ++i) {
+      const Block block = block_at(i);
+      const std::uint32_t stored = narrow_pair<Float8E4M3>(block.amax * to_scale, 0.0F);
+      *scale = static_cast<std::uint8_t>(stored);
+      const Floats<kRun> scaled = times<kRun>(block.values, float_of(table.at[0][stored]));
+      const Words<2> words = Stochastic ? E2M1Codec::encode<kRun>(scaled, random_bytes(random_state, subsequence))
+                                        : E2M1Codec::encode<kRun>(scaled);
       *reinterpret_cast<uint2*>(codes) = {words[0], words[1]};
+      scale += out.four_lines_on();
+      codes += ThreadRuns::kLines * out.pitch;
+      subsequence += out.subsequence(ThreadRuns::kLines, 0) - out.subsequence(0, 0);
     }
   }
 };

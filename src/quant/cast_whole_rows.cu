@@ -1,5 +1,5 @@
-// A block of threads for each row. It holds the start of the row in registers while it finds the amax, and reads
-// any more a second time.
+// A block of threads for each row. Each keeps its runs in shared memory while the amax is found. What does not fit
+// there is read a second time.
 
 #include "quant/cast_kernels.hpp"
 #include "quant/readers.cuh"
@@ -8,7 +8,8 @@
 namespace warpsmith::quant {
 namespace {
 
-constexpr int kMostThreads = 1024;
+constexpr int kMostThreads = 512;
+constexpr int kMostSharedBytes = 96 * 1024;  // Every card has this for a block.
 
 // A run of E5M6 is 24 bytes, so lanes that each stored their own would write every sector in three parts. Four
 // lanes have three sectors between them, and after one exchange they write those whole.
@@ -27,49 +28,52 @@ __device__ __forceinline__ void store_by_sectors(std::uint8_t* first, const Word
 }
 
 // The whole warp calls it.
-__device__ __forceinline__ void store_scaled(const Encoded& out, Index line, Index step, Floats<kRun> scaled) {
-  scaled = padded<kRun>(out, step, scaled);
-  with_codec(out.element, [&]<class Codec>(Codec codec) {
-    const auto bytes = run_bytes<kRun>(codec, out, line, step);
-    const auto words = Codec::template encode<kRun>(scaled);
-    if constexpr (std::is_same_v<Codec, E5M6Codec>) {
-      if (__all_sync(kWholeWarp, bytes.whole_on(lane_index() == 0 ? kPacketBytes : 1)) != 0) {
-        return store_by_sectors(bytes.first(), words);
-      }
-    }
-    if (step < out.steps) bytes.store(words);
-  });
+template <class Codec>
+__device__ __forceinline__ void store_in_warp(Codec codec, const Encoded& out, Index line, Index step,
+                                              const Floats<kRun>& values, float multiplier) {
+  const auto bytes = run_bytes<kRun>(codec, out, line, step);
+  const auto words = encode_run<kRun>(codec, out, step, values, multiplier);
+  if constexpr (std::is_same_v<Codec, E5M6Codec>) {
+    if (__all_sync(kWholeWarp, bytes.whole_on(lane_index() == 0 ? kPacketBytes : 1)) != 0)
+      return store_by_sectors(bytes.first(), words);
+  }
+  if (step < out.steps) bytes.store(words);
 }
 
 template <class Reader>
-__global__ void __launch_bounds__(kMostThreads) whole_rows_kernel(const __grid_constant__ CastCall call) {
-  constexpr int kHeld = PendingRun<Reader>::kBatch;
+using Kept = Packet<typename Reader::Exact, kRun>;
+
+template <class Reader>
+__global__ void __launch_bounds__(kMostThreads, 2)
+    whole_rows_kernel(const __grid_constant__ CastCall call, unsigned kept_runs) {
+  extern __shared__ uint4 kept_chunks[];  // NOLINT(modernize-avoid-c-arrays)
+  constexpr int kBatch = PendingRun<Reader>::kBatch;
   if (call.skip.raised()) return;
   const Source& source = call.source;
   const Encoded& out = call.first;
   const Index line = blockIdx.x;
   const SourceRow row = source.row(line);
-  const auto column_in = [](Index round) { return ((round * blockDim.x) + threadIdx.x) * kRun; };
-  const auto has_round = [&](Index round) { return round * blockDim.x * kRun < source.columns; };
-  const auto read = [&](Index round, ClampCounts& counts) {
-    PendingRun<Reader> run;
-    run.load(source, row, column_in(round));
-    return run.values(source, column_in(round), counts);
+  const Index end = round_up(ceil_div(source.columns, kRun), kWarpSize);  // A warp's lanes stay together.
+  const auto chunk = [&](Index run, int part) -> uint4& {
+    return kept_chunks[(part * kept_runs) + static_cast<unsigned>(run)];
   };
 
-  array<PendingRun<Reader>, kHeld> runs;
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) runs[i].load(source, row, column_in(i));
   ClampCounts counts;
   unsigned amax = 0;
-  for (Index round = kHeld; has_round(round); ++round) {
-    amax = max(amax, amax_of<kRun>(read(round, counts), out.nan_spoils_block()));
-  }
-  array<Floats<kRun>, kHeld> held;
+#pragma unroll 1
+  for (Index first = threadIdx.x; first < end; first += kBatch * blockDim.x) {
+    array<PendingRun<Reader>, kBatch> pending;
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    held[i] = runs[i].values(source, column_in(i), counts);
-    amax = max(amax, amax_of<kRun>(held[i], out.nan_spoils_block()));
+    for (int i = 0; i < kBatch; ++i) pending[i].load(source, row, (first + (i * blockDim.x)) * kRun);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const Index run = first + (i * blockDim.x);
+      if (run >= end) break;
+      const auto packet = pending[i].template packet<typename Reader::Exact>(source, run * kRun, counts);
+      amax = max(amax, amax_of(packet, out.nan_spoils_block()));
+#pragma unroll
+      for (int part = 0; part < packet.kChunks && run < kept_runs; ++part) chunk(run, part) = packet.chunks[part];
+    }
   }
   add_clamp_counts<Reader>(source, counts);
   amax = block_reduce(amax, [](unsigned value) { return __reduce_max_sync(kWholeWarp, value); });
@@ -77,10 +81,21 @@ __global__ void __launch_bounds__(kMostThreads) whole_rows_kernel(const __grid_c
       out.settle(out.scaling, call.given_scales, float_of(amax), out.scale_offset(line, 0), threadIdx.x == 0);
   if (out.data == nullptr) return;
 
+  with_codec(out.element, [&](auto codec) {
+#pragma unroll 1
+    for (unsigned run = threadIdx.x; run < kept_runs; run += blockDim.x) {
+      Kept<Reader> packet;
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) store_scaled(out, line, column_in(i), multiplied<kRun>(out, held[i], multiplier));
-  for (Index round = kHeld; has_round(round); ++round) {
-    store_scaled(out, line, column_in(round), multiplied<kRun>(out, read(round, counts), multiplier));
+      for (int part = 0; part < packet.kChunks; ++part) packet.chunks[part] = chunk(run, part);
+      store_in_warp(codec, out, line, Index{run} * kRun, packet.floats(), multiplier);
+    }
+  });
+#pragma unroll 1
+  for (Index step = (Index{kept_runs} + threadIdx.x) * kRun; step < source.columns;
+       step += Index{blockDim.x} * kRun) {
+    PendingRun<Reader> pending;
+    pending.load(source, row, step);
+    store_run<kRun>(out, line, step, pending.template packet<float>(source, step, counts).floats(), multiplier);
   }
 }
 
@@ -88,8 +103,12 @@ __global__ void __launch_bounds__(kMostThreads) whole_rows_kernel(const __grid_c
 
 void cast_whole_rows(const CastCall& call, const Target& target) {
   with_reader(call.source, [&]<class Reader>(const Reader&) {
-    const Index batches = ceil_div(call.source.columns, Index{kRun} * PendingRun<Reader>::kBatch);
-    launch<whole_rows_kernel<Reader>>(target, {call.source.rows, threads_for_row(batches, kMostThreads)}, call);
+    constexpr int kRunBytes = sizeof(Kept<Reader>);
+    const Index runs = round_up(ceil_div(call.source.columns, kRun), kWarpSize);
+    const auto kept_runs = static_cast<int>(std::min<Index>(runs, kMostSharedBytes / kRunBytes));
+    const int threads = threads_for_row(ceil_div(runs, 2 * PendingRun<Reader>::kBatch), kMostThreads);
+    launch<whole_rows_kernel<Reader>>(target, {call.source.rows, threads, kept_runs * kRunBytes}, call,
+                                      static_cast<unsigned>(kept_runs));
   });
 }
 

@@ -6,7 +6,6 @@
 #include "core/checks.hpp"
 #include "formats/codecs.hpp"
 #include "formats/hadamard.hpp"
-#include "formats/philox.hpp"
 #include "formats/scale_layouts.hpp"
 #include "formats/scale_rules.hpp"
 
@@ -104,11 +103,9 @@ struct Encoded {
     return two_level() ? TwoLevelScaling::factor(scale, amax_of(line)) : scale;
   }
 
-  /// The random bytes of an NVFP4 block, from the key and the offset in `state`.
-  [[nodiscard]] WS_HOST_DEVICE Words<kRun / 4> random_bytes(const Words<4>& state, Index line, Index step) const {
-    const auto joined = [&](int i) { return state[i] | (std::uint64_t{state[i + 1]} << 32U); };
-    const Index index = (line * grid.columns.count) + (step >> kRunShift);
-    return philox_draw(joined(0), (2 * index) + (columnwise_stream ? 1 : 0), joined(2));
+  /// Where in Philox's counter the random bytes of an NVFP4 block are.
+  [[nodiscard]] WS_HOST_DEVICE std::uint64_t subsequence(Index line, Index step) const {
+    return (2 * ((line * grid.columns.count) + (step >> kRunShift))) + (columnwise_stream ? 1 : 0);
   }
 };
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // How kernels read a run of a Source. A reader has `load`, which does not wait for the data so that
-// several loads can be in flight together, and `values`, which does.
+// several loads can be in flight together, and `values`, which does. `Exact` is a type that holds those.
 
 #include "device/block_reduce.cuh"
 #include "device/packet.cuh"
@@ -22,6 +22,7 @@ __device__ __forceinline__ Packet<T, N> load_packet(const Matrix& matrix, bool a
 
 template <class T>
 struct FloatReader {
+  using Exact = T;
   static constexpr bool kIsSwiglu = false;
 
   Packet<T, kRun> packet;
@@ -38,6 +39,7 @@ struct FloatReader {
 
 template <class T>
 struct SwigluReader {
+  using Exact = float;
   static constexpr bool kIsSwiglu = true;
 
   Packet<T, kRun> gate;
@@ -82,6 +84,7 @@ struct CodeRunReader {
 };
 
 struct CodeReader {
+  using Exact = float;
   static constexpr bool kIsSwiglu = false;
 
   CodeRunReader<kRun> run;
@@ -122,14 +125,19 @@ class PendingRun {
     if (row_.index >= 0) reader_.load(source, row_.index, column);
   }
 
-  __device__ __forceinline__ Floats<kRun> values(const Source& source, Index column, ClampCounts& counts) const {
+  /// The values, rounded to T.
+  template <class T>
+  __device__ __forceinline__ Packet<T, kRun> packet(const Source& source, Index column, ClampCounts& counts) const {
+    if constexpr (std::is_same_v<Reader, FloatReader<T>>) {
+      if (row_.index >= 0) return reader_.packet;
+    }
     Floats<kRun> result;
     if (row_.index >= 0) {
       result = reader_.values(source, row_, column, counts);
     } else {
       result.fill(row_.number);
     }
-    return zero_after<kRun>(result, source.columns - column);
+    return Packet<T, kRun>::rounded(zero_after<kRun>(result, source.columns - column));
   }
 
  private:

@@ -23,7 +23,7 @@ template <int N>
 __device__ __forceinline__ void cast_in_lanes(const Encoded& out, bool given, const Floats<N>& values, Index line,
                                               Index step, Index scale_offset, bool live) {
   const int lanes = (1 << out.block.step_shift) / N;
-  unsigned amax = amax_of<N>(values, out.nan_spoils_block());
+  unsigned amax = amax_of(Packet<float, N>::rounded(values), out.nan_spoils_block());
 #pragma unroll
   for (int distance = 1; distance < kWidestBlock / N; distance *= 2) {
     if (distance < lanes) amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, distance));
@@ -31,7 +31,7 @@ __device__ __forceinline__ void cast_in_lanes(const Encoded& out, bool given, co
   if (!live) return;
   const float multiplier =
       out.settle(out.scaling, given, float_of(amax), scale_offset, (threadIdx.x & (lanes - 1)) == 0);
-  if (out.data != nullptr) store_run<N>(out, line, step, multiplied<N>(out, values, multiplier));
+  if (out.data != nullptr) store_run<N>(out, line, step, values, multiplier);
 }
 
 /// Rounds and writes values to a row of an output, as far as column `end`. `regular` promises a whole, aligned run.

@@ -3,6 +3,7 @@
 // Reads and writes a run of N codes that starts at a multiple of N along a line, for host and device. A run may
 // reach past the line's end; those bytes read as zero and are not written.
 
+#include "formats/philox.hpp"
 #include "quant/encoded.hpp"
 
 namespace warpsmith::quant {
@@ -34,6 +35,9 @@ class RunBytes {
         regular_(e.regular) {}
 
   [[nodiscard]] WS_HOST_DEVICE std::uint8_t* first() const { return first_; }
+
+  /// To the same run of a later line.
+  WS_HOST_DEVICE void advance(Index bytes) { first_ += bytes; }
 
   [[nodiscard]] WS_HOST_DEVICE Words<Count> load() const {
 #ifdef __CUDA_ARCH__
@@ -114,20 +118,6 @@ WS_HOST_DEVICE Floats<N> zero_after(Floats<N> values, Index count) {
   return values;
 }
 
-/// A run with the zeros that pad its line, whatever they were multiplied by.
-template <int N>
-WS_HOST_DEVICE Floats<N> padded(const Encoded& e, Index step, const Floats<N>& scaled) {
-  return e.regular ? scaled : zero_after<N>(scaled, e.steps - step);
-}
-
-/// Encodes values that are already multiplied.
-template <int N>
-WS_HOST_DEVICE void store_run(const Encoded& e, Index line, Index step, Floats<N> scaled) {
-  scaled = padded<N>(e, step, scaled);
-  with_codec(e.element,
-             [&](auto codec) { run_bytes<N>(codec, e, line, step).store(codec.template encode<N>(scaled)); });
-}
-
 template <int N>
 WS_HOST_DEVICE Floats<N> times(Floats<N> values, float factor) {
 #pragma unroll
@@ -135,21 +125,30 @@ WS_HOST_DEVICE Floats<N> times(Floats<N> values, float factor) {
   return values;
 }
 
-/// `values` times their multipliers, with zeros in the blocks that a NaN has spoiled.
-template <int N>
-WS_HOST_DEVICE Floats<N> multiplied(const Encoded& e, Floats<N> values, const Floats<N>& multipliers) {
+/// The codes of a run under any rule but NVFP4's. `multiplier` is a float, or one for each value.
+template <int N, class Codec, class Multiplier>
+WS_HOST_DEVICE CodeWords<Codec, N> encode_run(Codec /*codec*/, const Encoded& e, Index step, Floats<N> values,
+                                              const Multiplier& multiplier) {
+  constexpr bool kNanSpoils = Codec::kElement == Element::kE2M1;
+  if constexpr (std::is_same_v<Multiplier, float>) {
+    if (kNanSpoils && std::isnan(multiplier)) return {};
+    values = times<N>(values, multiplier);
+  } else {
 #pragma unroll
-  for (int i = 0; i < N; ++i) values[i] *= multipliers[i];
-  if (e.nan_spoils_block()) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = std::isnan(multipliers[i]) ? 0.0F : values[i];
+    for (int i = 0; i < N; ++i)
+      values[i] = kNanSpoils && std::isnan(multiplier[i]) ? 0.0F : values[i] * multiplier[i];
   }
-  return values;
+  // The codes that pad a line are zero whatever the multiplier.
+  if (Codec::kUnit > 1 && !e.regular) values = zero_after<N>(values, e.steps - step);
+  return Codec::template encode<N>(values);
 }
 
-template <int N>
-WS_HOST_DEVICE Floats<N> multiplied(const Encoded& e, const Floats<N>& values, float multiplier) {
-  return e.nan_spoils_block() && std::isnan(multiplier) ? Floats<N>{} : times<N>(values, multiplier);
+template <int N, class Multiplier>
+WS_HOST_DEVICE void store_run(const Encoded& e, Index line, Index step, const Floats<N>& values,
+                              const Multiplier& multiplier) {
+  with_codec(e.element, [&](auto codec) {
+    run_bytes<N>(codec, e, line, step).store(encode_run<N>(codec, e, step, values, multiplier));
+  });
 }
 
 /// A block of NVFP4 as it is cast: through the Hadamard transform, if there is one.
@@ -161,6 +160,12 @@ WS_HOST_DEVICE Floats<kRun> transformed(const Encoded& e, Floats<kRun> values) {
   return values;
 }
 
+/// Those of one block, from the key and the offset in `state`.
+WS_HOST_DEVICE Words<kRun / 4> random_bytes(const Words<4>& state, std::uint64_t subsequence) {
+  const auto joined = [&](int i) { return state[i] | (std::uint64_t{state[i + 1]} << 32U); };
+  return philox_draw(joined(0), subsequence, joined(2));
+}
+
 /// Settles the scale of one block of NVFP4, and writes its codes if there is a place for them.
 WS_HOST_DEVICE void cast_two_level_block(const Encoded& e, bool given_scales, const Words<4>& random_state,
                                          Index line, Index step, Floats<kRun> values, float amax) {
@@ -170,9 +175,9 @@ WS_HOST_DEVICE void cast_two_level_block(const Encoded& e, bool given_scales, co
   const float zero = e.fast_math ? 0.0F : -0.0F;  // Adding -0 changes nothing.
 #pragma unroll
   for (int i = 0; i < kRun; ++i) values[i] = fmaf(values[i], multiplier, zero);
-  values = padded<kRun>(e, step, values);
+  values = zero_after<kRun>(values, e.steps - step);
   run_bytes<kRun>(E2M1Codec{}, e, line, step)
-      .store(e.stochastic ? E2M1Codec::encode<kRun>(values, e.random_bytes(random_state, line, step))
+      .store(e.stochastic ? E2M1Codec::encode<kRun>(values, random_bytes(random_state, e.subsequence(line, step)))
                           : E2M1Codec::encode<kRun>(values));
 }
 

@@ -13,6 +13,10 @@ namespace warpsmith::quant {
 struct alignas(kPacketBytes) RunTable {
   array<array<unsigned, kTileSide + 4>, kTileRuns> at;
 
+  [[nodiscard]] __device__ __forceinline__ unsigned& of_thread(int index) {
+    return at[ThreadRuns::run()][ThreadRuns::line(index)];
+  }
+
   /// Gives each group of `lines` the greatest of its entries for each run. The whole block calls it.
   __device__ __forceinline__ void share_among(int lines) {
     auto& four = reinterpret_cast<uint4&>(at[warp_index()][4 * lane_index()]);
@@ -43,7 +47,7 @@ class StagedTile {
     const int row = (warp_index() * kRun) + (lane_index() / kChunks);
     const int column = lane_index() % kChunks * kLanes;
     const T* from = static_cast<const T*>(x.data) + ((corner.row + row) * x.row_stride) + corner.column + column;
-    T* to = at(row, column);
+    T* to = at(warp_index(), row % kRun, column);
 #pragma unroll
     for (int i = 0; i < kRun; i += kRowsAtOnce, from += kRowsAtOnce * x.row_stride) {
       __pipeline_memcpy_async(to + (i * kTileSide), from, kPacketBytes);
@@ -56,22 +60,28 @@ class StagedTile {
   /// Fills the warp's band through a reader. The whole block calls it.
   template <class Reader>
   __device__ __forceinline__ void read(const Source& source) const {
-    read_band<Reader>(source, corner, [&](int row, const Floats<kRun>& values) {
-      const auto packet = Packet<T, kRun>::rounded(values);
+    // Codes are small, so it takes all of a thread's runs to keep enough bytes in flight.
+    constexpr int kBatch = std::is_same_v<Reader, CodeReader> ? ThreadRuns::kLines : PendingRun<Reader>::kBatch;
+    read_band<Reader, kBatch, T>(source, corner, [&](int index, const Packet<T, kRun>& packet) {
 #pragma unroll
-      for (int i = 0; i < packet.kChunks; ++i)
-        chunk(row, (ThreadRuns::run() * kRun) + (i * kLanes)) = packet.chunks[i];
+      for (int i = 0; i < packet.kChunks; ++i) chunk(index, i) = packet.chunks[i];
     });
   }
 
-  /// `down` a column, or along a row.
-  [[nodiscard]] __device__ __forceinline__ Floats<kRun> run(bool down, int line, int run) const {
-    if (!down) return row_run(line, run).floats();
-    const T* first = at(run * kRun, line);
+  /// The thread's run in `ThreadRuns::line(index)`, which goes `down` a column or along a row.
+  [[nodiscard]] __device__ __forceinline__ Floats<kRun> run(bool down, int index) const {
+    if (!down) return row_run(index).floats();
+    const T* first = at(ThreadRuns::run(), 0, ThreadRuns::line(index));
     Floats<kRun> values;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] = to_float(first[i * kTileSide]);
     return values;
+  }
+
+  /// The amax of that run along a row.
+  template <bool KeepsNan>
+  [[nodiscard]] __device__ __forceinline__ unsigned row_amax(int index) const {
+    return amax_of<KeepsNan>(row_run(index));
   }
 
   /// The amax of each run in the warp's band.
@@ -79,11 +89,7 @@ class StagedTile {
   __device__ __forceinline__ void find_amaxes(bool down, RunTable& table) const {
     if (down) return find_column_amaxes<KeepsNan>(table);
 #pragma unroll
-    for (int i = 0; i < ThreadRuns::kLines; ++i) {
-      const Packet<T, kRun> packet = row_run(ThreadRuns::line(i), ThreadRuns::run());
-      table.at[ThreadRuns::run()][ThreadRuns::line(i)] =
-          amax_of_words<T, KeepsNan, sizeof(packet) / 4>([&](int word) { return packet.word(word); });
-    }
+    for (int i = 0; i < ThreadRuns::kLines; ++i) table.of_thread(i) = row_amax<KeepsNan>(i);
   }
 
  private:
@@ -92,19 +98,21 @@ class StagedTile {
 
   /// A row's 16-byte chunks are permuted, so that eight runs of a row, or of a column, lie in different banks.
   /// All the rows of a band have the same order.
-  [[nodiscard]] __device__ __forceinline__ T* at(unsigned row, unsigned column) const {
+  [[nodiscard]] __device__ __forceinline__ T* at(unsigned band, unsigned row, unsigned column) const {
     const unsigned chunk = column / kLanes;
-    return elements_ + (row * kTileSide) + (column ^ (((row / kRun) ^ (chunk / 8)) * kLanes));
+    return elements_ + (band * kRun * kTileSide) + (column ^ ((band ^ (chunk / 8)) * kLanes)) + (row * kTileSide);
   }
 
-  [[nodiscard]] __device__ __forceinline__ uint4& chunk(int row, int column) const {
-    return *reinterpret_cast<uint4*>(at(row, column));
+  /// A chunk of the thread's run along a row.
+  [[nodiscard]] __device__ __forceinline__ uint4& chunk(int index, int part) const {
+    return *reinterpret_cast<uint4*>(
+        at(warp_index(), ThreadRuns::line_in_band(index), (ThreadRuns::run() * kRun) + (part * kLanes)));
   }
 
-  [[nodiscard]] __device__ __forceinline__ Packet<T, kRun> row_run(int row, int run) const {
+  [[nodiscard]] __device__ __forceinline__ Packet<T, kRun> row_run(int index) const {
     Packet<T, kRun> packet;
 #pragma unroll
-    for (int i = 0; i < packet.kChunks; ++i) packet.chunks[i] = chunk(row, (run * kRun) + (i * kLanes));
+    for (int i = 0; i < packet.kChunks; ++i) packet.chunks[i] = chunk(index, i);
     return packet;
   }
 
@@ -115,7 +123,7 @@ class StagedTile {
       Words<kWords> words;
     };
     const int column = 4 * lane_index();
-    const auto* fours = reinterpret_cast<const Four*>(at(warp_index() * kRun, column));
+    const auto* fours = reinterpret_cast<const Four*>(at(warp_index(), 0, column));
     Words<kWords> greatest{};
 #pragma unroll
     for (int row = 0; row < kRun; ++row) {

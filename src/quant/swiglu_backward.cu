@@ -5,13 +5,11 @@
 #include "quant/row_runs.cuh"
 #include "quant/swiglu_backward.hpp"
 
-extern "C" int ws_tune[8];
-
 namespace warpsmith::quant {
 namespace {
 
 constexpr int kValues = 8;
-constexpr int kMostThreads = 256;
+constexpr int kMostThreads = 64;  // Small blocks keep their loads out of step with each other.
 
 // Returns what the run adds to the row's sum. The whole warp calls it.
 template <class T>
@@ -67,7 +65,7 @@ __device__ __forceinline__ void make_usual(Encoded& e) {
 }
 
 template <class T, bool Usual>
-__global__ void __launch_bounds__(kMostThreads, 4) swiglu_backward_kernel(SwigluBackwardCall call, bool regular) {
+__global__ void __launch_bounds__(kMostThreads, 16) swiglu_backward_kernel(SwigluBackwardCall call, bool regular) {
   if constexpr (Usual) {
     make_usual(call.x);
     make_usual(call.cast);
@@ -88,13 +86,12 @@ __global__ void __launch_bounds__(kMostThreads, 4) swiglu_backward_kernel(Swiglu
 void backward(const SwigluBackwardCall& call, const Target& target) {
   launch_pass(ClearingWeights{call.grad_weights}, target);
   launch_pass(Clearing(call.cast), target);
-  const LaunchShape shape{call.x.lines,
-                          threads_for_row(ceil_div(call.y.columns, kValues), kMostThreads >> ws_tune[1])};
+  const LaunchShape shape{call.x.lines, threads_for_row(ceil_div(call.y.columns, kValues), kMostThreads)};
   const auto floats = {call.grad_y, call.y, call.grad_x};
   const bool regular = call.y.columns % kValues == 0 &&
                        std::ranges::all_of(floats, [](const Matrix& m) { return m.splits_into(kPacketBytes); });
   if (regular && is_usual(call.x) && (call.cast.data == nullptr || is_usual(call.cast)) &&
-      std::ranges::all_of(floats, [](const Matrix& m) { return m.dtype == DType::kBFloat16; }) && ws_tune[2] == 0) {
+      std::ranges::all_of(floats, [](const Matrix& m) { return m.dtype == DType::kBFloat16; })) {
     launch<swiglu_backward_kernel<BFloat16, true>>(target, shape, call, regular);
   } else {
     with_float_type(call.grad_y.dtype,

@@ -30,7 +30,7 @@ RowWeights RowWeights::checked(const Arguments& check, const OptionalTensor& slo
 }
 
 void check_limit(const Arguments& check, float limit) {
-  check.require(limit >= 0.0F, "limit is ", limit, ", expected 0 or more");
+  check.require(limit >= 0.0F && !std::signbit(limit), "limit is ", limit, ", expected 0 or more");
 }
 
 }  // namespace warpsmith::quant

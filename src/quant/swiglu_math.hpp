@@ -31,7 +31,7 @@ class SwigluTerm {
       : gate_clamped_(gate > limit),
         up_clamped_(fabsf(up) > limit),
         gate_(min_keeping_nan(gate, limit)),
-        up_(copysignf(min_keeping_nan(fabsf(up), limit), up)) {
+        up_(clamp_keeping_nan(up, limit)) {
     const float denominator = 1.0F + expf(-gate_);
 #ifdef __CUDA_ARCH__
     if constexpr (Moderate) {  // The steps of a correctly rounded division, without its tests for extremes.

@@ -24,10 +24,15 @@ struct TilePart {
       : lines(side(out.transposed ? tile.corner.column : tile.corner.row, out.lines)),
         steps(side(out.transposed ? tile.corner.row : tile.corner.column, out.steps)) {}
 
+  [[nodiscard]] __device__ __forceinline__ Index line(int index) const {
+    return lines.first + ThreadRuns::line(index);
+  }
   [[nodiscard]] __device__ __forceinline__ Index step() const { return steps.first + (ThreadRuns::run() * kRun); }
 
-  [[nodiscard]] __device__ __forceinline__ int end_line() const {
-    return ThreadRuns::run() * kRun < steps.live ? min(lines.live, ThreadRuns::line(ThreadRuns::kLines)) : 0;
+  /// How many of the thread's runs are inside the values. They are its first.
+  [[nodiscard]] __device__ __forceinline__ int live_runs() const {
+    const int down = (lines.live - ThreadRuns::line(0) + (ThreadRuns::kLines - 1)) / ThreadRuns::kLines;
+    return ThreadRuns::run() * kRun < steps.live ? lesser(down, ThreadRuns::kLines) : 0;
   }
 
  private:

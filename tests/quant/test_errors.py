@@ -42,7 +42,6 @@ BAD_FORMATS = {
 BAD_VALUES = {
     "quantize: x has shape [], expected rank 1 or more": lambda: quantize(ONE[0], "fp8"),
     "has 4 rows, expected a multiple of 16, since the Hadamard transform": lambda: quantize(X, HADAMARD),
-    "the first of two outputs has a Hadamard transform": lambda: quantize_both(X.T, HADAMARD, "nvfp4"),
     "one output has the nvfp4 rule, expected both or neither": lambda: quantize_both(X, "nvfp4", "fp8"),
     "has whole columns for blocks, expected plain floats": lambda: quantize_both(FP8, "e5m6"),
     "quantize: gather has shape [2, 2], expected rank 1": lambda: quantize(X, "fp8", gather=ROWS.view(2, 2)),

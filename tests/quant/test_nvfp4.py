@@ -89,6 +89,11 @@ def test_the_hadamard_transform_is_applied_and_undone(device, dtype, signs):
     assert (result.dequantize() - x).norm() < 0.15 * x.norm()
 
 
+@pytest.mark.parametrize("second", [STOCHASTIC, HADAMARD.replace(hadamard_signs=0x1234)], ids=["rows", "hadamard"])
+def test_a_transform_leaves_the_second_output_alone(device, dtype, second):
+    check_cast(sample(272, 256, HADAMARD, dtype=dtype, device=device), HADAMARD, second)
+
+
 def test_inexact_hadamard_sums_are_near_the_exact_ones_and_alike_on_every_backend(device):
     x = sample(256, 384, dtype=torch.float32)
     result = ws.quantize(x.to(device), HADAMARD)
