@@ -45,28 +45,51 @@ struct ThreadRuns {
   static __device__ __forceinline__ int line(int index) { return (warp_index() * kRun) + line_in_band(index); }
 };
 
-/// Calls `body(index, packet of T)` for each of the thread's runs along rows, in order. The whole block calls
-/// it.
-template <class Reader, int Ahead, class T, class Body>
+/// Lane i of a warp has a value for line i of its band. This is the one for the thread's run at `index`.
+template <class T>
+__device__ __forceinline__ T of_own_line(T value, int index) {
+  return __shfl_sync(kWholeWarp, value, ThreadRuns::line_in_band(index));
+}
+
+/// A SwiGLU is bound by its instructions, so a band with no edge and nothing to count has this loop with no tests.
+template <class Reader, class T, class Body>
+__device__ __forceinline__ void read_whole_swiglus(const Source& source, const SourceRow& row, Index column,
+                                                   const Body& body) {
+  Reader run;
+  run.load_whole(source, of_own_line(row.index, 0), column);
+#pragma unroll 1
+  for (int i = 0; i < ThreadRuns::kLines; ++i) {
+    const Floats<kRun> values =
+        source.activation<kRun>(run.gate.floats(), run.up.floats(), of_own_line(row.number, i));
+    const auto packet = Packet<T, kRun>::rounded(values);
+    if (i + 1 < ThreadRuns::kLines) run.load_whole(source, of_own_line(row.index, i + 1), column);
+    body(i, packet);
+  }
+}
+
+/// Calls `body(index, packet of T)` for each of the thread's runs along rows, in order, loading `Batch` at a time.
+/// The whole block calls it.
+template <class Reader, int Batch, class T, class Body>
 __device__ __forceinline__ void read_band(const Source& source, const Corner& corner, const Body& body) {
-  const SourceRow own = source.row(corner.row + (warp_index() * kRun) + (lane_index() % kRun));
+  const SourceRow row = source.row(corner.row + (warp_index() * kRun) + (lane_index() % kRun));
   const Index column = corner.column + (ThreadRuns::run() * kRun);
-  const auto load = [&](PendingRun<Reader>& run, int index) {
-    const int lane = ThreadRuns::line_in_band(index);
-    run.load(source, {__shfl_sync(kWholeWarp, own.index, lane), __shfl_sync(kWholeWarp, own.number, lane)}, column);
-  };
-  array<PendingRun<Reader>, Ahead> runs;
-#pragma unroll
-  for (int i = 0; i < Ahead; ++i) load(runs[i], i);
+  if constexpr (std::is_same_v<Reader, SwigluReader<BFloat16>>) {
+    const bool whole = source.aligned && corner.column + kTileSide <= source.columns && row.index >= 0;
+    if (source.clamp_counts == nullptr && __all_sync(kWholeWarp, whole) != 0) {
+      read_whole_swiglus<Reader, T>(source, row, column, body);
+      return;
+    }
+  }
   ClampCounts counts;
 #pragma unroll 1
-  for (int first = 0; first < ThreadRuns::kLines; first += Ahead) {
+  for (int first = 0; first < ThreadRuns::kLines; first += Batch) {
+    array<PendingRun<Reader>, Batch> runs;
 #pragma unroll
-    for (int i = 0; i < Ahead; ++i) {
-      const auto packet = runs[i].template packet<T>(source, column, counts);
-      if (first + Ahead < ThreadRuns::kLines) load(runs[i], first + Ahead + i);
-      body(first + i, packet);
+    for (int i = 0; i < Batch; ++i) {
+      runs[i].load(source, {of_own_line(row.index, first + i), of_own_line(row.number, first + i)}, column);
     }
+#pragma unroll
+    for (int i = 0; i < Batch; ++i) body(first + i, runs[i].template packet<T>(source, column, counts));
   }
   add_clamp_counts<Reader>(source, counts);
 }

@@ -1,15 +1,12 @@
 // Chooses the kernels of a cast.
 
+#include <bit>
 #include <utility>
 
 #include "device/for_each.cuh"
+#include "device/frame.hpp"
 #include "quant/cast_kernels.hpp"
 #include "quant/lossless.hpp"
-#include "quant/row_runs.cuh"
-
-extern "C" {
-int ws_tune[8];
-}
 
 namespace warpsmith::quant {
 namespace {

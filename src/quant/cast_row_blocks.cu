@@ -6,7 +6,7 @@ namespace warpsmith::quant {
 namespace {
 
 template <class Reader>
-__global__ void __launch_bounds__(kTileThreads, 4)
+__global__ void __launch_bounds__(kTileThreads, Reader::kIsSwiglu ? 3 : 4)
     row_blocks_kernel(const __grid_constant__ CastCall call, const TileGrid grid) {
   if (call.skip.raised()) return;
   const Encoded& out = call.first;

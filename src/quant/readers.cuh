@@ -50,6 +50,13 @@ struct SwigluReader {
     up = load_packet<T, kRun>(source.floats, source.aligned, row, source.columns + column, 2 * source.columns);
   }
 
+  /// For a run that is whole and aligned.
+  __device__ __forceinline__ void load_whole(const Source& source, Index row, Index column) {
+    const T* first = &source.floats.at<T>(row, 0) + column;
+    gate = Packet<T, kRun>::load(first);
+    up = Packet<T, kRun>::load(first + source.columns);
+  }
+
   __device__ __forceinline__ Floats<kRun> values(const Source& source, const SourceRow& row, Index /*column*/,
                                                  ClampCounts& counts) const {
     const Floats<kRun> gates = gate.floats();
