@@ -116,8 +116,9 @@ WS_HOST_DEVICE float round_to(float value) {
 }
 
 /// Calls `body(T{})` with the element type of a floating dtype.
+WS_CALLS_EITHER_SIDE
 template <class Body>
-void with_float_type(DType dtype, const Body& body) {
+WS_HOST_DEVICE void with_float_type(DType dtype, const Body& body) {
   if (dtype == DType::kBFloat16) {
     body(BFloat16{});
   } else if (dtype == DType::kFloat16) {

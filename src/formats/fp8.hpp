@@ -52,10 +52,11 @@ WS_HOST_DEVICE std::uint32_t widen_pair(std::uint32_t pair) {
 #else
   const auto widen = [](std::uint32_t code) -> std::uint32_t {
     if constexpr (std::is_same_v<T, Float8E5M2>) return code << 8U;
-    // With its exponent field one bit wider, the code is that of a float16 which is 2^8 times smaller.
+    // A normal code needs only float16's bias, which is greater by 8.
     const unsigned magnitude = code & 0x7FU;
-    const auto half = static_cast<std::uint16_t>(magnitude == kFloat8Nan ? 0x7FFFU : magnitude << 7U);
-    return from_float<Float16>(to_float(Float16{half}) * 256.0F).bits | ((code & 0x80U) << 8U);
+    unsigned half = magnitude == kFloat8Nan ? 0x7FFFU : (magnitude << 7U) + (8U << 10U);
+    if (magnitude < 8) half = from_float<Float16>(static_cast<float>(magnitude) * 0x1p-9F).bits;
+    return half | ((code & 0x80U) << 8U);
   };
   return widen(pair & 0xFFU) | (widen((pair >> 8U) & 0xFFU) << 16U);
 #endif
@@ -69,8 +70,8 @@ WS_HOST_DEVICE std::uint32_t narrow_pair(float first, float second) {
 #else
   const auto narrow = [](float value) -> std::uint32_t {
     if (std::isnan(value)) return kFloat8Nan;
-    const float magnitude = fminf(fabsf(value), T::kMax);
-    const std::uint32_t binade = bits_of(fmaxf(magnitude, T::kLeastNormal)) & kFloatInfinityBits;
+    const float magnitude = lesser(fabsf(value), T::kMax);
+    const std::uint32_t binade = bits_of(greater(magnitude, T::kLeastNormal)) & kFloatInfinityBits;
     // The last place of this float is the spacing of T at `magnitude`, so the addition does the rounding.
     const std::uint32_t anchor = binade + ((23U - T::kMantissaBits) << 23U);
     const std::uint32_t steps = bits_of(magnitude + float_of(anchor)) - anchor;

@@ -39,6 +39,7 @@ struct ThreadRuns {
   static constexpr int kLines = 4;
 
   static __device__ __forceinline__ int run() { return lane_index() % kTileRuns; }
+  static __device__ __forceinline__ int step() { return run() * kRun; }
   static __device__ __forceinline__ int line_in_band(int index) {
     return (index * kLines) + (lane_index() / kTileRuns);
   }
@@ -71,8 +72,9 @@ __device__ __forceinline__ void read_whole_swiglus(const Source& source, const S
 /// The whole block calls it.
 template <class Reader, int Batch, class T, class Body>
 __device__ __forceinline__ void read_band(const Source& source, const Corner& corner, const Body& body) {
-  const SourceRow row = source.row(corner.row + (warp_index() * kRun) + (lane_index() % kRun));
-  const Index column = corner.column + (ThreadRuns::run() * kRun);
+  const int line = (warp_index() * kRun) + (lane_index() % kRun);
+  const SourceRow row = source.row(corner.row + line);
+  const Index column = corner.column + ThreadRuns::step();
   if constexpr (std::is_same_v<Reader, SwigluReader<BFloat16>>) {
     const bool whole = source.aligned && corner.column + kTileSide <= source.columns && row.index >= 0;
     if (source.clamp_counts == nullptr && __all_sync(kWholeWarp, whole) != 0) {

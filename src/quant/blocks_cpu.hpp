@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "core/parallel.hpp"
-#include "quant/runs.hpp"
+#include "quant/encode_run.hpp"
 
 namespace warpsmith::quant {
 

@@ -25,11 +25,10 @@ void add_swiglu(const Arguments& check, Source& source, const SwigluStep& step, 
   check.require(!source.quantized, "x is quantized, expected floats in front of a SwiGLU");
   check.require(source.columns % 2 == 0, "x has ", source.columns,
                 " columns, expected an even number, since it holds the gate and then up");
-  check_limit(check, step.limit);
   source.columns /= 2;
   source.swiglu = true;
   source.rounds = step.round_to_bfloat16;
-  source.limit = step.limit;
+  source.limit = checked_limit(check, step.limit);
   source.weights = RowWeights::checked(check, step.slots, step.weights, source.rows, false, stream);
   source.experts = check("experts", step.experts).dtype(DType::kInt32).shape({source.rows}).vector();
   source.clamp_counts = static_cast<std::int64_t*>(

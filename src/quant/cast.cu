@@ -33,9 +33,10 @@ void cast_from_one_read(const CastCall& given, const Target& target) {
   CastCall call = reads_better_transposed(given) ? transposed(given) : given;
   Source& source = call.source;
 
-  Matrix first_part = source.floats;  // What must split into packets: the gate, so that up is aligned, or nothing.
-  first_part.columns = source.swiglu ? source.columns : 0;
-  source.aligned = first_part.splits_into(kPacketBytes);
+  // A row may end anywhere, but it must start on a packet, and so must its `up`.
+  Matrix before_up = source.floats;
+  before_up.columns = source.swiglu ? source.columns : 0;
+  source.aligned = before_up.splits_into(kPacketBytes);
   Encoded& first = call.first;
   if (first.whole_lines() && first.steps <= kWidestBlock) {
     first.block.step_shift = first.shared.step_shift = std::countr_zero(unsigned{kWidestBlock});

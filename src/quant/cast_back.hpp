@@ -3,9 +3,8 @@
 // What the backends of dequantize receive.
 
 #include "core/registry.hpp"
-#include "formats/hadamard.hpp"
 #include "formats/matrix.hpp"
-#include "quant/runs.hpp"
+#include "quant/decode_run.hpp"
 
 namespace warpsmith::quant {
 

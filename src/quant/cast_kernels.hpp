@@ -1,12 +1,12 @@
 #pragma once
 
-// The three kernels of a cast on a GPU. Each reads any source.
+// The kernels of a cast on a GPU. Each reads any source.
 
 #include "quant/cast.hpp"
 
 namespace warpsmith::quant {
 
-/// One output in blocks of 1 x G, straight from registers.
+/// One output in blocks of 1 x G, straight from registers if a SwiGLU or a decoding puts them there.
 void cast_row_blocks(const CastCall& call, const Target& target);
 
 /// One output with a scale for each whole row.

@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(kTileThreads, Reader::kIsSwiglu ? 3 : 4)
   if (call.skip.raised()) return;
   const Encoded& out = call.first;
   const Corner corner = grid.corner(blockIdx.x);
-  const Index step = corner.column + (ThreadRuns::run() * kRun);
+  const Index step = corner.column + ThreadRuns::step();
   Index scale_offset = out.scale_offset(corner.row + ThreadRuns::line(0), step);
   read_band<Reader, PendingRun<Reader>::kBatch, float>(
       call.source, corner, [&](int index, const Packet<float, kRun>& packet) {

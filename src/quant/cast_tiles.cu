@@ -32,7 +32,7 @@ class TileCast {
     if (out_.data == nullptr) return;
     __syncthreads();
     if (across_) {
-      const auto* entries = reinterpret_cast<const float*>(&table_.at[warp_index()][ThreadRuns::run() * kRun]);
+      const auto* entries = reinterpret_cast<const float*>(&table_.at[warp_index()][ThreadRuns::step()]);
       const Floats<kRun> multipliers = Packet<float, kRun>::load(entries).floats();
       encode([&](int /*index*/) { return multipliers; });
     } else {
@@ -52,8 +52,9 @@ class TileCast {
 
     const int runs = 1 << (along_shift - kRunShift);
     const int first_run = static_cast<int>(threadIdx.x * runs % kTileRuns);
-    const Index along_offset = along_axis.offset((along.first + (first_run * kRun)) >> along_shift);
-    const int live_lines = first_run * kRun < along.live ? beside.live : 0;
+    const int first_step = first_run * kRun;
+    const Index along_offset = along_axis.offset((along.first + first_step) >> along_shift);
+    const int live_lines = first_step < along.live ? beside.live : 0;
 #pragma unroll 1
     for (int line = static_cast<int>(threadIdx.x * runs / kTileRuns); line < kTileSide; line += runs * kWarpSize) {
       float multiplier = 0.0F;

@@ -58,16 +58,17 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     return kept_chunks[(part * kept_runs) + static_cast<unsigned>(run)];
   };
 
+  const Index threads = blockDim.x;
   ClampCounts counts;
   unsigned amax = 0;
 #pragma unroll 1
-  for (Index first = threadIdx.x; first < end; first += kBatch * blockDim.x) {
+  for (Index first = threadIdx.x; first < end; first += kBatch * threads) {
     array<PendingRun<Reader>, kBatch> pending;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) pending[i].load(source, row, (first + (i * blockDim.x)) * kRun);
+    for (int i = 0; i < kBatch; ++i) pending[i].load(source, row, (first + (i * threads)) * kRun);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const Index run = first + (i * blockDim.x);
+      const Index run = first + (i * threads);
       if (run >= end) break;
       const auto packet = pending[i].template packet<typename Reader::Exact>(source, run * kRun, counts);
       amax = max(amax, amax_of(packet, out.nan_spoils_block()));
@@ -91,8 +92,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     }
   });
 #pragma unroll 1
-  for (Index step = (Index{kept_runs} + threadIdx.x) * kRun; step < source.columns;
-       step += Index{blockDim.x} * kRun) {
+  for (Index step = (Index{kept_runs} + threadIdx.x) * kRun; step < source.columns; step += threads * kRun) {
     PendingRun<Reader> pending;
     pending.load(source, row, step);
     store_run<kRun>(out, line, step, pending.template packet<float>(source, step, counts).floats(), multiplier);

@@ -34,7 +34,9 @@ void require_one_of(std::string_view member, std::span<const std::string_view> n
   kCheck.require(false, member, " is ", names[index], ", expected ", expected, " for ", for_what);
 }
 
-int shift_of(int side) { return side == QuantFormat::kWhole ? kWholeShift : std::countr_zero(unsigned(side)); }
+int shift_of(int side) {
+  return side == QuantFormat::kWhole ? kWholeShift : std::countr_zero(static_cast<unsigned>(side));
+}
 
 BlockShape stored_block(const QuantFormat& f) {
   const int rows = shift_of(f.block_rows);

@@ -64,13 +64,13 @@ struct LosslessCodes {
     const Floats<kRun> values = run.unscaled(Element::kE2M1);
     Floats<kRun> scaled = times<kRun>(values, in.scaling.value(run.scale) * multiplier);
 
-    constexpr Float8Codec<Float8E4M3> kCodec;
-    const Floats<kRun> held = kCodec.decode<kRun>(kCodec.encode<kRun>(scaled));
+    using Codec = Float8Codec<Float8E4M3>;
+    const Floats<kRun> held = Codec::decode<kRun>(Codec::encode<kRun>(scaled));
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       if (held[i] != scaled[i] || (held[i] == 0.0F && values[i] != 0.0F)) scaled[i] = NAN;
     }
-    run_bytes<kRun>(kCodec, out, line, step).store(kCodec.encode<kRun>(scaled));
+    run_bytes<kRun>(Codec{}, out, line, step).store(Codec::encode<kRun>(scaled));
   }
 };
 

@@ -3,8 +3,9 @@
 // The two parts of stochastic rounding as ops of their own. Each call is a pass that any backend runs as it is.
 
 #include "core/registry.hpp"
+#include "formats/codecs.hpp"
 #include "formats/matrix.hpp"
-#include "quant/runs.hpp"
+#include "formats/philox.hpp"
 
 namespace warpsmith::quant {
 

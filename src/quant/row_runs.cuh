@@ -7,7 +7,7 @@
 #include "device/warp.cuh"
 #include "formats/matrix.hpp"
 #include "quant/amax.cuh"
-#include "quant/runs.hpp"
+#include "quant/encode_run.hpp"
 
 namespace warpsmith::quant {
 
@@ -38,16 +38,13 @@ __device__ __forceinline__ void cast_in_lanes(const Encoded& out, bool given, co
 template <int N>
 __device__ __forceinline__ void store_floats(const Matrix& y, bool regular, Index row, Index column, Index end,
                                              Floats<N> values) {
-  const auto store_whole = [&]<class T>(T) {
+  bool stored = false;
+  with_float_type(y.dtype, [&]<class T>(T) {
     T* first = static_cast<T*>(y.data) + (row * y.row_stride) + column;
-    if (!regular && (column + N > end || !is_packet_aligned(first))) return false;
-    *reinterpret_cast<Packet<T, N>*>(first) = Packet<T, N>::rounded(values);
-    return true;
-  };
-  if (y.dtype == DType::kBFloat16 ? store_whole(BFloat16{})
-                                  : (y.dtype == DType::kFloat16 ? store_whole(Float16{}) : store_whole(float{}))) {
-    return;
-  }
+    stored = regular || (column + N <= end && is_packet_aligned(first));
+    if (stored) *reinterpret_cast<Packet<T, N>*>(first) = Packet<T, N>::rounded(values);
+  });
+  if (stored) return;
 #pragma unroll 1
   for (int i = 0; i < N && column + i < end; ++i) {
     y.set_number(row, column + i, values[0]);

@@ -2,7 +2,7 @@
 
 // The values that a cast reads: floats or quantized values, through a gather and a SwiGLU if there are any.
 
-#include "quant/runs.hpp"
+#include "quant/decode_run.hpp"
 #include "quant/swiglu_math.hpp"
 
 namespace warpsmith::quant {

@@ -19,7 +19,7 @@ struct alignas(kPacketBytes) RunTable {
 
   /// Gives each group of `lines` the greatest of its entries for each run. The whole block calls it.
   __device__ __forceinline__ void share_among(int lines) {
-    auto& four = reinterpret_cast<uint4&>(at[warp_index()][4 * lane_index()]);
+    auto& four = reinterpret_cast<uint4*>(at[warp_index()].data())[lane_index()];
     unsigned amax = max(max(four.x, four.y), max(four.z, four.w));
     for (int distance = 1; 4 * distance < lines; distance *= 2)
       amax = max(amax, __shfl_xor_sync(kWholeWarp, amax, distance));
@@ -31,7 +31,7 @@ struct alignas(kPacketBytes) RunTable {
 template <class T>
 class StagedTile {
  public:
-  static constexpr int kBytes = kTileSide * kTileSide * sizeof(T);
+  static constexpr int kBytes = sizeof(T) * kTileSide * kTileSide;
 
   Corner corner;
 
@@ -74,7 +74,7 @@ class StagedTile {
     const T* first = at(ThreadRuns::run(), 0, ThreadRuns::line(index));
     Floats<kRun> values;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = to_float(first[i * kTileSide]);
+    for (int i = 0; i < kRun; ++i) values[i] = to_float(first[Index{i} * kTileSide]);
     return values;
   }
 
@@ -106,7 +106,7 @@ class StagedTile {
   /// A chunk of the thread's run along a row.
   [[nodiscard]] __device__ __forceinline__ uint4& chunk(int index, int part) const {
     return *reinterpret_cast<uint4*>(
-        at(warp_index(), ThreadRuns::line_in_band(index), (ThreadRuns::run() * kRun) + (part * kLanes)));
+        at(warp_index(), ThreadRuns::line_in_band(index), ThreadRuns::step() + (part * kLanes)));
   }
 
   [[nodiscard]] __device__ __forceinline__ Packet<T, kRun> row_run(int index) const {

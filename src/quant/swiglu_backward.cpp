@@ -28,7 +28,6 @@ Encoded checked_cast(const Arguments& check, const Quantized& tensor, const Enco
 void swiglu_backward_quantize(const SwigluBackwardQuantize& tensors, float limit, const Execution& execution) {
   const Device device = quant::device_of(tensors.x);
   const Arguments check(quant::kBackward.name(), device);
-  quant::check_limit(check, limit);
   const quant::Encoded x = quant::checked_input(check, "x", tensors.x);
   check.require(!x.transposed, "x has transposed data, expected it by rows");
   check.require(x.steps % 2 == 0, "x has ", x.steps,
@@ -40,7 +39,7 @@ void swiglu_backward_quantize(const SwigluBackwardQuantize& tensors, float limit
       .x = x,
       .grad_y = as_matrix(check("grad_y", tensors.grad_y).floating().shape({x.lines, width})),
       .weights = quant::RowWeights::checked(check, tensors.slots, tensors.weights, x.lines, true, execution.stream),
-      .limit = limit,
+      .limit = quant::checked_limit(check, limit),
       .y = as_matrix(check("y", tensors.y).floating().shape({x.lines, width}).output()),
       .grad_x = as_matrix(check("grad_x", tensors.grad_x).floating().shape({x.lines, x.steps}).output())};
   if (tensors.weights) {

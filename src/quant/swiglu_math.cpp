@@ -29,8 +29,9 @@ RowWeights RowWeights::checked(const Arguments& check, const OptionalTensor& slo
   return result;
 }
 
-void check_limit(const Arguments& check, float limit) {
-  check.require(limit >= 0.0F && !std::signbit(limit), "limit is ", limit, ", expected 0 or more");
+float checked_limit(const Arguments& check, float limit) {
+  check.require(limit >= 0.0F, "limit is ", limit, ", expected 0 or more");
+  return std::fabs(limit);  // Never -0.
 }
 
 }  // namespace warpsmith::quant

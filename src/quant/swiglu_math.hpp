@@ -107,6 +107,6 @@ struct RowWeights {
   }
 };
 
-void check_limit(const Arguments& check, float limit);
+[[nodiscard]] float checked_limit(const Arguments& check, float limit);
 
 }  // namespace warpsmith::quant

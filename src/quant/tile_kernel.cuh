@@ -4,6 +4,7 @@
 
 #include "device/launch.cuh"
 #include "quant/cast.hpp"
+#include "quant/encode_run.hpp"
 #include "quant/staged_tile.cuh"
 
 namespace warpsmith::quant {
@@ -27,12 +28,12 @@ struct TilePart {
   [[nodiscard]] __device__ __forceinline__ Index line(int index) const {
     return lines.first + ThreadRuns::line(index);
   }
-  [[nodiscard]] __device__ __forceinline__ Index step() const { return steps.first + (ThreadRuns::run() * kRun); }
+  [[nodiscard]] __device__ __forceinline__ Index step() const { return steps.first + ThreadRuns::step(); }
 
   /// How many of the thread's runs are inside the values. They are its first.
   [[nodiscard]] __device__ __forceinline__ int live_runs() const {
     const int down = (lines.live - ThreadRuns::line(0) + (ThreadRuns::kLines - 1)) / ThreadRuns::kLines;
-    return ThreadRuns::run() * kRun < steps.live ? lesser(down, ThreadRuns::kLines) : 0;
+    return ThreadRuns::step() < steps.live ? lesser(down, ThreadRuns::kLines) : 0;
   }
 
  private:

@@ -65,6 +65,7 @@ def test_empty_shapes(device, fenced, formats):
         check_round_trip(sample(*shape, device=device), *formats)
 
 
+@pytest.mark.sanitizer
 @every_case
 def test_whole_tiles_in_every_dtype(device, fenced, formats, dtype):
     shape = (384, 640) if dtype == torch.bfloat16 or device.type == "cuda" else (128, 128)

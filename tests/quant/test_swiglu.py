@@ -51,6 +51,7 @@ def check_forward(x, formats, limit=None, rounds=None, **tensors):
     check_cast(x, *formats, values=values, swiglu=quant.Swiglu(limit, **tensors, round_to_bfloat16=rounds))
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("formats", STEP_TARGETS.values(), ids=STEP_TARGETS)
 @pytest.mark.parametrize(("rows", "width"), [(0, 16), (16, 0), (131, 77), (256, 384)])
 def test_forward_to_each_kind_of_format(device, fenced, formats, rows, width):
@@ -177,6 +178,18 @@ def test_backward_with_ordinary_gates_against_autograd(device, fenced, name, lim
     torch.testing.assert_close(result.grad_weights, grad_weights.float(), rtol=1e-5, atol=1e-4)
     assert_cast(result.quantized_grad_x, oracle.cast(array(result.grad_x).reshape(33, 512), preset("fp8")))
     assert result.quantized_grad_x.shape == x.shape
+
+
+@pytest.mark.parametrize("spread", [0.3, 3, 30])
+def test_a_gpus_divisions_are_correctly_rounded(gpu, spread):
+    """PyTorch has the same exp there. The widest spread leaves the range in which the kernel's division is quick."""
+    sizes = torch.exp2(spread * torch.randn(4096, 1)).clamp(2.0**-100, 2.0**40)
+    x = ws.quantize((sizes * torch.randn(4096, 512)).to(gpu), preset("fp8", block=(1, 16), amax_floor=2.0**-110))
+    gate, up = x.dequantize().chunk(2, 1)
+    y, grad_x, _, _ = quant.swiglu_backward(x, torch.ones_like(gate))
+    denominator = 1 + torch.exp(-gate)
+    assert_same(y, gate / denominator * up)
+    assert_same(grad_x[:, 256:], torch.ones_like(gate) / denominator * gate)
 
 
 def test_a_slot_past_the_end_raises_or_gives_nan(device, fenced, monkeypatch):
