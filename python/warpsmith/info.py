@@ -45,11 +45,12 @@ def run(_arguments: argparse.Namespace) -> None:
         print("Built with the cpu, cuda and sm90 backends. No GPU with a driver for CUDA 13 was found.")
     for name in sorted(name for name in os.environ if name.startswith("WARPSMITH_")):
         print(f"{name}={os.environ[name]}")
+    width = max(map(len, backends.op_names()))
     try:
         for device in backends.devices():
             names = ", ".join(backends.available_backends(device)) or "none"
             print(f"\n{device}: {backends.describe_device(device)}\n  backends: {names}")
             for op in backends.op_names():
-                print(f"  {op:<18}{_choice(op, device)}")
+                print(f"  {op:<{width}}  {_choice(op, device)}")
     except ValueError as error:  # A mistyped variable.
         raise UsageError(str(error)) from None

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import warpsmith as ws
+from warpsmith.backends import op_names
 from warpsmith.bench import experts, grouped, ops, quant, report, step, timing
 from warpsmith.bench.timing import Contender, Setting, race
 from warpsmith.bench.workloads import WORKLOADS
@@ -211,10 +212,17 @@ def test_contenders_take_turns_in_changing_order():
 
 
 def test_info_says_which_backend_and_why(warpsmith, monkeypatch):
-    assert "rms_norm          cpu   rank 100" in warpsmith("info")
-    assert "normalize_weight  cpu" in warpsmith("info")
+    def rows():
+        return {
+            words[0]: " ".join(words[1:])
+            for words in map(str.split, reversed(warpsmith("info").splitlines()))
+            if words
+        }
+
+    found = rows()  # The CPU's come first.
+    assert all(found[op].startswith("cpu rank 100") for op in op_names())
     monkeypatch.setenv("WARPSMITH_BACKEND_ROPE", "tpu")
-    assert "rope              none  WARPSMITH_BACKEND_ROPE asks for backend 'tpu'" in warpsmith("info")
+    assert rows()["rope"].startswith("none WARPSMITH_BACKEND_ROPE asks for backend 'tpu'")
 
 
 @pytest.mark.parametrize("fields", [["loss"], ["loss", "balance_loss"]])

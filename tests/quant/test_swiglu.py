@@ -182,7 +182,7 @@ def test_backward_with_ordinary_gates_against_autograd(device, fenced, name, lim
 
 @pytest.mark.parametrize("spread", [0.3, 3, 30])
 def test_a_gpus_divisions_are_correctly_rounded(gpu, spread):
-    """PyTorch has the same exp there. The widest spread leaves the range in which the kernel's division is quick."""
+    """PyTorch has the same exp there. The widest spread leaves the range of the kernel's quick division."""
     sizes = torch.exp2(spread * torch.randn(4096, 1)).clamp(2.0**-100, 2.0**40)
     x = ws.quantize((sizes * torch.randn(4096, 512)).to(gpu), preset("fp8", block=(1, 16), amax_floor=2.0**-110))
     gate, up = x.dequantize().chunk(2, 1)
