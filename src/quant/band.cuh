@@ -52,7 +52,9 @@ __device__ __forceinline__ T of_own_line(T value, int index) {
   return __shfl_sync(kWholeWarp, value, ThreadRuns::line_in_band(index));
 }
 
-/// A SwiGLU is bound by its instructions, so a band with no edge and nothing to count has this loop with no tests.
+// A SwiGLU and a decoding are bound by their instructions, so a band with no edge has one of these loops with no
+// tests.
+
 template <class Reader, class T, class Body>
 __device__ __forceinline__ void read_whole_swiglus(const Source& source, const SourceRow& row, Index column,
                                                    const Body& body) {
@@ -68,30 +70,58 @@ __device__ __forceinline__ void read_whole_swiglus(const Source& source, const S
   }
 }
 
-/// Calls `body(index, packet of T)` for each of the thread's runs along rows, in order, loading `Batch` at a time.
+template <class T, class Body>
+__device__ __forceinline__ void read_whole_e4m3(Encoded codes, const SourceRow& row, Index column,
+                                                const Body& body) {
+  codes.element = Element::kE4M3;  // Now constants.
+  codes.regular = true;
+  // A lane finds where its own line's scales start, for all the lanes that read that line.
+  const Index line_offset = codes.grid.rows.offset(row.index >> codes.block.line_shift);
+  const Index step_offset = codes.grid.columns.offset(column >> codes.block.step_shift);
+  array<CodedRun<kRun>, ThreadRuns::kLines> runs;
+#pragma unroll
+  for (int i = 0; i < ThreadRuns::kLines; ++i) {
+    runs[i] =
+        CodedRun<kRun>::load(codes, of_own_line(row.index, i), column, of_own_line(line_offset, i) + step_offset);
+  }
+#pragma unroll
+  for (int i = 0; i < ThreadRuns::kLines; ++i) {
+    body(i, Packet<T, kRun>::rounded(
+                times<kRun>(runs[i].unscaled(codes.element), codes.scaling.value(runs[i].scale))));
+  }
+}
+
+/// Calls `body(index, packet of T)` for each of the thread's runs along rows, in order.
 /// The whole block calls it.
-template <class Reader, int Batch, class T, class Body>
+template <class Reader, class T, class Body>
 __device__ __forceinline__ void read_band(const Source& source, const Corner& corner, const Body& body) {
   const int line = (warp_index() * kRun) + (lane_index() % kRun);
   const SourceRow row = source.row(corner.row + line);
   const Index column = corner.column + ThreadRuns::step();
+  const auto whole = [&] {
+    return __all_sync(kWholeWarp, corner.column + kTileSide <= source.columns && row.index >= 0) != 0;
+  };
   if constexpr (std::is_same_v<Reader, SwigluReader<BFloat16>>) {
-    const bool whole = source.aligned && corner.column + kTileSide <= source.columns && row.index >= 0;
-    if (source.clamp_counts == nullptr && __all_sync(kWholeWarp, whole) != 0) {
-      read_whole_swiglus<Reader, T>(source, row, column, body);
-      return;
+    if (source.aligned && source.clamp_counts == nullptr && whole())
+      return read_whole_swiglus<Reader, T>(source, row, column, body);
+  } else if constexpr (std::is_same_v<Reader, CodeReader>) {
+    const Encoded& codes = source.codes;
+    if (codes.element == Element::kE4M3 && codes.regular && !codes.transposed && codes.block.step_shift > 0 &&
+        whole()) {
+      return read_whole_e4m3<T>(codes, row, column, body);
     }
   }
+  constexpr int kBatch = PendingRun<Reader>::kBatch;
   ClampCounts counts;
 #pragma unroll 1
-  for (int first = 0; first < ThreadRuns::kLines; first += Batch) {
-    array<PendingRun<Reader>, Batch> runs;
+  for (int first = 0; first < ThreadRuns::kLines; first += kBatch) {
+    array<PendingRun<Reader>, kBatch> runs;
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) {
+    for (int i = 0; i < kBatch; ++i) {
       runs[i].load(source, {of_own_line(row.index, first + i), of_own_line(row.number, first + i)}, column);
     }
 #pragma unroll
-    for (int i = 0; i < Batch; ++i) body(first + i, runs[i].template packet<T>(source, column, counts));
+    for (int i = 0; i < kBatch; ++i) body(first + i, runs[i].template packet<T>(source, column, counts));
   }
   add_clamp_counts<Reader>(source, counts);
 }

@@ -13,13 +13,12 @@ __global__ void __launch_bounds__(kTileThreads, Reader::kIsSwiglu ? 3 : 4)
   const Corner corner = grid.corner(blockIdx.x);
   const Index step = corner.column + ThreadRuns::step();
   Index scale_offset = out.scale_offset(corner.row + ThreadRuns::line(0), step);
-  read_band<Reader, PendingRun<Reader>::kBatch, float>(
-      call.source, corner, [&](int index, const Packet<float, kRun>& packet) {
-        const Index line = corner.row + ThreadRuns::line(index);
-        cast_in_lanes<kRun>(out, call.given_scales, packet.floats(), line, step, scale_offset,
-                            line < out.lines && step < out.steps);
-        scale_offset += out.four_lines_on();
-      });
+  read_band<Reader, float>(call.source, corner, [&](int index, const Packet<float, kRun>& packet) {
+    const Index line = corner.row + ThreadRuns::line(index);
+    cast_in_lanes<kRun>(out, call.given_scales, packet.floats(), line, step, scale_offset,
+                        line < out.lines && step < out.steps);
+    scale_offset += out.four_lines_on();
+  });
 }
 
 }  // namespace

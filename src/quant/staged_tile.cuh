@@ -60,9 +60,7 @@ class StagedTile {
   /// Fills the warp's band through a reader. The whole block calls it.
   template <class Reader>
   __device__ __forceinline__ void read(const Source& source) const {
-    // Codes are small, so it takes all of a thread's runs to keep enough bytes in flight.
-    constexpr int kBatch = std::is_same_v<Reader, CodeReader> ? ThreadRuns::kLines : PendingRun<Reader>::kBatch;
-    read_band<Reader, kBatch, T>(source, corner, [&](int index, const Packet<T, kRun>& packet) {
+    read_band<Reader, T>(source, corner, [&](int index, const Packet<T, kRun>& packet) {
 #pragma unroll
       for (int i = 0; i < packet.kChunks; ++i) chunk(index, i) = packet.chunks[i];
     });

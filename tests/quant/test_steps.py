@@ -84,6 +84,15 @@ def test_requantizing_from_each_format(device, fenced, format):
     check_cast(source, FORMATS["fp8"], values=values)
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", ["fp8", "fp8_128x128", "mxfp8-swizzled", "fp8-channel", "fp8_128x128-transposed"])
+def test_requantizing_whole_tiles_of_gathered_rows(device, fenced, name):
+    source, values = quantized(sample(200, 272, device=device), FORMATS[name])
+    rows = torch.randint(200, (150,), dtype=torch.int32)
+    for target in ("mxfp4", "fp8-channel", "nvfp4"):
+        check_cast(source, FORMATS[target], values=values[rows.numpy()], gather=rows.to(device))
+
+
 def test_scales_and_amax_alone_follow_the_steps(device, fenced):
     source, _ = quantized(sample(20, 96, device=device), preset("fp8"))
     rows = drawn_rows(37, 20, device)
