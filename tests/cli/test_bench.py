@@ -11,6 +11,7 @@ import torch
 import warpsmith as ws
 from warpsmith.backends import op_names
 from warpsmith.bench import experts, grouped, ops, quant, report, step, timing
+from warpsmith.bench.step import Training
 from warpsmith.bench.timing import Contender, Setting, race
 from warpsmith.bench.workloads import WORKLOADS
 
@@ -209,6 +210,12 @@ def test_contenders_take_turns_in_changing_order():
     assert all(sorted(order) == ["a", "b", "c"] for order in rounds)
     assert len(set(rounds)) > 2
     assert [result["p10_ms"] for result in results] == [1.0] * 3  # The first round is not counted.
+
+
+def test_a_steps_lasting_memory_is_the_weights_and_two_moments():
+    training = Training("tiny", torch.float32, torch.device("cpu"))
+    training.steps(training.model, 1)
+    assert training.lasting_bytes() == sum(4 * (3 * weight.numel() + 1) for weight in training.model.parameters())
 
 
 def test_info_says_which_backend_and_why(warpsmith, monkeypatch):

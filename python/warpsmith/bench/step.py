@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import warpsmith
-from warpsmith.bench.timing import Contender, Setting, peak_bytes, race, wall_clock
+from warpsmith.bench.timing import Contender, Setting, extra_bytes, race, wall_clock
 from warpsmith.presets import PRESETS
 from warpsmith.usage import UsageError
 
@@ -79,6 +79,11 @@ class Training:
             self.optimizer.step()
             self.optimizer.zero_grad()
 
+    def lasting_bytes(self) -> int:
+        """What is kept between steps: the weights and the optimizer's state."""
+        states = (tensor for state in self.optimizer.state.values() for tensor in state.values())
+        return sum(tensor.nbytes for tensor in (*self.model.parameters(), *states))
+
     def warm(self, forward: Forward) -> None:
         torch.cuda.empty_cache()
         self.steps(forward, 1)
@@ -123,12 +128,12 @@ def _check(training: Training, forwards: dict[str, Forward]) -> dict[str, dict[s
             "gradient_tolerance": tolerance,
             "correct": error < tolerance,
         }
-    del stock  # A peer may keep a traceback, and with it this frame, whose tensors would count in every peak.
+    del stock  # A peer may keep a traceback, and with it this frame and its tensors.
     return facts
 
 
 def time_step(preset: str, setting: Setting) -> list[dict[str, Any]]:
-    # An earlier model must not count in this one's memory.
+    # An earlier model would take this one's room.
     torch.compiler.reset()
     gc.collect()
     device = setting.device
@@ -141,8 +146,9 @@ def time_step(preset: str, setting: Setting) -> list[dict[str, Any]]:
     contenders = []
     for name, forward in forwards.items():
         training.warm(forward)
-        if (peak := peak_bytes(device, functools.partial(training.steps, forward, 1))) is not None:
-            facts[name]["peak_gib"] = peak / 2**30
+        if device.type == "cuda":  # Not PyTorch's own peak, which has whatever a peer's kept traceback holds.
+            extra = extra_bytes(device, functools.partial(training.steps, forward, 1))
+            facts[name]["peak_gib"] = (training.lasting_bytes() + extra) / 2**30
         run = functools.partial(training.steps, forward, _STEPS)
         contenders.append(Contender(name, run, functools.partial(training.warm, forward), facts[name]))
     records = race(contenders, lambda run: wall_clock(device)(run) / _STEPS, setting.repeats)
