@@ -113,15 +113,6 @@ def race(contenders: list[Contender], clock: Clock, repeats: int) -> list[dict[s
     return records
 
 
-def peak_bytes(device: torch.device, run: Callable[[], Any]) -> int | None:
-    """The most that PyTorch held on a GPU during `run`."""
-    if device.type != "cuda":
-        return None
-    torch.cuda.reset_peak_memory_stats(device)
-    run()
-    return torch.cuda.max_memory_allocated(device)
-
-
 def extra_bytes(device: torch.device, run: Callable[[], Any]) -> int:
     """The most that PyTorch held on a GPU during `run`, above what it held before.
 
@@ -129,4 +120,6 @@ def extra_bytes(device: torch.device, run: Callable[[], Any]) -> int:
     """
     gc.collect()
     before = torch.cuda.memory_allocated(device)
-    return (peak_bytes(device, run) or before) - before
+    torch.cuda.reset_peak_memory_stats(device)
+    run()
+    return torch.cuda.max_memory_allocated(device) - before
