@@ -5,6 +5,7 @@
 #include "warpsmith/backend.hpp"
 #include "warpsmith/error.hpp"
 #include "warpsmith/gemm.hpp"
+#include "warpsmith/glu_backward.hpp"
 #include "warpsmith/loss.hpp"
 #include "warpsmith/norm.hpp"
 #include "warpsmith/quant.hpp"

@@ -3,6 +3,7 @@
 from warpsmith.quant.cast import compute_amax, compute_amax_both, compute_scales, quantize, quantize_both
 from warpsmith.quant.files import FileFormatError, load, save
 from warpsmith.quant.format import PRESETS, QuantFormat
+from warpsmith.quant.glu_gradients import GluGradients, fuses_glu_backward, glu_backward
 from warpsmith.quant.stochastic import philox, round_stochastically
 from warpsmith.quant.swiglu import Swiglu
 from warpsmith.quant.swiglu_gradients import SwigluGradients, swiglu_backward
@@ -11,6 +12,7 @@ from warpsmith.quant.tensor import QuantizedTensor
 __all__ = [
     "PRESETS",
     "FileFormatError",
+    "GluGradients",
     "QuantFormat",
     "QuantizedTensor",
     "Swiglu",
@@ -18,6 +20,8 @@ __all__ = [
     "compute_amax",
     "compute_amax_both",
     "compute_scales",
+    "fuses_glu_backward",
+    "glu_backward",
     "load",
     "philox",
     "quantize",

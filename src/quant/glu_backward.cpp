@@ -1,0 +1,64 @@
+#include "quant/glu_backward.hpp"
+
+#include "quant/fp8_blocks.hpp"
+#include "warpsmith/glu_backward.hpp"
+
+namespace warpsmith {
+namespace quant {
+namespace {
+
+const Op<GluBackwardKernels> kBackward("glu_backward_quantize", {{&kCpuBackend, &kGluBackwardCpu}});
+
+void require_blocks(const Arguments& check, std::string_view name, const Encoded& e, bool down) {
+  check.require(has_fp8_blocks(e) && e.transposed == down, name,
+                " has a format that is not fused here, expected E4M3 with float32 scales in blocks of ",
+                down ? "128 x 1, with transposed data" : "1 x 128");
+}
+
+Encoded checked_cast(const Arguments& check, std::string_view name, const Quantized& tensor, Index rows,
+                     Index columns, bool down) {
+  check.require(tensor.data && tensor.scales, name, " lacks its data or its scales, expected both");
+  check.require(tensor.rows == rows && tensor.columns == columns, name, " has shape [", tensor.rows, ", ",
+                tensor.columns, "], expected [", rows, ", ", columns, "]");
+  const Encoded cast = checked_encoded(check, name, tensor, true);
+  require_blocks(check, name, cast, down);
+  check.require(scales_by_amax(cast), name,
+                " has a format that is not fused here, expected the amax or ceil rule and no square");
+  return cast;
+}
+
+}  // namespace
+}  // namespace quant
+
+void glu_backward_quantize(const GluBackwardQuantize& tensors, const GluOptions& options,
+                           const Execution& execution) {
+  const Device device = quant::device_of(tensors.preactivation);
+  const Arguments check(quant::kBackward.name(), device);
+  check.require(!options.interleaved, "the gate and up are interleaved, expected all gate columns first");
+  check.require_finite("alpha", options.alpha);
+  check.require_finite("up_offset", options.up_offset);
+  check.require(options.limit > 0, "limit is ", options.limit, ", expected a positive number");
+
+  const quant::Encoded x = quant::checked_input(check, "preactivation", tensors.preactivation);
+  quant::require_blocks(check, "preactivation", x, false);
+  const Index rows = x.lines;
+  const Index width = x.steps / 2;
+  check.require(x.steps % (Index{2} * quant::kWidestBlock) == 0, "preactivation has ", x.steps,
+                " columns, expected a multiple of 256, so that the gate and up are whole blocks");
+  const quant::GluBackwardCall call{
+      .preactivation = x,
+      .grad_y = as_matrix(check("grad_y", tensors.grad_y).dtype(DType::kBFloat16).shape({rows, width})),
+      .row_scale = check("row_scale", tensors.row_scale).dtype(DType::kFloat32).shape({rows}).vector(),
+      .glu = options,
+      .grad_rowwise = quant::checked_cast(check, "grad_rowwise", tensors.grad_rowwise, rows, x.steps, false),
+      .grad_columnwise =
+          quant::checked_cast(check, "grad_columnwise", tensors.grad_columnwise, rows, x.steps, true),
+      .scaled_y = quant::checked_cast(check, "scaled_y", tensors.scaled_y, rows, width, true),
+      .row_dots = as_matrix(check("row_dots", tensors.row_dots)
+                                .dtype(DType::kFloat32)
+                                .shape({rows, width / quant::kWidestBlock})
+                                .output())};
+  quant::kBackward.run(&quant::GluBackwardKernels::backward, call, device, execution);
+}
+
+}  // namespace warpsmith
