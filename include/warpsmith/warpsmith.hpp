@@ -11,6 +11,7 @@
 #include "warpsmith/quant.hpp"
 #include "warpsmith/rope.hpp"
 #include "warpsmith/routing.hpp"
+#include "warpsmith/scaled_gemm.hpp"
 #include "warpsmith/tensor.hpp"
 #include "warpsmith/transpose.hpp"
 // IWYU pragma: end_exports

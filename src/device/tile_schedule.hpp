@@ -19,19 +19,21 @@ struct GroupSpan {
 
 /// Groups, as a call's bounds describe them.
 struct GroupTable {
-  Vector bounds;
+  Vector bounds;  ///< If absent, one group has all the rows.
   int count = 0;
   int rows = 0;
   int alignment = 1;
   int capacity = -1;  ///< Rows for each group in the masked form, otherwise negative.
+  int granule = 1;    ///< A power of two that divides every valid bound.
 
-  [[nodiscard]] WS_HOST_DEVICE int bound(int group) const { return bounds.at<std::int32_t>(group); }
+  [[nodiscard]] WS_HOST_DEVICE int bound(int group) const { return bounds ? bounds.at<std::int32_t>(group) : rows; }
   [[nodiscard]] WS_HOST_DEVICE int lowest_bound(int group) const {
     return capacity >= 0 || group == 0 ? 0 : bound(group - 1);
   }
   [[nodiscard]] WS_HOST_DEVICE int highest_bound() const { return capacity >= 0 ? capacity : rows; }
   [[nodiscard]] WS_HOST_DEVICE bool valid(int group) const {
-    return bound(group) >= lowest_bound(group) && bound(group) <= highest_bound();
+    return bound(group) >= lowest_bound(group) && bound(group) <= highest_bound() &&
+           (bound(group) & (granule - 1)) == 0;
   }
 
   /// Only for a table whose groups are all valid.

@@ -7,6 +7,7 @@
 #include "core/operands.hpp"
 #include "core/registry.hpp"
 #include "device/tile_schedule.hpp"
+#include "formats/scale_rules.hpp"
 #include "warpsmith/gemm.hpp"
 
 namespace warpsmith {
@@ -23,7 +24,10 @@ struct Matrices {
 
   WS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
-  [[nodiscard]] WS_HOST_DEVICE int element_bytes() const { return dtype == DType::kFloat32 ? 4 : 2; }
+  [[nodiscard]] WS_HOST_DEVICE int element_bytes() const {
+    if (dtype == DType::kUInt8) return 1;
+    return dtype == DType::kFloat32 ? 4 : 2;
+  }
 
   template <class T>
   [[nodiscard]] WS_HOST_DEVICE T* at(Index row, Index column, Index group = 0) const {
@@ -43,6 +47,27 @@ struct Matrices {
   [[nodiscard]] bool column_major() const { return column_stride != 1 && row_stride == 1; }
 };
 
+/// What a group's sums are multiplied by, before any bias is added: the product of all that are present.
+struct Alpha {
+  struct OfOperand {
+    Vector by_group;
+    const float* amax = nullptr;  ///< Of NVFP4 values that lack their tensor's scale.
+
+    WS_HOST_DEVICE explicit operator bool() const { return by_group || amax != nullptr; }
+
+    [[nodiscard]] WS_HOST_DEVICE float of(int group) const {
+      return (by_group ? by_group.at<float>(group) : 1.0F) *
+             (amax != nullptr ? TwoLevelScaling::factor(1.0F, *amax) : 1.0F);
+    }
+  };
+
+  OfOperand a;
+  OfOperand b;
+
+  WS_HOST_DEVICE explicit operator bool() const { return a || b; }
+  [[nodiscard]] WS_HOST_DEVICE float of(int group) const { return a.of(group) * b.of(group); }
+};
+
 enum class Epilogue : std::uint8_t { kStore, kAccumulate, kScatter, kGlu, kGluBackward };
 
 /// Accumulator columns come in panels of this many.
@@ -54,6 +79,7 @@ struct GemmCall {
   Matrices b;
   GroupTable groups;
   Vector gather;
+  Alpha alpha;
   Matrices bias;  ///< A row for each group.
   void* workspace = nullptr;
 

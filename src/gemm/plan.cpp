@@ -44,6 +44,12 @@ Index most_units(const TileSchedule& schedule) {
 
 std::string hopper_objection(const GemmCall& call, const DeviceInfo& /*device*/) {
   if (call.a.dtype == DType::kFloat32) return "it multiplies bfloat16 and float16, not float32";
+  const bool widens = call.epilogue == Epilogue::kScatter && call.out.dtype == DType::kFloat32;
+  if ((!call.sums_rows && !widens && call.out.dtype != call.a.dtype) ||
+      (call.bias && call.bias.dtype != call.a.dtype)) {
+    return concat("its products of ", to_string(call.a.dtype),
+                  " operands have a bias and results of that dtype alone");
+  }
   if (most_units(call.schedule(kHopperTileRows, kPanel)) == 0) return {};
   if (!call.a || !call.b) return "an operand is empty";
   const int groups = call.groups.count;

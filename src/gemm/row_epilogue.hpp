@@ -19,7 +19,8 @@ class RowEpilogue {
         tile_(tile),
         sums_(sums),
         row_((call.sums_rows ? 0 : tile.start) + tile.row + m),
-        live_(tile.row + m < tile.live) {}
+        live_(tile.row + m < tile.live),
+        alpha_(live_ ? call.alpha.of(tile.group) : 1.0F) {}
 
   /// Returns this lane's share of the row's dot product, for store_dot.
   [[nodiscard]] WS_HOST_DEVICE float finish(int lane, int lanes) const {
@@ -57,8 +58,8 @@ class RowEpilogue {
 
   [[nodiscard]] WS_HOST_DEVICE float value(int n) const {
     if (!live_) return dead_value();
-    if (!call_.bias) return sums_[n];
-    return sums_[n] + load_float(call_.bias.row(tile_.group), call_.source(tile_.column + n).first);
+    if (!call_.bias) return alpha_ * sums_[n];
+    return (alpha_ * sums_[n]) + load_float(call_.bias.row(tile_.group), call_.source(tile_.column + n).first);
   }
 
   [[nodiscard]] WS_HOST_DEVICE Vector out_row() const {
@@ -126,6 +127,7 @@ class RowEpilogue {
   const float* sums_;
   int row_;
   bool live_;
+  float alpha_;
 };
 
 }  // namespace warpsmith

@@ -47,6 +47,11 @@ class Drain {
   __device__ __forceinline__ void accept(Math::Sums& sums, const Tile& tile) {
     const Arguments& arguments = epilogue_.arguments;
     if (tile.row >= tile.extent || tile.column >= arguments.schedule.columns) return;
+    if (arguments.call.alpha && tile.row < tile.live) {
+      const float alpha = arguments.call.alpha.of(tile.group);
+#pragma unroll
+      for (float& sum : sums) sum *= alpha;
+    }
     if constexpr (!Math::kSumsRows) {
       if (arguments.call.bias && tile.row < tile.live) add_bias(sums, tile);
     }

@@ -157,6 +157,8 @@ void launch_gemm(const Arguments& arguments, Index blocks, const Target& target)
   const GemmCall& call = arguments.call;
   if (call.sums_rows && call.out.dtype == DType::kFloat32) {
     launch_storing<T, false, false, float>(arguments, blocks, target);
+  } else if (call.sums_rows && call.out.dtype == DType::kFloat16) {
+    launch_storing<T, false, false, Float16>(arguments, blocks, target);
   } else if (call.sums_rows) {
     launch_storing<T, false, false>(arguments, blocks, target);
   } else if (call.b.column_major()) {

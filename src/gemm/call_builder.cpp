@@ -1,0 +1,158 @@
+#include "gemm/call_builder.hpp"
+
+#include <vector>
+
+#include "core/host_values.hpp"
+
+namespace warpsmith {
+namespace {
+
+constexpr Index kMaxExtent = Index{1} << 30U;
+
+void require_indexable(const Argument& argument, const TensorView& tensor) {
+  for (const Index size : tensor.shape()) {
+    if (size <= kMaxExtent) continue;
+    argument.reject(ErrorKind::kValue, "has shape ", format_shape(tensor.shape()), ", expected no extent over ",
+                    kMaxExtent);
+  }
+}
+
+TensorView with_last_axes_swapped(const TensorView& tensor) {
+  std::vector<Index> shape;
+  std::vector<Index> strides;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const int source = axis < tensor.rank() - 2 ? axis : (2 * tensor.rank()) - 3 - axis;
+    shape.push_back(tensor.size(source));
+    strides.push_back(tensor.stride(source));
+  }
+  return {tensor.data(), tensor.dtype(), tensor.device(), shape, strides};
+}
+
+}  // namespace
+
+Matrices CallBuilder::matrix(const Argument& argument, const OptionalTensor& tensor) {
+  if (!tensor) return {};
+  require_indexable(argument, *tensor);
+  return {.data = tensor->data(),
+          .rows = static_cast<int>(tensor->size(-2)),
+          .columns = static_cast<int>(tensor->size(-1)),
+          .row_stride = tensor->stride(-2),
+          .column_stride = tensor->stride(-1),
+          .group_stride = tensor->rank() == 3 ? tensor->stride(0) : 0,
+          .dtype = tensor->dtype()};
+}
+
+Matrices CallBuilder::sized(std::string_view name, Index rows, Index columns) const {
+  check.require(rows <= kMaxExtent && columns <= kMaxExtent, name, " has shape [", rows, ", ", columns,
+                "], expected no extent over ", kMaxExtent);
+  return {.rows = static_cast<int>(rows), .columns = static_cast<int>(columns)};
+}
+
+void CallBuilder::set_rows(const std::optional<Groups>& groups, const OptionalTensor& gather) {
+  Argument index = check("gather", gather).dtype(DType::kInt32).rank(1, 1);
+  if (gather) require_indexable(index, *gather);
+  call.gather = index.vector();
+  GroupTable& table = call.groups;
+  table = {.count = 1, .rows = gather ? static_cast<int>(gather->size(0)) : call.a.rows};
+  if (!groups) return;
+  Argument bounds = check(groups->masked ? "counts" : "ends", groups->bounds).dtype(DType::kInt32).rank(1, 1);
+  require_indexable(bounds, groups->bounds);
+  check.require(groups->alignment >= 1 && groups->alignment <= kMaxExtent, "alignment is ", groups->alignment,
+                ", expected 1 to ", kMaxExtent);
+  table.bounds = bounds.vector();
+  table.count = static_cast<int>(groups->bounds.size(0));
+  table.alignment = static_cast<int>(groups->alignment);
+  if (!groups->masked || table.count == 0) return;
+  check.require(groups->alignment == 1, "alignment is ", groups->alignment, ", expected 1 with counts");
+  check.require(table.rows % table.count == 0, "a has ", table.rows, " rows, expected a multiple of the ",
+                table.count, " counts");
+  table.capacity = table.rows / table.count;
+}
+
+void CallBuilder::set_bias(const OptionalTensor& bias) {
+  call.bias = matrix(check("bias", bias).dtype(dtype_).shape({call.groups.count, call.b.columns}), bias);
+}
+
+Vector CallBuilder::per_group(std::string_view name, const OptionalTensor& tensor, DType dtype) const {
+  return check(name, tensor).dtype(dtype).shape({call.groups.count}).vector();
+}
+
+void CallBuilder::set_store(const TensorView& out) { call.out = tall_output("out", out, dtype_, call.b.columns); }
+
+void CallBuilder::set_scatter(const GroupedScatter& tensors) {
+  call.epilogue = Epilogue::kScatter;
+  call.targets = per_row("targets", tensors.targets, DType::kInt32);
+  call.row_scale = per_row("row_scale", tensors.row_scale, DType::kFloat32);
+  Argument out = check("out", tensors.out).dtype({dtype_, DType::kFloat32}).rank(2, 2);
+  call.out = matrix(out.shape({tensors.out.size(0), call.b.columns}).output(), tensors.out);
+}
+
+void CallBuilder::set_glu(const GluOptions& options) {
+  set_activation(Epilogue::kGlu, options);
+  check.require(call.b.columns % 2 == 0, "b has ", call.b.columns, " columns, expected an even number");
+}
+
+void CallBuilder::set_glu(const GroupedGlu& tensors, const GluOptions& options) {
+  set_glu(options);
+  call.out = tall_output("y", tensors.y, dtype_, call.b.columns / 2);
+  call.preactivation = tall_output("preactivation", tensors.preactivation, dtype_, call.b.columns);
+}
+
+void CallBuilder::set_glu_backward(const GroupedGluBackward& tensors, const GluOptions& options) {
+  set_activation(Epilogue::kGluBackward, options);
+  const Index width = call.b.columns;
+  call.preactivation =
+      matrix(check("preactivation", tensors.preactivation).dtype(dtype_).shape({call.groups.rows, 2 * width}),
+             tensors.preactivation);
+  call.row_scale = per_row("row_scale", tensors.row_scale, DType::kFloat32);
+  call.grad_preactivation = tall_output("grad_preactivation", tensors.grad_preactivation, dtype_, 2 * width);
+  call.out = tall_output("scaled_y", tensors.scaled_y, dtype_, width);
+  call.row_dots = tall_output("row_dots", tensors.row_dots, DType::kFloat32, ceil_div(width, kRowDotColumns));
+}
+
+void CallBuilder::set_weight_gradient(const TensorView& out, const OptionalTensor& out_pointers, bool accumulate) {
+  call.sums_rows = true;
+  call.epilogue = accumulate ? Epilogue::kAccumulate : Epilogue::kStore;
+  Argument argument = check("out", out).dtype({accumulate ? DType::kFloat32 : dtype_, DType::kFloat32});
+  if (out_pointers) {
+    argument.shape({call.a.columns, call.b.columns});
+  } else {
+    argument.shape({call.groups.count, call.a.columns, call.b.columns});
+  }
+  call.out = matrix(argument, out);
+  const TensorView row_major = call.out.column_major() ? with_last_axes_swapped(out) : out;
+  check("out", row_major).output();
+  call.out_pointers = per_group("out_pointers", out_pointers, DType::kInt64);
+}
+
+void CallBuilder::require_valid_bounds(const Execution& execution) const {
+  GroupTable table = call.groups;
+  if (!table.bounds || !checks_values(device_)) return;
+  const HostValues bounds(table.bounds, table.count, device_, execution.stream);
+  table.bounds = bounds.vector();
+  for (int group = 0; group < table.count; ++group) {
+    if (table.valid(group)) continue;
+    check.require(false, table.capacity >= 0 ? "counts[" : "ends[", group, "] is ", table.bound(group),
+                  ", expected ", table.granule > 1 ? concat("a multiple of ", table.granule, " from ") : "",
+                  table.lowest_bound(group), " to ", table.highest_bound());
+  }
+}
+
+Matrices CallBuilder::tall_output(std::string_view name, const OptionalTensor& tensor, DType dtype,
+                                  Index columns) const {
+  return matrix(check(name, tensor).dtype(dtype).shape({call.groups.rows, columns}).output(), tensor);
+}
+
+Vector CallBuilder::per_row(std::string_view name, const OptionalTensor& tensor, DType dtype) const {
+  return check(name, tensor).dtype(dtype).shape({call.groups.rows}).vector();
+}
+
+void CallBuilder::set_activation(Epilogue epilogue, const GluOptions& options) {
+  check.require_finite("alpha", options.alpha);
+  check.require_finite("up_offset", options.up_offset);
+  check.require(options.limit > 0, "limit is ", options.limit, ", expected a positive number");
+  call.epilogue = epilogue;
+  call.glu = options;
+}
+
+}  // namespace warpsmith
