@@ -45,6 +45,8 @@ void cast_from_one_read(const CastCall& given, const Target& target) {
     cast_two_level_tiles(call, target);
   } else if (first.whole_lines()) {
     cast_whole_rows(call, target);
+  } else if (casts_fp8_lines(call)) {
+    cast_fp8_lines(call, target);
   } else if (call.outputs == 1 && first.in_row_blocks()) {
     cast_row_blocks(call, target);
   } else {

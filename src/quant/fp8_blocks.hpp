@@ -15,6 +15,12 @@ inline bool has_fp8_blocks(const Encoded& e, int line_shift = 0) {
          e.block.step_shift == kWidestShift && e.block.line_shift == line_shift;
 }
 
+/// Whether a size or a stride is one that those kernels hold in 32 bits, also in bytes of bfloat16.
+inline bool fits_32_bits(Index count) { return count >= 0 && count < Index{1} << 30; }
+inline bool fits_32_bits(const Encoded& e) {
+  return fits_32_bits(e.lines) && fits_32_bits(e.steps) && fits_32_bits(e.pitch);
+}
+
 /// Each block's scale follows from its own amax, by the amax or the ceil rule.
 inline bool scales_by_amax(const Encoded& e) {
   return (e.scaling.rule == ScaleRule::kAmax || e.scaling.rule == ScaleRule::kCeil) &&

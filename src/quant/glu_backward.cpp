@@ -7,7 +7,8 @@ namespace warpsmith {
 namespace quant {
 namespace {
 
-const Op<GluBackwardKernels> kBackward("glu_backward_quantize", {{&kCpuBackend, &kGluBackwardCpu}});
+const Op<GluBackwardKernels> kBackward("glu_backward_quantize", {{&kCpuBackend, &kGluBackwardCpu},
+                                                                 WS_IF_CUDA({&kCudaBackend, &kGluBackwardCuda})});
 
 void require_blocks(const Arguments& check, std::string_view name, const Encoded& e, bool down) {
   check.require(has_fp8_blocks(e) && e.transposed == down, name,
@@ -45,6 +46,8 @@ void glu_backward_quantize(const GluBackwardQuantize& tensors, const GluOptions&
   const Index width = x.steps / 2;
   check.require(x.steps % (Index{2} * quant::kWidestBlock) == 0, "preactivation has ", x.steps,
                 " columns, expected a multiple of 256, so that the gate and up are whole blocks");
+  check.require(quant::fits_32_bits(rows) && quant::fits_32_bits(x.steps), "preactivation has shape [", rows, ", ",
+                x.steps, "], expected sizes below 2^30");
   const quant::GluBackwardCall call{
       .preactivation = x,
       .grad_y = as_matrix(check("grad_y", tensors.grad_y).dtype(DType::kBFloat16).shape({rows, width})),

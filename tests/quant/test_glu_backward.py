@@ -13,12 +13,12 @@ import torch
 import warpsmith as ws
 from support import quant_oracle as oracle
 from support.layouts import LAYOUTS
+from support.quant import FP8_COLUMNS as COLUMNS
+from support.quant import FP8_ROWS as ROWS
 from support.quant import array, assert_cast, assert_same, preset, quantized, sample
 from warpsmith import quant
 from warpsmith.ops.glu import Glu
 
-ROWS = preset("fp8", layout="column")
-COLUMNS = preset("fp8", block=(128, 1), transposed_data=True)
 CLAMPED = Glu(alpha=1.702, limit=24.0, up_offset=1.0)
 
 
@@ -74,7 +74,9 @@ def check(x, values, grad_y, row_scale, rowwise=ROWS, columnwise=COLUMNS, glu=Gl
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize(("rows", "width"), [(0, 128), (5, 0), (1, 128), (131, 256), (144, 128), (256, 384)])
+@pytest.mark.parametrize(
+    ("rows", "width"), [(0, 128), (5, 0), (1, 128), (131, 256), (144, 128), (256, 384), (16, 19 * 128)]
+)
 def test_any_number_of_rows(device, fenced, rows, width):
     x, values, grad_y, row_scale = inputs_of(rows, width, device)
     check(x, values, grad_y, row_scale)
@@ -87,7 +89,8 @@ def test_any_number_of_rows(device, fenced, rows, width):
 def test_each_rule_and_layout_of_scales(device, fenced, rule, layout, transposed_scales):
     choices = {"rule": rule, "layout": layout, "transposed_scales": transposed_scales}
     rowwise, columnwise = ROWS.replace(**choices), COLUMNS.replace(**choices, amax_floor=0.5)
-    check(*inputs_of(130, 256, device, rowwise), rowwise, columnwise, CLAMPED)
+    for rows in (130, 144):
+        check(*inputs_of(rows, 256, device, rowwise), rowwise, columnwise, CLAMPED)
 
 
 @pytest.mark.sanitizer
@@ -101,7 +104,7 @@ def test_any_memory_layout(device, fenced, layout):
 
 @pytest.mark.parametrize("glu", [Glu(), CLAMPED], ids=["swiglu", "clamped"])
 def test_nan_and_inf_spoil_only_their_blocks(device, fenced, glu):
-    x, values, grad_y, row_scale = inputs_of(200, 256, device)
+    x, values, grad_y, row_scale = inputs_of(208, 256, device)
     grad_y[1, 2], grad_y[130, 200], row_scale[7] = torch.nan, -torch.inf, torch.nan
     for row, column in ((9, 5), (199, 300)):
         x.codes[row, column], values[row, column] = 0x7F, np.nan

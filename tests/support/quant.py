@@ -11,6 +11,10 @@ from support import quant_oracle as oracle
 preset = ws.QuantFormat.preset
 STATE = (-0x123456789ABCDEF, 0x1FFFFFFF7)  # Both halves of the key and of the offset are in use.
 
+# As FP8 matmuls take activations and gradients.
+FP8_ROWS = preset("fp8", layout="column")
+FP8_COLUMNS = preset("fp8", block=(128, 1), transposed_data=True)
+
 FORMATS = {
     **ws.quant.PRESETS,
     "fp8-column": preset("fp8", layout="column"),
