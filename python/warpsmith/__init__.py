@@ -1,6 +1,6 @@
 """Fused C++ and CUDA kernels for training language models in PyTorch."""
 
-from warpsmith import nn, quant, routing
+from warpsmith import nn, quant, routing, scaled
 from warpsmith._native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.patch import patch, unpatch
@@ -46,6 +46,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "routing",
+    "scaled",
     "set_backend",
     "swiglu",
     "topk_gate",

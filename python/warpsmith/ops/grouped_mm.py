@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from warpsmith.ops import grouped_steps as steps
 from warpsmith.ops.operator import define
+from warpsmith.ops.scaled_steps import Groups
 from warpsmith.ops.tensors import autocast_operand
+from warpsmith.scaled.operands import Operand
+from warpsmith.scaled.products import multiply
 
 _GROUPS = "Tensor bounds, int alignment, bool masked, str backend"
 
@@ -56,26 +60,16 @@ outer_op = define(
 )
 
 
-def describe_groups(
-    op: str, ends: Tensor | None, counts: Tensor | None, alignment: int
-) -> tuple[Tensor, int, bool]:
-    bounds = counts if ends is None else ends
-    if bounds is None or (ends is not None and counts is not None):
-        raise ValueError(f"{op}: {'neither' if bounds is None else 'both'} of ends and counts came, expected one")
-    if not isinstance(bounds, Tensor):
-        name = "counts" if ends is None else "ends"
-        raise TypeError(f"{op}: {name} is a {type(bounds).__name__}, expected an int32 tensor")
-    return bounds, alignment, ends is None
-
-
 def grouped_mm(
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     ends: Tensor | None = None,
     *,
     bias: Tensor | None = None,
     alignment: int = 1,
     counts: Tensor | None = None,
+    alpha: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """`[R, K] x [E, K, N] -> [R, N]`, plus `bias` `[E, N]`; or `[M, R] x [R, N] -> [E, M, N]`.
@@ -83,8 +77,16 @@ def grouped_mm(
     Group `e` of the `R` rows ends at `ends[e]` (int32), and starts where the one before ends, rounded up to
     `alignment`. With `counts` instead, it is the first `counts[e]` of its `R / E` rows, and `a` may be
     `[E, R / E, K]`. Rows in no group come out as zeros and add nothing to a gradient.
+
+    With a quantized `b` this is `ws.scaled.matmul`, which has no gradient. Only that takes `alpha` and `out_dtype`.
     """
-    groups = (*describe_groups("grouped_mm", ends, counts, alignment), backend or "")
+    groups = (*steps.describe_groups("grouped_mm", ends, counts, alignment), backend or "")
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+        dtype = torch.bfloat16 if out_dtype is None else out_dtype
+        return multiply("grouped_mm", a, b, Groups(*groups[:3]), dtype, None, bias, alpha, backend)
+    if alpha is not None or out_dtype is not None:
+        name = "out_dtype" if alpha is None else "alpha"
+        raise ValueError(f"grouped_mm: {name} came with floats, expected it only with a quantized b")
     a, b, bias = autocast_operand(a), autocast_operand(b), autocast_operand(bias)
     result: Tensor
     if a.dim() == 2 and b.dim() == 3:

@@ -17,6 +17,18 @@ def workspace(like: Tensor, size: int = _WORKSPACE_BYTES) -> Tensor:
     return like.new_empty(size, dtype=torch.uint8)
 
 
+def describe_groups(
+    op: str, ends: Tensor | None, counts: Tensor | None, alignment: int
+) -> tuple[Tensor, int, bool]:
+    bounds = counts if ends is None else ends
+    if bounds is None or (ends is not None and counts is not None):
+        raise ValueError(f"{op}: {'neither' if bounds is None else 'both'} of ends and counts came, expected one")
+    if not isinstance(bounds, Tensor):
+        name = "counts" if ends is None else "ends"
+        raise TypeError(f"{op}: {name} is a {type(bounds).__name__}, expected an int32 tensor")
+    return bounds, alignment, ends is None
+
+
 def by_rows(x: Tensor) -> Tensor:
     """On a GPU, copying activations into contiguous rows costs less than multiplying them as they are."""
     return x.contiguous() if x.is_cuda and x.dim() == 2 and (x.stride(1) != 1 or x.stride(0) == 0) else x

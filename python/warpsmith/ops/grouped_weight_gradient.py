@@ -1,14 +1,16 @@
 """The grouped weight gradient, into buffers that the caller keeps."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.ops.grouped_mm import describe_groups
-from warpsmith.ops.grouped_steps import by_rows, workspace
+from warpsmith.ops.grouped_steps import by_rows, describe_groups, workspace
 from warpsmith.ops.operator import define
+from warpsmith.scaled.operands import Operand, outer_arguments
+from warpsmith.scaled.operators import OUTER, launch_outer
 
 
 def _geometry(buffer: Tensor) -> str:
@@ -39,6 +41,13 @@ class ExpertBuffers:
         self.pointers = torch.tensor(self.addresses, dtype=torch.int64, device=self.buffers[0].device)
 
 
+def _current(outs: list[Tensor], pointers: Tensor | None, addresses: list[int]) -> Tensor | None:
+    """A compiler may have swapped the buffers for copies, and their owner may have given them new memory."""
+    if pointers is not None and [out.data_ptr() for out in outs] != addresses:
+        return ExpertBuffers(outs).pointers
+    return pointers
+
+
 def _launch(
     _outputs: None,
     outs: list[Tensor],
@@ -52,9 +61,7 @@ def _launch(
     masked: bool,
     backend: str,
 ) -> None:
-    # A compiler may have swapped the buffers for copies, and their owner may have given them new memory.
-    if pointers is not None and [out.data_ptr() for out in outs] != addresses:
-        pointers = ExpertBuffers(outs).pointers
+    pointers = _current(outs, pointers, addresses)
     scratch = workspace(a, native.grouped_workspace_bytes(0 if pointers is None else len(outs)))
     native.grouped_weight_gradient(
         by_rows(a), by_rows(b), bounds, alignment, masked, None, outs[0], pointers, accumulate, scratch, backend
@@ -62,35 +69,65 @@ def _launch(
     torch.autograd.graph.increment_version(outs)
 
 
+def _launch_scaled(
+    _outputs: None, outs: list[Tensor], pointers: Tensor | None, addresses: list[int], accumulate: bool, *outer: Any
+) -> None:
+    launch_outer(outs[0], _current(outs, pointers, addresses), accumulate, outer)
+    torch.autograd.graph.increment_version(outs)
+
+
+_TARGET = "Tensor(a!)[] outs, Tensor? pointers, int[] addresses"
 _weight_gradient_op = define(
-    "grouped_weight_gradient(Tensor(a!)[] outs, Tensor? pointers, int[] addresses, Tensor a, Tensor b,"
-    " bool accumulate, Tensor bounds, int alignment, bool masked, str backend) -> ()",
+    f"grouped_weight_gradient({_TARGET}, Tensor a, Tensor b, bool accumulate, Tensor bounds, int alignment,"
+    " bool masked, str backend) -> ()",
     lambda *_: None,
     _launch,
+)
+_scaled_op = define(
+    f"scaled_weight_gradient({_TARGET}, bool accumulate, {OUTER}) -> ()", lambda *_: None, _launch_scaled
 )
 
 
 def grouped_weight_gradient(
-    a: Tensor,
-    b: Tensor,
+    a: Operand,
+    b: Operand,
     ends: Tensor | None = None,
     *,
     out: Tensor | ExpertBuffers,
     accumulate: bool = False,
     alignment: int = 1,
     counts: Tensor | None = None,
+    global_scales: tuple[Tensor, Tensor] | None = None,
+    scales_by_group: bool = False,
     backend: str | None = None,
 ) -> None:
     """Writes `grouped_mm(a.T, b, ends)`, for `a` `[R, M]` and `b` `[R, N]`, to `out`. Autograd does not see it.
 
     `out` is `[E, M, N]` or a buffer for each group, in the operands' dtype or float32. `accumulate` adds to a
     float32 `out`, and leaves an empty group's alone.
+
+    If both operands are quantized, `out` has any floating dtype. `global_scales`, two float32 `[E]`, then multiply
+    each group's result, and `scales_by_group` says that swizzled scales were laid out for each group alone.
     """
-    groups = describe_groups("grouped_weight_gradient", ends, counts, alignment)
+    op = "grouped_weight_gradient"
+    groups = describe_groups(op, ends, counts, alignment)
     if not isinstance(out, (Tensor, ExpertBuffers)):
-        raise TypeError(
-            f"grouped_weight_gradient: out is a {type(out).__name__}, expected a tensor or ExpertBuffers"
-        )
+        raise TypeError(f"{op}: out is a {type(out).__name__}, expected a tensor or ExpertBuffers")
     target = ([out], None, []) if isinstance(out, Tensor) else (out.buffers, out.pointers, out.addresses)
     with torch.no_grad():
-        _weight_gradient_op(*target, a, b, accumulate, *groups, backend or "")
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+            scales = _checked_pair(op, global_scales)
+            _scaled_op(*target, accumulate, *outer_arguments(op, a, b, groups, scales, scales_by_group, backend))
+        elif global_scales is not None or scales_by_group:
+            name = "scales_by_group" if global_scales is None else "global_scales"
+            raise ValueError(f"{op}: {name} came with floats, expected it only with quantized operands")
+        else:
+            _weight_gradient_op(*target, a, b, accumulate, *groups, backend or "")
+
+
+def _checked_pair(op: str, scales: tuple[Tensor, Tensor] | None) -> tuple[Tensor | None, Tensor | None]:
+    if scales is None:
+        return None, None
+    if not isinstance(scales, (tuple, list)) or [isinstance(scale, Tensor) for scale in scales] != [True, True]:
+        raise TypeError(f"{op}: global_scales is not a pair of tensors, expected two float32 [E] or None")
+    return scales[0], scales[1]

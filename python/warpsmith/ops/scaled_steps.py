@@ -60,8 +60,13 @@ class Product(NamedTuple):
     def rows(self) -> int:
         return as_matrix(self.a.shape)[0] if self.gather is None else self.gather.shape[0]
 
-    def _new(self, columns: int, dtype: torch.dtype) -> Tensor:
+    def new(self, columns: int, dtype: torch.dtype) -> Tensor:
         return self.b.values.codes.new_empty((self.rows, columns), dtype=dtype)
+
+    def new_glu_gradients(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        width = self.b.outputs
+        dots = self.new((width + _ROW_DOT_COLUMNS - 1) // _ROW_DOT_COLUMNS, torch.float32)
+        return self.new(2 * width, dtype), self.new(width, dtype), dots
 
     def _finish(self, function: Callable[..., int], *own: Any) -> None:
         values, matrix_rows, transposed = self.b
@@ -73,7 +78,7 @@ class Product(NamedTuple):
         return out
 
     def floats(self, dtype: torch.dtype) -> Tensor:
-        return self.into(self._new(self.b.outputs, dtype))
+        return self.into(self.new(self.b.outputs, dtype))
 
     def scatter(self, out: Tensor, targets: Tensor, row_scale: Tensor | None) -> Tensor:
         """Adds `row_scale[r]` times row `r` to `out[targets[r]]`."""
@@ -82,29 +87,27 @@ class Product(NamedTuple):
 
     def glu(self, glu: Glu, dtype: torch.dtype, keeps: bool) -> tuple[Tensor, Tensor | None]:
         """The activation, and if it `keeps` that, the product."""
-        y, kept = self._new(self.b.outputs // 2, dtype), self._new(self.b.outputs, dtype) if keeps else None
-        self._finish(native.scaled_mm_glu, y, kept, *_options(glu))
+        y, kept = self.new(self.b.outputs // 2, dtype), self.new(self.b.outputs, dtype) if keeps else None
+        self._finish(native.scaled_mm_glu, y, kept, *glu_options(glu))
         return y, kept
 
     def glu_quantize(self, glu: Glu, y: QuantizedTensor, kept: QuantizedTensor | None) -> None:
         """Writes the casts of what `glu` gives."""
         format, rows, columns, *buffers = _wire(y)
         second = (None,) * 4 if kept is None else (kept.format.key, kept.codes, kept.scale_buffer, kept.amax)
-        self._finish(native.scaled_mm_glu_quantize, rows, columns, format, *buffers, *second, *_options(glu))
+        self._finish(native.scaled_mm_glu_quantize, rows, columns, format, *buffers, *second, *glu_options(glu))
 
     def glu_backward(self, glu: Glu, preactivation: Tensor, row_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For `row_scale * glu(preactivation)`, whose upstream gradient is the product.
 
         Returns the preactivation's gradient, that scaled activation, and columns that sum to row_scale's gradient.
         """
-        width, dtype = self.b.outputs, preactivation.dtype
-        dots = self._new(-(-width // _ROW_DOT_COLUMNS), torch.float32)
-        results = self._new(2 * width, dtype), self._new(width, dtype), dots
-        self._finish(native.scaled_mm_glu_backward, *results, preactivation, row_scale, *_options(glu))
+        results = self.new_glu_gradients(preactivation.dtype)
+        self._finish(native.scaled_mm_glu_backward, *results, preactivation, row_scale, *glu_options(glu))
         return results
 
 
-def _options(glu: Glu) -> tuple[bool, float, float, float]:
+def glu_options(glu: Glu) -> tuple[bool, float, float, float]:
     return glu.interleaved, glu.alpha, glu.limit, glu.up_offset
 
 

@@ -4,10 +4,11 @@ from warpsmith.quant.cast import compute_amax, compute_amax_both, compute_scales
 from warpsmith.quant.files import FileFormatError, load, save
 from warpsmith.quant.format import PRESETS, QuantFormat
 from warpsmith.quant.glu_gradients import GluGradients, fuses_glu_backward, glu_backward
+from warpsmith.quant.groups import quantize_groups
 from warpsmith.quant.stochastic import philox, round_stochastically
 from warpsmith.quant.swiglu import Swiglu
 from warpsmith.quant.swiglu_gradients import SwigluGradients, swiglu_backward
-from warpsmith.quant.tensor import QuantizedTensor
+from warpsmith.quant.tensor import QuantizedTensor, QuantizedTranspose
 
 __all__ = [
     "PRESETS",
@@ -15,6 +16,7 @@ __all__ = [
     "GluGradients",
     "QuantFormat",
     "QuantizedTensor",
+    "QuantizedTranspose",
     "Swiglu",
     "SwigluGradients",
     "compute_amax",
@@ -26,6 +28,7 @@ __all__ = [
     "philox",
     "quantize",
     "quantize_both",
+    "quantize_groups",
     "round_stochastically",
     "save",
     "swiglu_backward",

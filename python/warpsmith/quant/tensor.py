@@ -132,6 +132,19 @@ class QuantizedTensor:
         return self.codes.device
 
     @property
+    def mT(self) -> "QuantizedTranspose":
+        """A view with the last two axes swapped, for the products."""
+        if len(self.shape) < 2:
+            raise ValueError(f"QuantizedTensor.mT: shape is {list(self.shape)}, expected rank 2 or more")
+        return QuantizedTranspose(self)
+
+    @property
+    def T(self) -> "QuantizedTranspose":
+        if len(self.shape) != 2:
+            raise ValueError(f"QuantizedTensor.T: shape is {list(self.shape)}, expected rank 2; mT takes more")
+        return QuantizedTranspose(self)
+
+    @property
     def nbytes(self) -> int:
         return sum(buffer.numel() * buffer.element_size() for buffer in self.buffers())
 
@@ -172,6 +185,25 @@ class QuantizedTensor:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class QuantizedTranspose:
+    """What `QuantizedTensor.mT` gives: the same buffers, seen with the last two axes swapped."""
+
+    mT: QuantizedTensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, rows, columns = self.mT.shape
+        return (*leading, columns, rows)
+
+    @property
+    def device(self) -> torch.device:
+        return self.mT.device
+
+    def dequantize(self, dtype: torch.dtype = torch.float32, **options: Any) -> Tensor:
+        return self.mT.dequantize(dtype, **options).mT
+
+
 def _flatten(x: QuantizedTensor) -> tuple[list[Tensor], tuple[str, tuple[int, ...]]]:
     return x.buffers(), (x.format.text, x.shape)
 
@@ -192,3 +224,4 @@ _pytree.register_pytree_node(
     serialized_type_name="warpsmith.QuantizedTensor",
     flatten_with_keys_fn=_flatten_with_keys,
 )
+_pytree.register_dataclass(QuantizedTranspose, serialized_type_name="warpsmith.QuantizedTranspose")

@@ -1,0 +1,72 @@
+"""Casting rows that are cut into groups, so that no block spans two of them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops.operator import define_composite
+from warpsmith.quant.arguments import require_dtype, require_tensors, require_type
+from warpsmith.quant.cast import quantize
+from warpsmith.quant.format import QuantFormat, resolve
+from warpsmith.quant.tensor import QuantizedTensor
+from warpsmith.routing.arguments import require_rank
+
+
+def _padded_rows(ends: Tensor, rows: int, alignment: int) -> int:
+    """The most that groups of any sizes can need."""
+    return (rows + ends.shape[0] * (alignment - 1)) // alignment * alignment
+
+
+def _allocate(ends: Tensor, rows: int, alignment: int) -> tuple[Tensor, Tensor]:
+    return ends.new_empty(_padded_rows(ends, rows, alignment)), ends.new_empty(ends.shape)
+
+
+def _pad(ends: Tensor, rows: int, alignment: int) -> tuple[Tensor, Tensor]:
+    # An empty group is added at the end, for the rows that the others leave over.
+    bounds = torch.cat([ends.new_zeros(1), ends]).long()
+    sizes = bounds.diff(append=bounds[-1:])
+    bad = (sizes[:-1] < 0) | (ends > rows)
+    if not ends.is_cuda and bad.any():
+        group = int(bad.nonzero()[0])
+        raise ValueError(
+            f"quantize_groups: ends[{group}] is {int(ends[group])}, expected {int(bounds[group])} to {rows}"
+        )
+    any_bad = bad.any()
+    sizes = sizes.masked_fill(any_bad, 0)
+    padded_sizes = (sizes + (alignment - 1)) // alignment * alignment
+    padded_ends = padded_sizes.cumsum(0)
+    positions = torch.arange(_padded_rows(ends, rows, alignment), device=ends.device)
+    groups = torch.searchsorted(padded_ends[:-1], positions, right=True)
+    offsets = positions - (padded_ends - padded_sizes)[groups]
+    gather = torch.where(offsets < sizes[groups], bounds[groups] + offsets, -1)
+    return gather.int(), padded_ends[:-1].masked_fill(any_bad, -1).int()
+
+
+_pad_op = define_composite(
+    "pad_groups(Tensor ends, SymInt rows, int alignment) -> (Tensor, Tensor)", _allocate, _pad
+)
+
+
+def quantize_groups(
+    x: Tensor, format: str | QuantFormat, ends: Tensor, *, alignment: int | None = None, **options: Any
+) -> tuple[QuantizedTensor, Tensor]:
+    """Casts `x` `[R, K]` with zeros after each group, up to a multiple of `alignment` rows. Also returns new ends.
+
+    `alignment` is a multiple of a block's height, and by default that. `options` are those of `quantize`.
+    """
+    op = "quantize_groups"
+    format = resolve(op, "format", format)
+    require_tensors(op, x=x, ends=ends)
+    require_rank(op, "x", x, 2)
+    require_rank(op, "ends", ends, 1)
+    require_dtype(op, "ends", ends, torch.int32)
+    height = format.block[1] if format.square and format.block[0] == 1 else format.block[0]
+    if height == "whole":
+        raise ValueError(f"{op}: block is {format.block}, expected one of a fixed height")
+    alignment = height if alignment is None else alignment
+    require_type(op, "alignment", alignment, int, "an int or None")
+    if alignment < 1 or alignment % height:
+        raise ValueError(f"{op}: alignment is {alignment}, expected a positive multiple of {height}")
+    gather, padded_ends = _pad_op(ends, x.shape[0], alignment)
+    return quantize(x, format, gather=gather, **options), padded_ends
