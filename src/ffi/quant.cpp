@@ -44,23 +44,6 @@ void swiglu_backward_cast(const QuantFormat& x_format, Index rows, Index columns
   swiglu_backward_quantize(tensors, limit, execution_on(x_data, backend));
 }
 
-void glu_backward_cast(const QuantFormat& x_format, Index rows, Index columns, const TensorView& x_data,
-                       const TensorView& x_scales, const TensorView& grad_y, const OptionalTensor& row_scale,
-                       const QuantFormat& rowwise, const QuantFormat& columnwise, const TensorView& rowwise_data,
-                       const TensorView& rowwise_scales, const TensorView& columnwise_data,
-                       const TensorView& columnwise_scales, const TensorView& y_data, const TensorView& y_scales,
-                       const OptionalTensor& row_dots, bool interleaved, float alpha, float limit, float up_offset,
-                       std::string_view backend) {
-  glu_backward_quantize({.preactivation = {x_format, rows, columns, x_data, x_scales},
-                         .grad_y = grad_y,
-                         .row_scale = row_scale,
-                         .grad_rowwise = {rowwise, rows, columns, rowwise_data, rowwise_scales},
-                         .grad_columnwise = {columnwise, rows, columns, columnwise_data, columnwise_scales},
-                         .scaled_y = {columnwise, rows, columns / 2, y_data, y_scales},
-                         .row_dots = row_dots},
-                        {interleaved, alpha, limit, up_offset}, execution_on(x_data, backend));
-}
-
 void draw(const TensorView& state, const TensorView& words, std::string_view backend) {
   philox(state, words, execution_on(state, backend));
 }
@@ -75,7 +58,6 @@ WS_EXPORT(check_format, check)
 WS_EXPORT(quantize, cast)
 WS_EXPORT(dequantize, cast_back)
 WS_EXPORT(swiglu_backward_quantize, swiglu_backward_cast)
-WS_EXPORT(glu_backward_quantize, glu_backward_cast)
 WS_EXPORT(philox, draw)
 WS_EXPORT(round_stochastically, round)
 
