@@ -41,8 +41,9 @@ __global__ void __launch_bounds__(kThreads, 6)
   unsigned amax = 0;
   if (call.first.block.line_shift > 0 || call.second.block.line_shift > 0) {
 #pragma unroll
-    for (int i = 0; i < kWarpSize; i += LineShare::kWarpLines)
+    for (int i = 0; i < kWarpSize; i += LineShare::kWarpLines) {
       amax = max(amax, amax_of<false>(tile.row_share(band + i)));
+    }
     amax = __reduce_max_sync(kWholeWarp, amax);
   }
   if (lane_index() == 0) band_amaxes[warp_index()] = amax;
@@ -64,7 +65,8 @@ __global__ void __launch_bounds__(kThreads, 5)
     e4m3_columns_kernel(const __grid_constant__ CastCall call, const TileOrder order) {
   using Tile = LineTile<std::uint8_t>;
   __shared__ array<uint4, Tile::kChunks> memory;
-  __shared__ alignas(kPacketBytes) Floats<kLineLength> row_scales;
+  // The spare floats put the runs in other banks.
+  __shared__ alignas(kPacketBytes) array<Floats<kRun + 4>, kLineLength / kRun> row_scales;
   if (call.skip.raised()) return;
   const Tile tile(memory.data());
   const TilePlace place = order.place(blockIdx.x);
@@ -72,7 +74,7 @@ __global__ void __launch_bounds__(kThreads, 5)
   const int row = row_to_copy(call.source, place.row + threadIdx.x);
   tile.copy_rows<kWarpSize>(warp_index() * kWarpSize, x.data + place.column, x.pitch, row);
   const float filler = row == kNans ? NAN : 0.0F;
-  row_scales[threadIdx.x] = row < 0 ? filler : scale_at(x, row, place.column);
+  row_scales[threadIdx.x / kRun][threadIdx.x % kRun] = row < 0 ? filler : scale_at(x, row, place.column);
   Tile::finish_copies();
   __syncthreads();
 
@@ -84,7 +86,8 @@ __global__ void __launch_bounds__(kThreads, 5)
     for (int part = 0; part < 4; ++part) {
       const uint4 words = tile.column_chunk(index, part);
       const auto pairs = E4M3Codec::decode<16>({words.x, words.y, words.z, words.w});
-      const auto scales = Packet<float, 8>::load(&row_scales[LineShare::step() + Tile::part_step(part)]).floats();
+      const float* run_scales = row_scales[(LineShare::step() / kRun) + (part / 2 * LineShare::kLanes)].data();
+      const auto scales = Packet<float, 8>::load(run_scales + (Index{part % 2} * 8)).floats();
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const float value = columns[i % 2][(8 * part) + (i / 2)] = pairs[i] * scales[i / 2];

@@ -42,7 +42,8 @@ class CodedShare {
 
   [[nodiscard]] __device__ __forceinline__ Floats<kChunkValues> values(int part) const {
     const Words<kRun / 4>& run = runs_[part / 2];
-    Floats<kChunkValues> values = E4M3Codec::decode<kChunkValues>({run[part % 2 * 2], run[(part % 2 * 2) + 1]});
+    const int word = part % 2 * 2;
+    Floats<kChunkValues> values = E4M3Codec::decode<kChunkValues>({run[word], run[word + 1]});
 #pragma unroll
     for (float& value : values) value = __fmul_rn(value, scale_);  // Never fused with the addition of up_offset.
     return values;
@@ -112,7 +113,7 @@ template <bool Clamps, bool Regular>
 __global__ void __launch_bounds__(kThreads, 2)
     glu_backward_kernel(const __grid_constant__ GluBackwardCall call, const TileOrder order) {
   extern __shared__ uint4 memory[];  // NOLINT(modernize-avoid-c-arrays)
-  const Tiles tiles{Tile(memory), Tile(memory + Tile::kChunks), Tile(memory + (2 * Tile::kChunks))};
+  const Tiles tiles{Tile(memory), Tile(memory + Tile::kChunks), Tile(memory + (Index{2} * Tile::kChunks))};
   const TilePlace place = order.place(blockIdx.x);
   const TilePlace up_place{place.row, static_cast<unsigned>(call.grad_y.columns) + place.column};
   const unsigned first = threadIdx.x / kWarpSize * LineShare::kWarpLines;

@@ -162,7 +162,7 @@ __device__ __forceinline__ float& scale_at(const Encoded& e, unsigned grid_row, 
 /// Run `run` of the thread's share of the block at (line, step), in data that is regular.
 __device__ __forceinline__ uint4& regular_run(const Encoded& e, unsigned line, unsigned step, int run) {
   std::uint8_t* first = e.data + (wide_product(line, e.pitch) + (step + LineShare::step()));
-  return *reinterpret_cast<uint4*>(first + (run * LineShare::kRunsApart));
+  return *reinterpret_cast<uint4*>(first + (Index{run} * LineShare::kRunsApart));
 }
 
 /// Writes the thread's share of the 128 values at (line, step), and the scale of their block of 2^line_shift lines.

@@ -60,10 +60,11 @@ def test_requantizing_rows_to_columns(device, fenced, source, rule):
         check_cast(q, format, values=oracle.gather(values, array(index)), gather=index)
 
 
-def test_more_columns_than_a_strip_of_tiles(device, fenced):
-    x, index = sample(144, 19 * 128, device=device), indices(144, 144, device)
-    check_cast(x, FP8_COLUMNS)
-    check_cast(x, FP8_COLUMNS, values=oracle.gather(array(x), array(index)), gather=index)
+@pytest.mark.sanitizer
+def test_a_gather_of_padding_from_no_rows(device, fenced):
+    x, index = sample(0, 128, device=device), torch.full((16,), -1, dtype=torch.int32, device=device)
+    for source in (x, ws.quantize(x, FP8_ROWS)):
+        check_cast(source, FP8_COLUMNS, values=np.zeros((16, 128), np.float32), gather=index)
 
 
 @pytest.mark.sanitizer

@@ -74,9 +74,7 @@ def check(x, values, grad_y, row_scale, rowwise=ROWS, columnwise=COLUMNS, glu=Gl
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize(
-    ("rows", "width"), [(0, 128), (5, 0), (1, 128), (131, 256), (144, 128), (256, 384), (16, 19 * 128)]
-)
+@pytest.mark.parametrize(("rows", "width"), [(0, 128), (5, 0), (1, 128), (131, 256), (144, 128), (256, 384)])
 def test_any_number_of_rows(device, fenced, rows, width):
     x, values, grad_y, row_scale = inputs_of(rows, width, device)
     check(x, values, grad_y, row_scale)

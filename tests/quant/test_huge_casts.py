@@ -5,7 +5,7 @@ import torch
 
 import warpsmith as ws
 from support import quant_oracle as oracle
-from support.quant import FORMATS, PAIRS, array, assert_cast, assert_same, preset
+from support.quant import FORMATS, FP8_COLUMNS, FP8_ROWS, PAIRS, array, assert_cast, assert_same, preset
 from warpsmith import quant
 
 pytestmark = [pytest.mark.huge, pytest.mark.xdist_group("huge")]
@@ -67,3 +67,19 @@ def test_swiglu_and_its_backward_pass(big):
         exact, _ = oracle.swiglu_backward(oracle.decode(oracle.cast(values, preset("fp8"))), array(grad_y[band]))
         assert_same(gradients.grad_x[band], torch.from_numpy(exact).bfloat16())
         assert_same(grad_x[band], oracle.decode(oracle.cast(exact, preset("fp8"))))
+
+
+def test_requantizing_and_the_backward_pass_of_a_glu(big):
+    """Each band is what it would be alone, which the small tests compare with the oracle."""
+
+    def results(x, grad_y, row_scale):
+        kept = ws.quantize(x, FP8_ROWS)
+        *casts, row_dots = quant.glu_backward(kept, grad_y, FP8_ROWS, FP8_COLUMNS, row_scale=row_scale)
+        return [row_dots, *(cast.dequantize(torch.bfloat16) for cast in (*casts, ws.quantize(kept, FP8_COLUMNS)))]
+
+    rows, picked = bands(4096)
+    inputs = big(rows, 4096), big(rows, 2048), big(rows).float()
+    whole = results(*inputs)
+    for band in picked:
+        for actual, expected in zip(whole, results(*(tensor[band] for tensor in inputs)), strict=True):
+            assert_same(actual[band], expected)
