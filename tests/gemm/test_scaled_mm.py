@@ -116,6 +116,14 @@ def test_fp8_with_one_scale_for_a_whole_row(device, fenced):
         assert_pinned_backend_ran(device)
 
 
+def test_mxfp4_cast_losslessly_to_fp8(device):
+    groups = grouping([130, 5], device, dead=0)
+    a, b = operands(RECIPES["mxfp4"], groups, 256, 128, device)
+    wide_a, wide_b = (ws.quantize(x, ws.QuantFormat(rule="lossless")) for x in (a, b.mT))
+    assert_exact(ws.grouped_mm(wide_a, wide_b.mT, **groups.keywords), scaled.product(a, b, groups))
+    assert_pinned_backend_ran(device)
+
+
 @every_kind
 @pytest.mark.parametrize("sm_count", [1, 7, 114])
 @pytest.mark.parametrize(("depth", "width"), [(128, 768), (256, 384), (1408, 128)])
