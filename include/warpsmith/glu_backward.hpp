@@ -19,7 +19,7 @@ struct GluBackwardQuantize {
 };
 
 /// The backward pass of a gated activation that is not interleaved. Each result is rounded to bfloat16 and then
-/// cast as `quantize` would cast it.
+/// cast as `quantize` would cast it. `grad_rowwise.data` may be `preactivation.data`.
 void glu_backward_quantize(const GluBackwardQuantize& tensors, const GluOptions& options = {},
                            const Execution& execution = {});
 

@@ -10,12 +10,15 @@ from warpsmith.ops.cross_entropy import CrossEntropyOutput, cross_entropy
 from warpsmith.ops.glu import Glu
 from warpsmith.ops.grouped_mm import grouped_mm
 from warpsmith.ops.grouped_weight_gradient import ExpertBuffers, grouped_weight_gradient
+from warpsmith.ops.linear import linear
 from warpsmith.ops.linear_cross_entropy import linear_cross_entropy
 from warpsmith.ops.moe import moe
 from warpsmith.ops.norm import add_rms_norm, rms_norm
 from warpsmith.ops.rope import rope
 from warpsmith.ops.transpose import transpose
 from warpsmith.quant import QuantFormat, QuantizedTensor, quantize
+from warpsmith.recipes.recipe import Recipe
+from warpsmith.recipes.reuse import reuse_weight_casts
 from warpsmith.routing import topk_gate
 
 __version__ = "0.1.0"
@@ -29,6 +32,7 @@ __all__ = [
     "PatchReport",
     "QuantFormat",
     "QuantizedTensor",
+    "Recipe",
     "add_rms_norm",
     "available_backends",
     "cross_entropy",
@@ -36,6 +40,7 @@ __all__ = [
     "grouped_mm",
     "grouped_weight_gradient",
     "last_backend",
+    "linear",
     "linear_cross_entropy",
     "moe",
     "nn",
@@ -43,6 +48,7 @@ __all__ = [
     "patch_report",
     "quant",
     "quantize",
+    "reuse_weight_casts",
     "rms_norm",
     "rope",
     "routing",

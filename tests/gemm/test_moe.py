@@ -168,7 +168,7 @@ def test_every_option_compiles_as_one_graph(device):
 def test_bad_options_are_named(device):
     inputs = layer(4, 16, 8, BF16, device)
     for change, message in (
-        ({"precision": "fp4"}, "precision is 'fp4', expected 'bf16'"),
+        ({"precision": "fp4"}, "precision is 'fp4', expected 'bf16', 'fp8'"),
         ({"finalize": "atomic"}, "finalize is 'atomic', expected one of gather"),
         ({"glu": ws.Glu(limit=0)}, "limit is 0, expected a positive number"),
         ({"glu": ws.Glu(alpha=torch.nan)}, "alpha is nan, expected a finite number"),

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from warpsmith import routing
 from warpsmith.ops.glu import Glu
 from warpsmith.ops.moe import moe
+from warpsmith.recipes.recipe import Recipe, resolve
 
 
 class Experts(nn.Module):
     """The parameters of `warpsmith.moe`, for use behind any router."""
+
+    precision: str | Recipe = "bf16"  # For modules that were pickled without one.
 
     def __init__(
         self,
@@ -23,11 +26,13 @@ class Experts(nn.Module):
         bias: bool = False,
         glu: Glu | None = None,
         finalize: str = "gather",
+        precision: str | Recipe = "bf16",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.glu, self.finalize = glu or Glu(), finalize
+        resolve("Experts", precision)
+        self.glu, self.finalize, self.precision = glu or Glu(), finalize, precision
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
@@ -53,6 +58,7 @@ class Experts(nn.Module):
             self.down_proj,
             expert_ids,
             expert_weights,
+            precision=self.precision,
             gate_up_bias=self.gate_up_proj_bias,
             down_bias=self.down_proj_bias,
             glu=self.glu,
@@ -61,7 +67,7 @@ class Experts(nn.Module):
 
     def extra_repr(self) -> str:
         experts, hidden, width = self.down_proj.shape
-        return f"hidden_size={hidden}, expert_size={width}, num_experts={experts}"
+        return f"hidden_size={hidden}, expert_size={width}, num_experts={experts}, precision={self.precision}"
 
 
 class MoE(nn.Module):

@@ -13,10 +13,13 @@ from torch import Tensor
 from warpsmith import routing
 from warpsmith._native import native
 from warpsmith.ops import grouped_steps as steps
+from warpsmith.ops.expert_rows import ExpertRows
 from warpsmith.ops.glu import Glu
 from warpsmith.ops.grouped_mm import product_op
 from warpsmith.ops.operator import define_composite
-from warpsmith.ops.tensors import KERNEL_DTYPES, autocast_operand
+from warpsmith.ops.tensors import KERNEL_DTYPES, autocast_operand, require_operand, weight_dtypes
+from warpsmith.recipes.mlp import gated_mlp
+from warpsmith.recipes.recipe import Recipe, resolve
 
 FINALIZES = ("gather", "scatter", "scatter_fp32")
 _SWIGLU = Glu()
@@ -36,9 +39,9 @@ class _Layer(NamedTuple):
     row_experts: Tensor
     slot_rows: Tensor
 
-    def row_weights(self) -> Tensor:
-        by_slot = self.weights.float().reshape(-1, 1)
-        return routing.expand(by_slot, self.slot_rows.view(-1, 1), self.row_experts)[:, 0]
+    @property
+    def rows(self) -> ExpertRows:
+        return ExpertRows(self.weights, self.ends, self.row_tokens, self.row_experts, self.slot_rows)
 
     def to_tokens(
         self, rows: Tensor, matrices: Tensor, bias: Tensor | None, weighted: bool, finalize: str, backend: str
@@ -48,7 +51,7 @@ class _Layer(NamedTuple):
             products = product_op(rows, matrices, bias, self.ends, 1, False, backend)
             return routing.reduce(products, self.slot_rows, self.weights if weighted else None)
         dtype = torch.float32 if finalize == "scatter_fp32" else rows.dtype
-        scale = self.row_weights() if weighted else None
+        scale = self.rows.row_weights() if weighted else None
         sums: Tensor = steps.scatter_op(
             rows, matrices, self.x.shape[0], dtype, bias, self.row_tokens, scale, self.ends, backend
         )
@@ -82,14 +85,6 @@ def _save(ctx: Any, outputs: _Outputs, *arguments: Any) -> None:
         ctx.mark_non_differentiable(outputs[1])
 
 
-def _weights_gradient(layer: _Layer, grad_y: Tensor, row_dots: Tensor) -> Tensor:
-    grad = routing.reduce(row_dots, layer.slot_rows.view(-1, 1)).sum(1).view(layer.slot_rows.shape)
-    if layer.down_bias is not None:
-        experts = layer.row_experts[layer.slot_rows.clamp(min=0)].clamp(min=0).long()
-        grad = grad + torch.where(layer.slot_rows >= 0, (grad_y @ layer.down_bias.T).gather(1, experts), 0)
-    return grad.to(layer.weights.dtype)
-
-
 def _backward(ctx: Any, grad_y: Tensor, _: None) -> tuple[Tensor | None, ...]:
     *tensors, preactivation = ctx.saved_tensors
     layer, (finalize, *glu, backend) = _Layer(*tensors), ctx.options
@@ -100,14 +95,14 @@ def _backward(ctx: Any, grad_y: Tensor, _: None) -> tuple[Tensor | None, ...]:
         gradient: Tensor = steps.gathered_outer_op(by_token, by_row, tokens, steps.is_column_major(like), *groups)
         return gradient
 
-    scale = layer.row_weights()
+    scale = layer.rows.row_weights()
     grad_rows, scaled_activation, row_dots = steps.glu_backward_op(
         grad_y, layer.down.mT, layer.ends, tokens, preactivation, scale, *glu, backend
     )
     # In this order the largest temporaries are gone before the largest gradients come.
     ctx.maybe_clear_saved_tensors()  # Unless the graph is retained.
     del preactivation
-    grad_weights = _weights_gradient(layer, grad_y, row_dots) if wanted.weights else None
+    grad_weights = layer.rows.weights_gradient(row_dots, grad_y, layer.down_bias) if wanted.weights else None
     grad_x = layer.to_tokens(grad_rows, layer.gate_up.mT, None, False, finalize, backend) if wanted.x else None
     grad_gate_up_bias = steps.group_sums(grad_rows, None, None, *groups) if wanted.gate_up_bias else None
     grad_gate_up = weight_gradient(layer.x, grad_rows, layer.gate_up) if wanted.gate_up else None
@@ -128,19 +123,6 @@ _moe_op = define_composite(
 )
 
 
-def _require(
-    name: str, tensor: Tensor | None, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], x: Tensor
-) -> None:
-    if tensor is None:
-        return
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"moe: {name} has dtype {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
-    if tensor.shape != shape:
-        raise ValueError(f"moe: {name} has shape {list(tensor.shape)}, expected {list(shape)}")
-    if tensor.device != x.device:
-        raise ValueError(f"moe: {name} is on {tensor.device}, expected {x.device}")
-
-
 def moe(
     x: Tensor,
     gate_up: Tensor,
@@ -148,7 +130,7 @@ def moe(
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
-    precision: str = "bf16",
+    precision: str | Recipe = "bf16",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     transposed: bool = False,
@@ -160,13 +142,12 @@ def moe(
 
     `gate_up` is `[E, 2I, H]` and `down` `[E, H, I]`, or with `transposed` `[E, H, 2I]` and `[E, I, H]`.
     `expert_ids` and `expert_weights` are `[..., K]`; a slot whose id is no expert's is skipped. `precision="bf16"`
-    means no quantization: the operands keep their dtype.
+    means no quantization: the operands keep their dtype. Any other casts the operands of all six products.
 
     `finalize` is how a token's results are summed. "gather" gives the same bits on every run. "scatter" and
     "scatter_fp32" add them from inside the product, in `x`'s dtype or float32, in an order that varies.
     """
-    if precision != "bf16":
-        raise ValueError(f"moe: precision is {precision!r}, expected 'bf16'")
+    recipe = resolve("moe", precision)
     if finalize not in FINALIZES:
         raise ValueError(f"moe: finalize is {finalize!r}, expected one of {', '.join(FINALIZES)}")
     if x.dim() == 0 or expert_ids.dim() == 0 or gate_up.dim() != 3:
@@ -174,26 +155,33 @@ def moe(
         raise ValueError(
             f"moe: x, gate_up and expert_ids have shapes {shapes}, expected [..., H], rank 3 and [..., K]"
         )
-    x, gate_up, down = autocast_operand(x), autocast_operand(gate_up), autocast_operand(down)
-    gate_up_bias, down_bias = autocast_operand(gate_up_bias), autocast_operand(down_bias)
+    x, gate_up_bias, down_bias = autocast_operand(x), autocast_operand(gate_up_bias), autocast_operand(down_bias)
+    if recipe is None:
+        gate_up, down = autocast_operand(gate_up), autocast_operand(down)
     experts, width, hidden = gate_up.shape[0], gate_up.shape[2 if transposed else 1] // 2, x.shape[-1]
     slots, same = (*x.shape[:-1], expert_ids.shape[-1]), (x.dtype,)
-    _require("x", x, x.shape, KERNEL_DTYPES, x)
-    _require(
-        "gate_up", gate_up, (experts, hidden, 2 * width) if transposed else (experts, 2 * width, hidden), same, x
-    )
-    _require("down", down, (experts, width, hidden) if transposed else (experts, hidden, width), same, x)
-    _require("gate_up_bias", gate_up_bias, (experts, 2 * width), same, x)
-    _require("down_bias", down_bias, (experts, hidden), same, x)
-    _require("expert_ids", expert_ids, slots, (torch.int64, torch.int32), x)
-    _require("expert_weights", expert_weights, slots, KERNEL_DTYPES, x)
+    order, masters = -1 if transposed else 1, same if recipe is None else weight_dtypes(x)
+    for name, tensor, shape, dtypes in (
+        ("x", x, x.shape, KERNEL_DTYPES),
+        ("gate_up", gate_up, (experts, *(2 * width, hidden)[::order]), masters),
+        ("down", down, (experts, *(hidden, width)[::order]), (gate_up.dtype,)),
+        ("gate_up_bias", gate_up_bias, (experts, 2 * width), same),
+        ("down_bias", down_bias, (experts, hidden), same),
+        ("expert_ids", expert_ids, slots, (torch.int64, torch.int32)),
+        ("expert_weights", expert_weights, slots, KERNEL_DTYPES),
+    ):
+        require_operand("moe", name, tensor, shape, dtypes, x)
 
     tokens, ids, weights = (t[None].flatten(0, -2) if t.dim() != 2 else t for t in (x, expert_ids, expert_weights))
-    matrices = (gate_up, down) if transposed else (gate_up.mT, down.mT)
-    inputs = (tokens, *matrices, weights, gate_up_bias, down_bias)
-    keeps = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    rows = routing.expert_mapping(ids, experts)
-    tables = (rows.expert_end, rows.pos_to_token, rows.pos_to_expert, rows.token_topk_to_pos)
-    options = (glu.interleaved, glu.alpha, glu.limit, glu.up_offset)
-    y: Tensor = _moe_op(*inputs, *tables, keeps, finalize, *options, backend or "")[0]
+    if recipe is not None:
+        operands = tokens, (gate_up, None, down), (gate_up_bias, down_bias), recipe, (ids, weights)
+        y = gated_mlp(*operands, transposed=transposed, glu=glu, finalize=finalize, backend=backend or "")
+    else:
+        matrices = (gate_up, down) if transposed else (gate_up.mT, down.mT)
+        inputs = (tokens, *matrices, weights, gate_up_bias, down_bias)
+        keeps = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+        rows = routing.expert_mapping(ids, experts)
+        tables = (rows.expert_end, rows.pos_to_token, rows.pos_to_expert, rows.token_topk_to_pos)
+        options = (glu.interleaved, glu.alpha, glu.limit, glu.up_offset)
+        y = _moe_op(*inputs, *tables, keeps, finalize, *options, backend or "")[0]
     return y if x.dim() == 2 else y.view(x.shape)

@@ -19,6 +19,19 @@ def require_movable(op: str, name: str, x: Tensor) -> None:
         raise TypeError(f"{op}: {name} has dtype {x.dtype}, expected one of at most 8 bytes")
 
 
+def require_operand(
+    op: str, name: str, tensor: Tensor | None, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], x: Tensor
+) -> None:
+    if tensor is None:
+        return
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{op}: {name} has dtype {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
+    if tensor.shape != shape:
+        raise ValueError(f"{op}: {name} has shape {list(tensor.shape)}, expected {list(shape)}")
+    if tensor.device != x.device:
+        raise ValueError(f"{op}: {name} is on {tensor.device}, expected {x.device}")
+
+
 def as_bits(x: Tensor) -> Tensor:
     """A view of `x` in a dtype of the same size that the library knows."""
     return x if x.dtype in KERNEL_DTYPES else x.view(_CARRIERS[x.element_size()])
@@ -40,6 +53,11 @@ def autocast_operand(x: Tensor | None) -> Tensor | None:
     if x is None or not is_autocasting(x) or x.dtype == torch.float64 or not x.is_floating_point():
         return x
     return x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def weight_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:
+    """Those that a weight may have if it is quantized for a product with `x`. Autocast need not narrow it first."""
+    return KERNEL_DTYPES if is_autocasting(x) else (x.dtype,)
 
 
 def is_autocasting(x: Tensor) -> bool:

@@ -1,0 +1,128 @@
+"""The two quantized copies of a weight: one for the forward product, and one for the input's gradient."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops.scaled_steps import Stack
+from warpsmith.quant.format import QuantFormat
+from warpsmith.quant.tensor import QuantizedTensor
+from warpsmith.recipes import casts
+from warpsmith.recipes.recipe import Recipe
+from warpsmith.recipes.reuse import shared_copies
+
+Spec = tuple[QuantFormat, int, int]
+
+
+def _height(format: QuantFormat) -> int:
+    """The rows that share a scale."""
+    down, across = (side if isinstance(side, int) else 1 for side in format.block)
+    return max(down, across) if format.square else down
+
+
+class Weight(NamedTuple):
+    """The shape of a weight's matrices as they are stored: `[outputs, inputs]` unless `transposed`."""
+
+    recipe: Recipe
+    matrices: int
+    rows: int
+    columns: int
+    transposed: bool = False
+
+    @property
+    def pitch(self) -> int:
+        """The rows of a matrix with the zeros after it, which keep each block to one matrix."""
+        if self.matrices == 1:
+            return self.rows
+        return casts.round_up(self.rows, math.lcm(*map(_height, self.recipe.weights)))
+
+    def spec(self, backward: bool) -> Spec:
+        return self.recipe.weights[backward != self.transposed], self.matrices * self.pitch, self.columns
+
+    def stack(self, values: QuantizedTensor) -> Stack:
+        return Stack(values, self.rows, not values.format.transposed_data)
+
+    def cast(self, parts: Sequence[Tensor], for_backward: bool, shares: bool) -> tuple[Stack, Any]:
+        """The forward copy of the parts, each under the one before, and perhaps the values of the backward one."""
+        specs = [self.spec(False), self.spec(True)][: 1 + for_backward]
+        copies = shared_copies(parts, self.pitch) if shares else {}
+        if missing := [self._empty(parts[0], *spec) for spec in specs if spec[0].text not in copies]:
+            if len(parts) > 1 and all(_can_join(parts, copy.format) for copy in missing):
+                _cast_joined(parts, missing)
+            else:
+                whole = parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
+                gather = casts.padding_gather(whole, self.matrices, self.rows, self.pitch)
+                casts.cast_into(whole.flatten(0, -2), missing, gather)
+            copies.update((copy.format.text, copy) for copy in missing)
+        return self.stack(copies[specs[0][0].text]), copies[specs[1][0].text] if for_backward else None
+
+    def _empty(self, beside: Tensor, format: QuantFormat, rows: int, columns: int) -> QuantizedTensor:
+        if self.matrices == 1 or format.transposed_data or not self.recipe.is_fp8:
+            return casts.empty(beside, format, (rows, columns))
+        return _lines(casts.empty(beside, format, (rows + self.pitch, columns)), 0, rows)  # See `some_outputs`.
+
+
+def _lines(x: QuantizedTensor, start: int, count: int) -> QuantizedTensor:
+    """A run of the stored rows of values in 128 x 128 blocks, which may go on into the rest of their storage."""
+    length = x.codes.shape[1]
+    across = casts.round_up(length, 128) // 128
+    codes = x.codes.as_strided((count, length), (length, 1), x.codes.storage_offset() + start * length)
+    first, size = start // 128 * across, casts.round_up(count, 128) // 128 * across
+    scales = x.scale_buffer.as_strided((size,), (1,), x.scale_buffer.storage_offset() + first)
+    return QuantizedTensor(
+        x.format, (length, count) if x.format.transposed_data else (count, length), codes, scales
+    )
+
+
+def can_slice(stack: Stack) -> bool:
+    """Whether `some_outputs` takes this copy of the FP8 recipe's."""
+    codes = stack.values.codes
+    spare = codes.untyped_storage().nbytes() - codes.storage_offset() - codes.numel()
+    return not stack.transposed or spare >= stack.matrix_rows * codes.shape[1]
+
+
+def some_outputs(stack: Stack, start: int, stop: int) -> Stack:
+    """The matrices that give these columns of the product. `start` is a multiple of 128.
+
+    Where outputs are rows, the stack starts that much later and skips the others, so it ends in spare memory.
+    """
+    if stack.transposed:
+        return Stack(_lines(stack.values, start, stack.values.shape[0]), stop - start, True)
+    return stack._replace(values=_lines(stack.values, start, stop - start))
+
+
+def _can_join(parts: Sequence[Tensor], format: QuantFormat) -> bool:
+    """Whether the parts' own casts make up that of them all."""
+    height = max(_height(format), 16)
+    return format.rule != "nvfp4" and format.layout == "row" and all(len(part) % height == 0 for part in parts)
+
+
+def _cast_joined(parts: Sequence[Tensor], copies: Sequence[QuantizedTensor]) -> None:
+    """Casts each part into its place, which saves joining the floats."""
+    total, columns = copies[0].shape
+    pieces, start = [], 0
+    for part in parts:
+        pieces.append([_piece(copy, start, start + len(part)) for copy in copies])
+        casts.cast_into(part, pieces[-1])
+        start += len(part)
+    for index, copy in enumerate(copies):
+        if copy.format.transposed_scales and total * columns > 0:
+            across = copy.scale_buffer.numel() * int(copy.format.block[0]) // total
+            grids = [piece[index].scale_buffer.view(across, -1) for piece in pieces]
+            torch.cat(grids, 1, out=copy.scale_buffer.view(across, -1))
+
+
+def _piece(whole: QuantizedTensor, start: int, stop: int) -> QuantizedTensor:
+    """Some rows. Transposed scales, whose place has gaps, get memory of their own."""
+    format, (rows, columns) = whole.format, whole.shape
+
+    def share(size: int) -> slice:
+        return slice(size * start // max(rows, 1), size * stop // max(rows, 1))
+
+    codes = whole.codes[:, share(whole.codes.shape[1])] if format.transposed_data else whole.codes[start:stop]
+    scales = whole.scale_buffer[share(whole.scale_buffer.numel())]
+    scales = torch.empty_like(scales) if format.transposed_scales else scales
+    return QuantizedTensor(format, (stop - start, columns), codes, scales)

@@ -1,0 +1,127 @@
+"""The layers under tracing, graphs and checkpointing, and what they hold in memory."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import warpsmith as ws
+from support.cases import moe_inputs, randn
+from support.compare import assert_identical, evaluate, is_float, leaves
+from support.recipes import seeded
+from warpsmith.recipes import passes
+
+BF16 = torch.bfloat16
+
+
+def operands(device, tokens=21, width=128):
+    inputs = moe_inputs(tokens, 128, BF16, device, expert_width=width)
+    return inputs | {"weight": randn(128, 128, dtype=BF16, device=device, scale=0.1)}
+
+
+def both_layers(x, weight, precision, **experts):
+    return ws.moe(ws.linear(x, weight, precision=precision), **experts, precision=precision)
+
+
+def test_what_is_saved_is_quantized(device, precision):
+    inputs, saved = leaves(operands(device, 256)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        both_layers(**inputs, precision=precision)
+    floats = [x for x in saved if x.is_floating_point() and x is not inputs["expert_weights"]]
+    codes = [x for x in saved if x.dtype == torch.uint8 and x.dim() == 2]
+    assert len(codes) == 6  # Each layer's input, three weights and the preactivation.
+    assert sum(x.nbytes for x in floats) <= sum(x.nbytes for x in codes) / 32
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_changes_nothing(device, precision, reentrant):
+    inputs = operands(device)
+
+    def gradients(call):
+        named = leaves(inputs)
+        torch.manual_seed(1)
+        call(lambda x: both_layers(**named | {"x": x}, precision=precision), named["x"]).sum().backward()
+        return {name: x.grad for name, x in named.items() if is_float(x)}
+
+    assert_identical(gradients(partial(checkpoint, use_reentrant=reentrant)), gradients(lambda f, x: f(x)))
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("precision", ["fp8", "nvfp4"])
+def test_compiles_as_one_graph_for_any_tokens(device, precision):
+    function = partial(both_layers, precision=precision)
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    for tokens in (21, 32, 45):
+        inputs = operands(device, tokens)
+        torch._dynamo.mark_dynamic(inputs["x"], 0)
+        assert_identical(seeded(compiled, inputs), seeded(function, inputs))
+
+
+def test_tracing_sees_the_backward_pass(device):
+    def step(inputs):
+        return evaluate(partial(both_layers, precision="fp8"), inputs, upstream=lambda y, _: y.detach())
+
+    graph, fresh = make_fx(step)(operands(device)), operands(device)
+    assert_identical(graph(fresh), step(fresh))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.name().startswith("warpsmith::scaled_"):
+            self.calls.append((func, args))
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("precision", "width"), [("fp8", 128), ("nvfp4", 20)])
+def test_opcheck(device, precision, width, monkeypatch):
+    monkeypatch.setattr(passes, "_is_traced", lambda _: True)
+    with Recorder() as recorder:
+        evaluate(partial(both_layers, precision=precision), operands(device, width=width))
+    assert len(recorder.calls) == 4
+    for operator, args in recorder.calls:
+        is_forward = not operator.name().endswith("backward")
+        args = tuple(x.detach().requires_grad_(is_forward) if is_float(x) else x for x in args)
+        # The last check compares gradients, which stochastic rounding draws afresh.
+        checks = ["test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+        checks = checks if precision == "fp8" else checks[:-1]
+        assert set(torch.library.opcheck(operator, args, test_utils=checks).values()) == {"SUCCESS"}
+
+
+def test_a_cuda_graph_follows_new_weights_and_routing(gpu, precision):
+    inputs = operands(gpu, 300)
+    run = partial(evaluate, partial(both_layers, precision=precision), inputs, upstream=lambda y, _: y.detach())
+    graph = torch.cuda.CUDAGraph()
+    with ws.reuse_weight_casts():
+        run()
+        with torch.cuda.graph(graph):
+            replayed = run()
+    for low, high in ((0, 3), (2, 3), (-3, 2)):
+        inputs["expert_ids"].random_(low, high)
+        inputs["weight"].neg_(), inputs["down"].mul_(2)
+        torch.manual_seed(low)
+        graph.replay()
+        torch.manual_seed(low)
+        assert_identical(replayed, run())
+
+
+@pytest.mark.huge
+def test_fp8_experts_take_less_memory_than_bf16_ones(big):
+    x, gate_up, down, upstream = big(16384, 2048), big(128, 1536, 2048), big(128, 2048, 768), big(16384, 2048)
+    if ws.explain_backend("scaled_mm", x.device).backend != "sm90":
+        pytest.skip("the portable kernel decodes whole operands")
+    ids, weights = ws.routing.gate(big(16384, 128), 8)
+    sources, peaks = [tensor.requires_grad_() for tensor in (x, gate_up, down, weights)], {}
+    for precision in ("bf16", "fp8"):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        torch.autograd.grad(ws.moe(x, gate_up, down, ids, weights, precision=precision), sources, upstream)
+        peaks[precision] = torch.cuda.max_memory_allocated() - before
+    assert peaks["fp8"] < peaks["bf16"]
