@@ -9,11 +9,15 @@ from torch.profiler import ProfilerActivity, profile
 import warpsmith as ws
 from warpsmith.bench.step import Training
 from warpsmith.presets import PRESETS
+from warpsmith.recipes.recipe import PRECISIONS
 
 # A kernel belongs to the first kind whose text is in its name.
 KINDS = {
     "hopper_gemm": "grouped GEMMs",
     "portable_gemm": "grouped GEMMs",
+    "fp8_gemm": "FP8 GEMMs",
+    "cast_back_kernel": "decoding",
+    "warpsmith::quant": "casts",
     "gate_kernel": "routing",
     "warpsmith::Slots": "routing",
     "MappingCall": "routing",
@@ -43,11 +47,12 @@ def kind_of(kernel: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=PRESETS, default="llama-1b")
+    parser.add_argument("--precision", choices=PRECISIONS, default="bf16")
     parser.add_argument("--kernels", type=int, default=0, metavar="N", help="also list the N that take longest")
     arguments = parser.parse_args()
 
     training = Training(arguments.model, torch.bfloat16, torch.device("cuda"))
-    model, steps = ws.patch(training.model), 3
+    model, steps = ws.patch(training.model, precision=arguments.precision), 3
     training.steps(model, 10)  # Until the card's clock has settled under load.
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         training.steps(model, steps)

@@ -10,10 +10,11 @@ import torch
 
 import warpsmith as ws
 from warpsmith.backends import op_names
-from warpsmith.bench import experts, grouped, ops, quant, report, step, timing
+from warpsmith.bench import experts, grouped, layer, ops, quant, report, step, timing
 from warpsmith.bench.step import Training
 from warpsmith.bench.timing import Contender, Setting, race
 from warpsmith.bench.workloads import WORKLOADS
+from warpsmith.recipes import reuse
 
 
 @pytest.fixture
@@ -70,6 +71,50 @@ def test_the_moe_suites_check_every_contender(bench, device):
         assert bool(record.get("backend")) == (record["contender"] != "eager")
     assert "Geometric means" in printed
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_quantized_suites_check_every_contender(bench, device):
+    ws.set_backend(None)
+    flags = ("--precisions", "fp8", "nvfp4", "--peers", "--device", device)
+    assert "fp8 forward x4              warpsmith floats" in bench(
+        "scaled", "fp4", "moe", *flags, "--out", "a.jsonl"
+    )
+    races = {}
+    for record in records("a.jsonl"):
+        races.setdefault(record["op"], {})[record["contender"].removeprefix("warpsmith").strip()] = None
+        assert record["contender"] == "copy" or (record["correct"] and record["backend"])
+    assert {op: list(contenders) for op, contenders in races.items()} == {
+        **{f"{name} {side} gradient": ["", "floats"] for name in ("fp8", "nvfp4") for side in ("input", "weight")},
+        **{op: ["", "floats", "row scales"] for op in ("fp8 forward", "fp8 forward x4")},
+        "nvfp4 forward": ["", "floats"],
+        "nvfp4 weights": ["", "floats", "copy"],
+        **{op: ["", "scatter", "fp8", "nvfp4"] for op in ("moe", "moe x4")},
+        **{op: ["", "fp8", "nvfp4"] for op in ("moe, casts reused", "moe, casts reused x4")},
+    }
+
+
+def test_a_recipes_layer_reuses_its_casts_only_where_it_says(monkeypatch):
+    found = []
+
+    def watched(x, gate_up, *rest, moe=ws.moe, **options):
+        if options.get("precision"):
+            found.append(any(id(gate_up) in key for key in reuse._entries))
+        return moe(x, gate_up, *rest, **options)
+
+    monkeypatch.setattr(ws, "moe", watched)
+    setting = Setting(torch.bfloat16, torch.device("cpu"), [], repeats=2)
+    for ours, *_ in layer.time_layer(experts.SMALL_LAYERS[0], ["fp8"], setting):
+        assert set(found[1:]) == {"reused" in ours["op"]}
+        found.clear()
+
+
+def test_a_recipe_that_drops_some_tokens_is_not_timed(bench, monkeypatch):
+    def incomplete(x, *rest, moe=ws.moe, **options):
+        y = moe(x, *rest, **options)
+        return y * (torch.arange(len(y)) % 16 > 0)[:, None] if "precision" in options else y
+
+    monkeypatch.setattr(ws, "moe", incomplete)
+    assert "in warpsmith fp8, so" in bench("moe", "--precisions", "fp8", "--peers", "--device", "cpu", status=1)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])

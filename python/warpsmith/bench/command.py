@@ -16,6 +16,7 @@ from warpsmith.bench.plot import plot
 from warpsmith.bench.quant import CASTS
 from warpsmith.bench.suites import SUITES, SWEEP_OPS, Selection
 from warpsmith.bench.timing import Setting
+from warpsmith.bench.trial import ROUNDING
 from warpsmith.bench.workloads import WORKLOADS
 from warpsmith.info import versions
 from warpsmith.presets import PRESETS
@@ -40,13 +41,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for step (default: llama-1b and qwen3-moe-4l, or the tiny ones with the small shapes)",
     )
     parser.add_argument(
+        "--precisions",
+        nargs="+",
+        choices=ROUNDING,
+        default=[],
+        help="for scaled and fp4, only these; for moe and step, these recipes too",
+    )
+    parser.add_argument(
         "--peers",
         nargs="*",
         choices=PEERS,
         help="each suite takes those that do its work (default: all of them, but none for sweep and tokens)",
     )
     parser.add_argument("--dtype", choices=_DTYPES, default="bf16", help="(default: bf16)")
-    parser.add_argument("--repeats", type=at_least(2), help="(default: 30, and 7 for step)")
+    parser.add_argument(
+        "--repeats", type=at_least(2), help="(default: 30, but 20 for scaled and fp4 and 7 for step)"
+    )
     parser.add_argument("--small", action="store_true", help="use the small shapes of the CPU on a GPU too")
     add_device_argument(parser)
     parser.add_argument(
@@ -66,6 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.ops or list(WORKLOADS),
         arguments.models,
         arguments.casts or list(CASTS),
+        list(dict.fromkeys(arguments.precisions)),
     )
     wanted = {name: suite.chosen_peers(arguments.peers) for name, suite in suites.items()}
     usable = usable_peers((peer for peers in wanted.values() for peer in peers), dtype, device, selection.small)

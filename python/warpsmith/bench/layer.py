@@ -1,9 +1,10 @@
 """Times the experts of an MoE layer, forward plus backward, from the router's choices on."""
 
+import dataclasses
 import functools
 import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from warpsmith.bench.operands import Operands
 from warpsmith.bench.peers import torch_peers
 from warpsmith.bench.report import Record
 from warpsmith.bench.timing import Contender, Setting
-from warpsmith.bench.trial import Trial
+from warpsmith.bench.trial import ROUNDING, Trial
 
 _DIFFERENTIATED = 4
 
@@ -68,15 +69,40 @@ def layer_peers(operands: Operands, peers: list[str]) -> list[Contender]:
     return contenders + ([_sonicmoe(operands)] if "sonicmoe" in peers else [])
 
 
-def time_layer(layer: experts.Layer, setting: Setting) -> Iterator[list[Record]]:
+def _recipes(operands: Operands, precisions: Sequence[str]) -> list[Contender]:
+    return [
+        Contender(
+            f"warpsmith {precision}",
+            functools.partial(operands.run, _ids_last(warpsmith.moe, precision=precision)),
+            dispatched_as="scaled_mm",
+            rounding=ROUNDING[precision],
+        )
+        for precision in precisions
+    ]
+
+
+def time_layer(layer: experts.Layer, precisions: Sequence[str], setting: Setting) -> Iterator[list[Record]]:
     operands = layer_operands(layer, setting)
     ours = {
         "warpsmith": _ids_last(warpsmith.moe),
         "warpsmith scatter": _ids_last(warpsmith.moe, finalize="scatter"),
     }
-    # Three projections, each with three products of two operations an element.
-    flop = 18 * layer.tokens * layer.top * layer.hidden * layer.width
-    return Trial("moe", layer, setting, "grouped_mm", flop=flop, sustained=True).run(
-        operands.contenders(ours) + layer_peers(operands, setting.peers),
-        lambda: operands.run(_ids_last(reference.moe), setting.wider),
-    )
+
+    def race(name: str, contenders: list[Contender]) -> Iterator[list[Record]]:
+        # Three projections, each with three products of two operations an element.
+        flop = 18 * layer.tokens * layer.top * layer.hidden * layer.width
+        return Trial(name, layer, setting, "grouped_mm", flop=flop, sustained=True).run(
+            contenders, lambda: operands.run(_ids_last(reference.moe), setting.wider)
+        )
+
+    recipes = [dataclasses.replace(recipe, prepare=operands.restore) for recipe in _recipes(operands, precisions)]
+    yield from race("moe", operands.contenders(ours) + recipes + layer_peers(operands, setting.peers))
+    if not precisions:
+        return
+    # Casts are reused for the same tensors, as long as nothing writes to them.
+    operands.restore()
+    leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in operands.inputs]
+    lasting = Operands(leaves, _DIFFERENTIATED, operands.upstream)
+    plain = Contender("warpsmith", functools.partial(lasting.run, ours["warpsmith"]))
+    with warpsmith.reuse_weight_casts():
+        yield from race("moe, casts reused", [plain, *_recipes(lasting, precisions)])

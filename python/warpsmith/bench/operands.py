@@ -25,7 +25,10 @@ class Operands:
     def run(self, function: Callable[..., Any], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
         """The outputs, then the gradients."""
         inputs = [x.to(dtype) if dtype and x.is_floating_point() else x for x in self.inputs]
-        sources = [x.detach().requires_grad_() for x in inputs[: self.differentiated]]
+        sources = [
+            x if x.requires_grad and x.is_leaf else x.detach().requires_grad_()
+            for x in inputs[: self.differentiated]
+        ]
         outputs = as_tuple(function(*sources, *inputs[self.differentiated :]))
         upstream = [g.to(y.dtype) if y.dim() else None for g, y in zip(self.upstream, outputs, strict=True)]
         gradients = torch.autograd.grad(outputs, sources, upstream)

@@ -8,6 +8,12 @@ from warpsmith.bench.report import Record
 _COLOURS = {
     "warpsmith": "#0072b2",
     "warpsmith scatter": "#56b4e9",
+    "warpsmith floats": "#56b4e9",
+    "warpsmith row scales": "#332288",
+    "warpsmith fp8": "#332288",
+    "warpsmith mxfp8": "#44aa99",
+    "warpsmith mxfp4": "#999933",
+    "warpsmith nvfp4": "#aa4499",
     "eager": "#999999",
     "compile": "#e69f00",
     "liger": "#009e73",
@@ -17,7 +23,8 @@ _COLOURS = {
     "copy": "#222222",
 }
 # The suites that are drawn as lines, with what the second size of their shapes is.
-_VARIED = {"sweep": "row width", "few": "rows of an active expert (the slowest shape at each)"}
+_ROWS = "rows of an active expert (the slowest shape at each)"
+_VARIED = {"sweep": "row width", "few": _ROWS, "fp4": _ROWS}
 _MOST_LEVEL_LABELS = 8
 
 

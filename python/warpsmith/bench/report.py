@@ -10,7 +10,7 @@ from warpsmith.usage import UsageError
 Record = dict[str, Any]
 Key = tuple[str, ...]
 
-_HEADER = f"{'op':<28}{'shape':<22}{'contender':<26}{'median ms':>10}  {'p10 to p90':<22}notes"
+_HEADER = f"{'op':<28}{'shape':<22}{'contender':<29}{'median ms':>10}  {'p10 to p90':<22}notes"
 
 
 def is_ours(contender: str) -> bool:
@@ -56,7 +56,7 @@ def _notes(record: Record, ours: Record, earlier: Record | None) -> list[str]:
     if record["contender"] not in ("warpsmith", "copy"):
         notes.append(f"{record['median_ms'] / ours['median_ms']:.2f}x our time")
     formats = {
-        "tflop_per_s": "{:.3g} TFLOP/s",
+        "tflop_per_s": "{:.4g} TFLOP/s",
         "extra_gib": "{:.2f} GiB extra",
         "peak_gib": "{:.1f} GiB peak",
         "first_pass_s": "first pass {:.1f} s",
@@ -83,7 +83,7 @@ def print_race(records: list[Record], earlier: dict[Key, Record]) -> None:
         notes = ", ".join(_notes(record, records[0], earlier.get(key_of(record))))
         shape = "x".join(map(str, record["shape"]))
         print(
-            f"{record['op']:<28}{shape:<22}{name:<26}{record['median_ms']:>10.4g}  {spread:<21} {notes}", flush=True
+            f"{record['op']:<28}{shape:<22}{name:<29}{record['median_ms']:>10.4g}  {spread:<21} {notes}", flush=True
         )
 
 

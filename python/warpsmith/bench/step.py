@@ -5,7 +5,7 @@ import functools
 import gc
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import warpsmith
+from warpsmith.bench.report import is_ours
 from warpsmith.bench.timing import Contender, Setting, extra_bytes, race, wall_clock
 from warpsmith.presets import PRESETS
 from warpsmith.usage import UsageError
@@ -20,6 +21,7 @@ from warpsmith.usage import UsageError
 _STEPS = 3  # In one timed run, after an untimed step that refills the allocator's cache.
 _TOLERANCE = 0.05  # On the norm of the gradients' difference from the stock model's.
 _SPARSE_TOLERANCE = 2  # Times the difference that rounding makes to the stock model itself.
+_QUANTIZED_TOLERANCE = 1.0  # A recipe rounds on purpose, so it only has to beat a gradient of zeros.
 
 Forward = Callable[..., Any]
 
@@ -107,6 +109,12 @@ def _tolerance(training: Training, stock: Tensor) -> float:
     return max(_TOLERANCE, _SPARSE_TOLERANCE * _error(training.take_gradients(), stock))
 
 
+def _backends(training: Training, quantized: bool) -> str:
+    middle = "scaled_mm" if quantized else "grouped_mm" if training.is_sparse else "swiglu"
+    ops = ("rms_norm", "add_rms_norm", middle, "rope", "cross_entropy")
+    return "+".join(sorted(set(filter(None, map(warpsmith.last_backend, ops)))))
+
+
 def _check(training: Training, forwards: dict[str, Forward]) -> dict[str, dict[str, Any]]:
     """Times each one's first forward and backward pass, and compares its gradients with the stock model's."""
     facts: dict[str, dict[str, Any]] = {}
@@ -122,26 +130,30 @@ def _check(training: Training, forwards: dict[str, Forward]) -> dict[str, dict[s
         del gradients
         if name == "warpsmith" and not error < tolerance:
             raise UsageError(f"the patched model's gradients are {error:.1%} off the stock ones")
+        limit = tolerance if name in _VARIANTS else _QUANTIZED_TOLERANCE
         facts[name] = {
             "first_pass_s": seconds,
             "gradient_error": error,
-            "gradient_tolerance": tolerance,
-            "correct": error < tolerance,
+            "gradient_tolerance": limit,
+            "correct": error < limit,
         }
+        if is_ours(name):
+            facts[name]["backend"] = _backends(training, quantized=name not in _VARIANTS)
     del stock  # A peer may keep a traceback, and with it this frame and its tensors.
     return facts
 
 
-def time_step(preset: str, setting: Setting) -> list[dict[str, Any]]:
+def time_step(preset: str, precisions: Sequence[str], setting: Setting) -> list[dict[str, Any]]:
     # An earlier model would take this one's room.
     torch.compiler.reset()
     gc.collect()
     device = setting.device
     training = Training(preset, setting.dtype, device)
-    forwards = {name: _VARIANTS[name](_twin(training.model)) for name in ("warpsmith", *setting.peers)}
+    variants = {"warpsmith": _VARIANTS["warpsmith"]}
+    variants |= {f"warpsmith {name}": functools.partial(warpsmith.patch, precision=name) for name in precisions}
+    variants |= {name: _VARIANTS[name] for name in setting.peers}
+    forwards = {name: variant(_twin(training.model)) for name, variant in variants.items()}
     facts = _check(training, forwards)
-    ops = ("rms_norm", "add_rms_norm", "grouped_mm" if training.is_sparse else "swiglu", "rope", "cross_entropy")
-    facts["warpsmith"]["backend"] = "+".join(sorted(set(filter(None, map(warpsmith.last_backend, ops)))))
 
     contenders = []
     for name, forward in forwards.items():

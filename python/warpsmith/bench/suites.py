@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warpsmith.bench import experts, grouped, quant
+from warpsmith.bench import experts, grouped, quant, scaled
 from warpsmith.bench.host import time_host
 from warpsmith.bench.layer import time_layer
 from warpsmith.bench.ops import time_op
@@ -12,6 +12,7 @@ from warpsmith.bench.report import Record
 from warpsmith.bench.routing import time_routing
 from warpsmith.bench.step import time_step
 from warpsmith.bench.timing import Setting
+from warpsmith.bench.trial import ROUNDING
 from warpsmith.bench.workloads import WORKLOADS
 
 SWEEP_OPS = ("rms_norm", "add_rms_norm", "cross_entropy", "swiglu")
@@ -33,6 +34,7 @@ class Selection:
     ops: Sequence[str]
     models: Sequence[str] | None
     casts: Sequence[str]
+    precisions: Sequence[str]
 
 
 Races = Iterator[list[Record]]
@@ -76,12 +78,32 @@ def _tokens(selection: Selection, setting: Setting) -> Races:
 
 def _steps(selection: Selection, setting: Setting) -> Races:
     for preset in dict.fromkeys(selection.models or (_SMALL_MODELS if selection.small else _MODELS)):
-        yield time_step(preset, setting)
+        yield time_step(preset, selection.precisions, setting)
 
 
 def _casts(selection: Selection, setting: Setting) -> Races:
     for name in dict.fromkeys(selection.casts):
         yield from quant.time_cast(name, quant.SMALL_SHAPE if selection.small else quant.SHAPE, setting)
+
+
+def _layers(selection: Selection, setting: Setting) -> Races:
+    for layer in experts.SMALL_LAYERS if selection.small else experts.LAYERS:
+        yield from time_layer(layer, selection.precisions, setting)
+
+
+def _scaled(selection: Selection, setting: Setting) -> Races:
+    precisions = selection.precisions or list(ROUNDING)
+    for shape in scaled.SMALL_SHAPES if selection.small else grouped.SHAPES:
+        # The other formats are decoded first, which only many rows to an expert repay.
+        chosen = [name for name in precisions if name == "fp8" or selection.small or shape in grouped.TALL_SHAPES]
+        if chosen:
+            yield from scaled.time_scaled(shape, chosen, setting)
+
+
+def _fp4(selection: Selection, setting: Setting) -> Races:
+    precisions = [name for name in selection.precisions if name in scaled.FP4_PRECISIONS] or scaled.FP4_PRECISIONS
+    for shape in scaled.SMALL_SHAPES if selection.small else grouped.SHAPES:
+        yield from scaled.time_fp4_weights(shape, precisions, setting)
 
 
 def _on_each(
@@ -110,6 +132,14 @@ SUITES = {
         _on_each(grouped.time_few_rows, grouped.SHAPES, grouped.SMALL_SHAPES),
         ("eager",),
     ),
+    "scaled": Suite(
+        "grouped GEMMs on quantized operands, forward and both gradients",
+        _scaled,
+        ("deepgemm",),
+        repeats=20,
+        has_means=True,
+    ),
+    "fp4": Suite("FP4 weights with few rows to an expert", _fp4, (), repeats=20),
     "routing": Suite(
         "gate, mapping, expand and reduce",
         _on_each(time_routing, experts.LAYERS, experts.SMALL_LAYERS),
@@ -117,7 +147,7 @@ SUITES = {
     ),
     "moe": Suite(
         "an MoE layer, forward plus backward",
-        _on_each(time_layer, experts.LAYERS, experts.SMALL_LAYERS),
+        _layers,
         ("eager", "compile", "liger", "sonicmoe"),
     ),
     "quant": Suite("the casts, cast-back and transpose", _casts, ("eager", "compile", "tilekernels")),

@@ -47,6 +47,10 @@ class Contender:
     facts: dict[str, Any] = field(default_factory=dict)
     #: Brings what `run` returns into the layout in which it is checked.
     converted: Callable[[Any], Any] = lambda outputs: outputs
+    #: The op whose backend is reported, if it is not the trial's.
+    dispatched_as: str | None = None
+    #: If it does not round its operands as the oracle does: how far a result may be off, as a share of its norm.
+    rounding: float | None = None
 
     def results(self) -> tuple[Tensor, ...]:
         return as_tuple(self.converted(self.run()))
@@ -73,18 +77,22 @@ def wall_clock(device: torch.device) -> Clock:
     return clock
 
 
-def device_clock(device: torch.device) -> Clock:
-    """Milliseconds on the GPU from a cold L2, gaps between kernels included. Wall time on the CPU."""
+def device_clock(device: torch.device, clean_l2: bool = False) -> Clock:
+    """Milliseconds on the GPU from a cold L2, gaps between kernels included. Wall time on the CPU.
+
+    With `clean_l2` the cache is flushed by reading, so that the run does not pay for writing its lines back.
+    """
     if device.type != "cuda":
         return wall_clock(device)
     larger_than_l2 = torch.empty(
         4 * torch.cuda.get_device_properties(device).L2_cache_size, dtype=torch.uint8, device=device
     )
+    flush = larger_than_l2.view(torch.int32).max if clean_l2 else larger_than_l2.zero_
 
     def clock(run: Callable[[], Any]) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(_HEAD_START_CYCLES)
-        larger_than_l2.zero_()
+        flush()
         start.record()
         run()
         end.record()

@@ -16,6 +16,8 @@ from warpsmith.usage import UsageError
 # Of the dtype's epsilon, at an element's size plus its row's mean size. FP32 gets more, for its long sums.
 _TOLERANCE = {torch.bfloat16: 16, torch.float16: 16, torch.float32: 1024}
 _IN_A_ROW = 4
+# For `Contender.rounding`: about one and a half times what each recipe's casts do to an MoE layer's gradients.
+ROUNDING = {"fp8": 0.12, "mxfp8": 0.12, "mxfp4": 0.45, "nvfp4": 0.45}
 
 
 def _agrees(result: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
@@ -60,11 +62,15 @@ class Trial:
     sustained: bool = False
     #: For results that are rounded on purpose: how far each row may be off, as a share of its norm.
     error_limit: float | None = None
+    #: If it is not the setting's.
+    result_dtype: torch.dtype | None = None
+    #: For runs so short that writing a flushed cache back would be much of their time.
+    clean_l2: bool = False
 
     def run(self, contenders: list[Contender], oracle: Callable[[], Any]) -> Iterator[list[Record]]:
         """Yields the records of each race. `contenders` has ours first, and `oracle` gives the right results."""
         self._check(contenders, as_tuple(oracle()))
-        clock, repeats = device_clock(self.setting.device), self.setting.repeats
+        clock, repeats = device_clock(self.setting.device, self.clean_l2), self.setting.repeats
         if self.traffic_bytes:
             contenders = [*contenders, _copy_contender(self.traffic_bytes, self.setting.device)]
         yield self._completed(self.op, race(contenders, clock, repeats))
@@ -72,18 +78,26 @@ class Trial:
             records = race(contenders, lambda run: clock(functools.partial(_in_a_row, run)) / _IN_A_ROW, repeats)
             yield self._completed(f"{self.op} x{_IN_A_ROW}", records)
 
-    def _check(self, contenders: list[Contender], exact: Sequence[Tensor]) -> None:
-        agrees, device = functools.partial(_agrees, dtype=self.setting.dtype), self.setting.device
+    def _comparison(self, contender: Contender) -> Callable[[Tensor, Tensor], bool]:
+        if contender.rounding is not None:
+            limit = contender.rounding
+            return lambda result, expected: _rows_are_near(result.flatten(), expected.flatten(), limit)
         if self.error_limit is not None:
-            agrees = functools.partial(_rows_are_near, limit=self.error_limit)
+            return functools.partial(_rows_are_near, limit=self.error_limit)
+        return functools.partial(_agrees, dtype=self.result_dtype or self.setting.dtype)
+
+    def _check(self, contenders: list[Contender], exact: Sequence[Tensor]) -> None:
+        device = self.setting.device
         for contender in contenders:
             contender.prepare()
-            facts = contender.facts
+            facts, agrees = contender.facts, self._comparison(contender)
             facts["correct"] = all(agrees(*pair) for pair in zip(contender.results(), exact, strict=True))
             if is_ours(contender.name):
                 if not facts["correct"]:
-                    raise UsageError(f"{self.op} gave a wrong result on {self.shape}, so it was not timed")
-                facts["backend"] = warpsmith.last_backend(self.dispatched_as)
+                    raise UsageError(
+                        f"{self.op} gave a wrong result on {self.shape} in {contender.name}, so it was not timed"
+                    )
+                facts["backend"] = warpsmith.last_backend(contender.dispatched_as or self.dispatched_as)
             contender.prepare()
             if device.type == "cuda":
                 facts["extra_gib"] = extra_bytes(device, contender.run) / 2**30
