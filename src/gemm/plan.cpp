@@ -45,8 +45,10 @@ Index most_units(const TileSchedule& schedule) {
 std::string hopper_objection(const GemmCall& call, const DeviceInfo& /*device*/) {
   if (call.a.dtype == DType::kFloat32) return "it multiplies bfloat16 and float16, not float32";
   const bool widens = call.epilogue == Epilogue::kScatter && call.out.dtype == DType::kFloat32;
-  if ((!call.sums_rows && !widens && call.out.dtype != call.a.dtype) ||
-      (call.bias && call.bias.dtype != call.a.dtype)) {
+
+  const bool mixes = (!call.sums_rows && !widens && call.out.dtype != call.a.dtype) ||
+                     (call.bias && call.bias.dtype != call.a.dtype);
+  if (mixes && call.a.element_bytes() > 1) {
     return concat("its products of ", to_string(call.a.dtype),
                   " operands have a bias and results of that dtype alone");
   }
@@ -66,7 +68,8 @@ std::string hopper_objection(const GemmCall& call, const DeviceInfo& /*device*/)
         {"bias", call.bias},
         {"preactivation", call.preactivation},
         {"grad_preactivation", call.grad_preactivation}}) {
-    if (operand.matrix && !in_whole_pieces(operand.matrix, operand.groups)) {
+    // FP8 operands have been copied if TMA could not read them.
+    if (operand.matrix && operand.matrix.element_bytes() > 1 && !in_whole_pieces(operand.matrix, operand.groups)) {
       return concat(operand.name, " is not made of contiguous rows that start and end on 16-byte boundaries");
     }
   }
@@ -82,11 +85,12 @@ HopperPlan plan_hopper(const GemmCall& call, const DeviceInfo& device) {
   const bool streams = !call.sums_rows && rows <= kHopperTileRows;
   const bool stores = call.epilogue == Epilogue::kStore || call.epilogue == Epilogue::kAccumulate;
   const bool too_few = streams && tiles < Index{4} * device.sm_count;
-  if (stores && (too_few || cost(narrow, device) < cost(schedule, device))) schedule = narrow;
+  if (stores && call.a.element_bytes() == 2 && (too_few || cost(narrow, device) < cost(schedule, device)))
+    schedule = narrow;
   // A cluster saves loads where tiles stand above each other, and gains nothing on a single wave.
   if (rows > kHopperTileRows && tiles > device.sm_count && device.resident_clusters(2) > 0) schedule.cluster = 2;
   const Index clusters = std::min<Index>(most_units(schedule), device.resident_clusters(schedule.cluster));
-  return {schedule, clusters * schedule.cluster, !streams};
+  return {schedule, clusters * schedule.cluster, !streams && call.groups.bounds};
 }
 
 }  // namespace warpsmith

@@ -27,6 +27,7 @@ PFN_cuTensorMapEncodeTiled_v12000 encoder() {
 }
 
 CUtensorMapDataType element_type(DType dtype) {
+  if (dtype == DType::kUInt8) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   if (dtype == DType::kFloat32) return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   return dtype == DType::kBFloat16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 : CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
 }

@@ -10,6 +10,11 @@
 
 namespace warpsmith::scaled {
 
+/// The first of them.
+inline Matrix as_matrix(const Matrices& m) {
+  return {m.data, m.rows, m.columns, m.row_stride, m.column_stride, m.dtype};
+}
+
 /// Copies floats to float32.
 struct Widening {
   Matrices from;

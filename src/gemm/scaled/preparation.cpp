@@ -9,8 +9,6 @@ constexpr Index kAlignment = 128;
 /// Where a rehearsal says that all its memory is.
 alignas(kAlignment) char nowhere = 0;
 
-Matrix as_matrix(const Matrices& m) { return {m.data, m.rows, m.columns, m.row_stride, m.column_stride, m.dtype}; }
-
 }  // namespace
 
 Preparation::Preparation(const Call& call) : gemm(call.gemm), call_(call), used_(kAlignment) {
@@ -73,13 +71,17 @@ Matrices Preparation::decoded(const quant::Encoded& codes, bool as_stored) {
   return codes.transposed ? lines.transposed() : lines;
 }
 
+Matrices Preparation::widened(const Matrices& floats) {
+  const Widening pass{floats, take_matrix(floats.rows, floats.columns, DType::kFloat32)};
+  if (!rehearses()) passes_->widen(pass, *target_);
+  return pass.to;
+}
+
 void Preparation::decode_a() {
   if (call_.a) {
     gemm.a = decoded(blocks(*call_.a, gemm.alpha.a.amax), false);
   } else if (!call_.fits_bfloat16() && gemm.a.dtype != DType::kFloat32) {
-    const Widening pass{gemm.a, take_matrix(gemm.a.rows, gemm.a.columns, DType::kFloat32)};
-    if (!rehearses()) passes_->widen(pass, *target_);
-    gemm.a = pass.to;
+    gemm.a = widened(gemm.a);
   }
 }
 

@@ -34,6 +34,9 @@ class Preparation {
   /// A matrix in the workspace, whose rows start on 16-byte boundaries.
   Matrices take_matrix(Index rows, Index columns, DType dtype);
 
+  /// A float32 copy.
+  Matrices widened(const Matrices& floats);
+
   /// Each group's [K, N] within b's values.
   [[nodiscard]] Matrices unstacked(Matrices stack) const;
 

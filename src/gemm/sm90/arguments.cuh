@@ -29,6 +29,9 @@ struct Arguments {
   bool transposes_out = false;
 };
 
+/// The arguments for a plan that has blocks. Starts whatever must come before its kernel.
+Arguments prepare_arguments(const GemmCall& call, const HopperPlan& plan, const Target& target);
+
 /// Launches the kernel that suits the call, for operands of type T.
 template <class T>
 void launch_gemm(const Arguments& arguments, Index blocks, const Target& target);

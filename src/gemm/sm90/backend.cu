@@ -27,10 +27,16 @@ TmaRows boxes(const Matrices& matrix, int rows, int columns) {
 
 TmaRows panels(const Matrices& matrix) { return boxes(matrix, kPanel, 128 / matrix.element_bytes()); }
 
+/// An operand with a row for each row of the groups. FP8 has its lines along the sums.
+CUtensorMap map_of_rows(const GemmCall& call, const Matrices& rows) {
+  if (call.sums_rows && rows.element_bytes() == 1) return batched_map(panels(rows.transposed()), 1, 0);
+  return ragged_map(panels(rows));
+}
+
 CUtensorMap map_of_b(const GemmCall& call) {
-  if (call.sums_rows) return ragged_map(panels(call.b));
-  return batched_map(panels(call.b.column_major() ? call.b.transposed() : call.b), call.groups.count,
-                     call.b.group_stride);
+  if (call.sums_rows) return map_of_rows(call, call.b);
+  const bool along = call.b.column_major() || call.b.element_bytes() == 1;
+  return batched_map(panels(along ? call.b.transposed() : call.b), call.groups.count, call.b.group_stride);
 }
 
 CUtensorMap map_of_out(const GemmCall& call, bool transposes) {
@@ -45,19 +51,26 @@ CUtensorMap map_of_out(const GemmCall& call, bool transposes) {
 }
 
 void multiply(const GemmCall& call, const Target& target) {
-  const auto [schedule, blocks, balances] = plan_hopper(call, target.device);
-  if (blocks == 0) return;
-  int* const counter = balances ? static_cast<int*>(call.workspace) : nullptr;
-  if (balances) {
+  const HopperPlan plan = plan_hopper(call, target.device);
+  if (plan.blocks == 0) return;
+  const auto launch = call.a.dtype == DType::kBFloat16 ? launch_gemm<BFloat16> : launch_gemm<Float16>;
+  launch(prepare_arguments(call, plan, target), plan.blocks, target);
+}
+
+}  // namespace
+
+Arguments prepare_arguments(const GemmCall& call, const HopperPlan& plan, const Target& target) {
+  int* const counter = plan.balances ? static_cast<int*>(call.workspace) : nullptr;
+  if (plan.balances) {
     check_cuda(cudaMemsetAsync(counter, 0, sizeof(int), static_cast<cudaStream_t>(target.stream)),
                "clear the tile counter");
   }
   Arguments arguments{.b = map_of_b(call),
                       .call = call,
-                      .schedule = schedule,
+                      .schedule = plan.schedule,
                       .counter = counter,
                       .transposes_out = call.sums_rows && call.out.column_major()};
-  if (!call.gather) arguments.a = ragged_map(panels(call.a));
+  if (!call.gather) arguments.a = map_of_rows(call, call.a);
   if (call.epilogue == Epilogue::kStore || call.epilogue == Epilogue::kAccumulate) {
     arguments.out = map_of_out(call, arguments.transposes_out);
   }
@@ -67,14 +80,9 @@ void multiply(const GemmCall& call, const Target& target) {
     launch<make_discrete_maps>(target, {call.groups.count, 32}, arguments.out, call.out_pointers, maps);
     arguments.discrete_outs = maps;
   }
-  if (call.a.dtype == DType::kBFloat16) {
-    launch_gemm<BFloat16>(arguments, blocks, target);
-  } else {
-    launch_gemm<Float16>(arguments, blocks, target);
-  }
+  return arguments;
 }
 
-}  // namespace
 }  // namespace sm90
 
 const GemmKernels kGemmSm90{sm90::multiply, hopper_objection};

@@ -6,7 +6,7 @@
 // accumulators are free at once. The epilogue then takes one short step after each stage of the next tile, while
 // the tensor cores work. Warps never wait for each other here.
 
-#include "gemm/sm90/piece.cuh"
+#include "gemm/sm90/sums.cuh"
 
 namespace warpsmith::sm90 {
 
@@ -47,16 +47,10 @@ class Drain {
   __device__ __forceinline__ void accept(Math::Sums& sums, const Tile& tile) {
     const Arguments& arguments = epilogue_.arguments;
     if (tile.row >= tile.extent || tile.column >= arguments.schedule.columns) return;
-    if (arguments.call.alpha && tile.row < tile.live) {
-      const float alpha = arguments.call.alpha.of(tile.group);
-#pragma unroll
-      for (float& sum : sums) sum *= alpha;
-    }
-    if constexpr (!Math::kSumsRows) {
-      if (arguments.call.bias && tile.row < tile.live) add_bias(sums, tile);
-    }
+    apply_alpha(arguments.call, sums, tile);
+    if constexpr (!Math::kSumsRows) add_bias<typename Math::Element>(arguments.call, sums, tile);
     epilogue_.adjust(sums);
-    if (tile.row + kWarpRows > tile.live && tile.live < tile.extent) fill_dead_rows(sums, tile);
+    fill_dead_rows(sums, tile);
     tile_ = tile;
 #pragma unroll
     for (int piece = 0; piece <= kFirstLate; ++piece) {
@@ -92,30 +86,6 @@ class Drain {
   static constexpr int kPieces = Math::kColumns / kPieceColumns<Out>;
   static constexpr int kFirstLate = kPieces > 2 ? kPieces - 2 : 0;  ///< Earlier pieces leave before accept returns.
   static constexpr int kEnd = kPieces * Epilogue::kSteps;
-
-  __device__ __forceinline__ void add_bias(Math::Sums& sums, const Tile& tile) const {
-    using T = Math::Element;
-    const GemmCall& call = epilogue_.arguments.call;
-#pragma unroll
-    for (int panel = 0; panel < Math::kColumns / kPanel; ++panel) {
-      const auto [first, left] = call.source(tile.column + (panel * kPanel));
-      const auto* pairs = reinterpret_cast<const std::uint32_t*>(call.bias.at<const T>(tile.group, first));
-#pragma unroll
-      for (int run = 0; run < 8; ++run) {
-        const float2 bias = unpack<T>(8 * run < left ? __ldg(&pairs[(4 * run) + (lane_index() % 4)]) : 0);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) sums[(32 * panel) + (4 * run) + i] += i % 2 == 0 ? bias.x : bias.y;
-      }
-    }
-  }
-
-  /// Selects, since zero times a NaN weight would not be zero.
-  __device__ __forceinline__ static void fill_dead_rows(Math::Sums& sums, const Tile& tile) {
-    const float dead = tile.poisoned ? NAN : 0.0F;
-    const int row = tile.row + (lane_index() / 4);
-#pragma unroll
-    for (int i = 0; i < Math::kColumns / 2; ++i) sums[i] = row + (i / 2 % 2 * 8) < tile.live ? sums[i] : dead;
-  }
 
   Epilogue epilogue_;
   Tile tile_;

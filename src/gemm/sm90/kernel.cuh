@@ -1,22 +1,14 @@
 #pragma once
 
-// The Hopper GEMM: one persistent block on each SM, alone or in a cluster of two.
-//
-// Warp 0 finds tiles, warp 1 drives TMA, warps 2 and 3 gather, and two warpgroups multiply 64 rows each. `Math`
-// says how a stage is multiplied and `Epilogue` what becomes of the sums; the rest is common to all.
+// The Hopper GEMM of 16-bit operands. `Math` says how a stage is multiplied and `Epilogue` what becomes of the
+// sums.
 
-#include <cutlass/arch/reg_reconfig.h>
-
-#include "device/launch.cuh"
 #include "gemm/sm90/bulk_epilogues.cuh"
 #include "gemm/sm90/glu_epilogues.cuh"
-#include "gemm/sm90/loads.cuh"
+#include "gemm/sm90/roles.cuh"
 #include "gemm/sm90/wgmma.cuh"
 
 namespace warpsmith::sm90 {
-
-inline constexpr int kServingWarps = 4;
-inline constexpr int kThreads = 32 * (kServingWarps + kMultiplyingWarps);
 
 template <class Math, class Epilogue, class Memory>
 class Multiplier {
@@ -28,7 +20,7 @@ class Multiplier {
     typename Math::Sums sums{};
     for (TileFeed::Position next;;) {
       Tile tile = block_.feed.take(next);
-      int stages = warp_uniform((tile.depth + Math::kDepth - 1) / Math::kDepth);
+      int stages = warp_uniform(stage_count<Math>(tile));
       const bool has_rows =
           tile.row + (warp_ / 4 * kPanel) < tile.live && tile.column < arguments_.schedule.columns;
       tile.row += warp_ * kWarpRows;
@@ -91,32 +83,10 @@ class Multiplier {
 template <class Math, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 1) hopper_gemm(const __grid_constant__ Arguments arguments) {
   using Memory = Block<Math, Epilogue::kBufferBytes>;
-  extern __shared__ __align__(1024) char shared[];  // NOLINT(modernize-avoid-c-arrays)
-  Memory& block = *reinterpret_cast<Memory*>(shared);
-  const TileSchedule& schedule = arguments.schedule;
-  const int gathering_warps = arguments.call.gather ? kPanelsOfA : 0;
-  if (threadIdx.x == 0) {
-    block.ring.initialise(1 + (32 * gathering_warps), kMultiplyingWarps * schedule.cluster);
-    block.feed.initialise(1 + gathering_warps + kMultiplyingWarps);
-    cutlass::arch::fence_barrier_init();
-  }
-  cute::cluster_sync();
-
-  const int warp = warp_uniform(warp_index());
-  if (warp < kServingWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<56>();
-    if (warp == 0) {
-      block.feed.supply(schedule, arguments.counter);
-    } else if (warp == 1) {
-      load_by_tma<Math>(arguments, block);
-    } else if (gathering_warps > 0) {
-      load_by_gather<Math>(arguments.call, block, warp - 2);
-    }
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<224>();
-    Multiplier<Math, Epilogue, Memory>(arguments, block, warp - kServingWarps).run();
-  }
-  cute::cluster_sync();  // The other block may still be arriving at this one's barriers.
+  take_roles<Math, Memory, 56>(
+      arguments, static_cast<bool>(arguments.call.gather),
+      [&](Memory& block, int panel) { load_by_gather<Math>(arguments.call, block, panel); },
+      [&](Memory& block, int warp) { Multiplier<Math, Epilogue, Memory>(arguments, block, warp).run(); });
 }
 
 template <class Math, class Epilogue>

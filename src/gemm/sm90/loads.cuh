@@ -9,6 +9,18 @@
 
 namespace warpsmith::sm90 {
 
+template <class Math>
+__device__ __forceinline__ int stage_count(const Tile& tile) {
+  return (Math::lead(tile) + tile.depth + Math::kDepth - 1) / Math::kDepth;
+}
+
+/// In an operand of a weight gradient, the panel from `side` on at depth `k`.
+template <class Math>
+__device__ __forceinline__ TmaCoordinates in_summed_rows(const Tile& tile, int side, int k) {
+  if constexpr (Math::kAlongA) return in_batch(0, side, tile.start - Math::lead(tile) + k);
+  return in_run(tile.start, tile.depth, k, side);
+}
+
 /// Of an operand that a cluster shares, each block loads every other panel for both.
 __device__ __forceinline__ void load_panel(const CUtensorMap& map, TmaCoordinates at, void* destination,
                                            std::uint64_t* full, bool shared, int panel) {
@@ -34,7 +46,7 @@ __device__ __forceinline__ void load_stage(const Arguments& arguments, const Til
     const int row = tile.row + (panel * kPanel);
     if (panel == panels_of_a) break;
     load_panel(arguments.a,
-               Math::kSumsRows ? in_run(tile.start, tile.depth, k, row) : in_run(tile.start, tile.live, row, k),
+               Math::kSumsRows ? in_summed_rows<Math>(tile, row, k) : in_run(tile.start, tile.live, row, k),
                &stage.a[panel], full, tile.shared == Shared::kA, panel);
   }
 #pragma unroll
@@ -42,7 +54,7 @@ __device__ __forceinline__ void load_stage(const Arguments& arguments, const Til
     const int column = call.source(tile.column + (panel * kPanel)).first;
     const TmaCoordinates weights =
         Math::kAlongB ? in_batch(tile.group, column, k) : in_batch(tile.group, k, column);
-    load_panel(arguments.b, Math::kSumsRows ? in_run(tile.start, tile.depth, k, column) : weights, &stage.b[panel],
+    load_panel(arguments.b, Math::kSumsRows ? in_summed_rows<Math>(tile, column, k) : weights, &stage.b[panel],
                full, tile.shared == Shared::kB, panel);
   }
 }
@@ -56,7 +68,7 @@ __device__ __forceinline__ void load_by_tma(const Arguments& arguments, Memory& 
   TileFeed::Position next;
   typename Memory::Position at;
   for (Tile tile = block.feed.take(next); tile.group >= 0; tile = block.feed.take(next)) {
-    for (int k = 0; k < tile.depth; k += Math::kDepth) {
+    for (int k = 0; k < Math::lead(tile) + tile.depth; k += Math::kDepth) {
       block.ring.await_empty(at);
       if (cute::elect_one_sync() != 0) {
         load_stage<Math>(arguments, tile, k, block.stages[at.slot], &block.ring.full[at.slot]);

@@ -26,6 +26,11 @@ __device__ __forceinline__ float2 unpack(std::uint32_t pair) {
   }
 }
 
+template <class T>
+__device__ __forceinline__ float2 unpack(float2 pair) {
+  return pair;
+}
+
 /// Piece `index` of the sums, rounded to T.
 ///
 /// Of each run of eight columns, a lane holds four sums: columns 2 · (lane % 4) and the next, in row lane / 4 and

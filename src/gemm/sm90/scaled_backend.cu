@@ -1,19 +1,82 @@
-// Chooses Hopper's route for quantized operands.
+// Chooses Hopper's route for quantized operands, and readies those of the FP8 kernel.
 
-#include "gemm/plan.hpp"
+#include "device/for_each.cuh"
 #include "gemm/scaled/preparation.hpp"
+#include "gemm/sm90/fp8_arguments.cuh"
+#include "quant/transpose.hpp"
 
 namespace warpsmith::scaled {
 namespace {
 
+struct Copying {
+  Matrix from;
+  Matrix to;
+
+  [[nodiscard]] Index count() const { return from.size(); }
+
+  __device__ __forceinline__ void operator()(Index index) const {
+    const Index row = index / from.columns;
+    to.at<std::uint8_t>(row, index % from.columns) = from.at<std::uint8_t>(row, index % from.columns);
+  }
+};
+
+/// The codes as a matrix of the values' shape, copied unless TMA can read their lines along the sums.
+Matrices codes_along_sums(Preparation& preparation, const quant::Encoded& e, bool down, const Target& target) {
+  const Matrix stored{e.data, e.lines, e.steps, e.pitch, 1, DType::kUInt8};
+  Matrices lines{e.data, static_cast<int>(e.lines), static_cast<int>(e.steps), e.pitch, 1, 0, DType::kUInt8};
+  const bool copies = !preparation.rehearses() && stored.size() > 0;
+  if (down != e.transposed) {
+    lines = preparation.take_matrix(e.steps, e.lines, DType::kUInt8);
+    if (copies) kTransposeCuda.forward({1, {stored}, {as_matrix(lines)}}, target);
+  } else if (reinterpret_cast<std::uintptr_t>(e.data) % 16 != 0 || e.pitch % 16 != 0 || e.pitch < e.steps ||
+             e.pitch >= Index{1} << 32U) {
+    lines = preparation.take_matrix(e.lines, e.steps, DType::kUInt8);
+    if (copies) launch_pass(Copying{stored, as_matrix(lines)}, target);
+  }
+  return down ? lines.transposed() : lines;
+}
+
+void prepare_fp8(Preparation& preparation, const Call& call, const Fp8Plan& plan, const Target& target) {
+  GemmCall& gemm = preparation.gemm;
+  if (call.a) gemm.a = codes_along_sums(preparation, *call.a, sums_down_a(call), target);
+  const Matrices b = codes_along_sums(preparation, call.b, sums_down_b(call), target);
+  gemm.b = gemm.sums_rows ? b : preparation.unstacked(b);
+  if (gemm.bias && gemm.bias.dtype != gemm.out.dtype) gemm.bias = preparation.widened(gemm.bias);
+  if (plan.y.codes == nullptr) return preparation.hold_results();
+  if (preparation.rehearses()) return;
+  for (const auto& cast : {call.y, call.preactivation}) {
+    if (cast) launch_pass(quant::Clearing(*cast), target);
+  }
+}
+
+Index multiply_fp8(const Call& call, const Target& target) {
+  const Fp8Plan fp8 = plan_fp8(call);
+  const auto multiply = [&](const GemmCall& gemm) {
+    const HopperPlan plan = plan_hopper(gemm, target.device);
+    if (plan.blocks == 0) return;
+    const bool stores = gemm.epilogue == Epilogue::kStore || gemm.epilogue == Epilogue::kAccumulate;
+    const auto launch = stores ? sm90::launch_fp8_store : sm90::launch_fp8_fused;
+    launch({sm90::prepare_arguments(gemm, plan, target), fp8, gemm.alpha || gemm.bias}, plan.blocks, target);
+  };
+  return prepare_and_multiply(
+      call, kCudaPasses, target, [&](Preparation& preparation) { prepare_fp8(preparation, call, fp8, target); },
+      multiply);
+}
+
 std::string objection(const Call& call, const DeviceInfo& device) {
-  if (!call.fits_bfloat16()) return "bfloat16 does not hold the operands' values";
   Preparation rehearsal(call);
-  prepare_floats(rehearsal);
+  if (call.fits_bfloat16()) {
+    prepare_floats(rehearsal);
+  } else if (std::string reason = fp8_objection(call); !reason.empty()) {
+    return reason;
+  } else {
+    prepare_fp8(rehearsal, call, plan_fp8(call), {});
+  }
   return hopper_objection(rehearsal.gemm, device);
 }
 
 Index multiply(const Call& call, const Target& target) {
+  if (!call.fits_bfloat16()) return multiply_fp8(call, target);
   return multiply_decoded(call, kCudaPasses, kGemmSm90, target);
 }
 

@@ -10,6 +10,18 @@
 
 namespace warpsmith::sm90 {
 
+/// Of an operand in shared memory, for one of the four instructions of a stage.
+template <bool Along>
+__device__ __forceinline__ std::uint64_t descriptor(unsigned address, int step) {
+  cute::GmmaDescriptor result;
+  result.bitfield.leading_byte_offset_ = Along ? 1 : kPanelBytes / 16;
+  result.bitfield.stride_byte_offset_ = 8 * 128 / 16;
+  result.bitfield.layout_type_ = static_cast<std::uint8_t>(cute::SM90::GMMA::LayoutType::B128);
+  // In a cluster, the address's high bits hold the block's rank.
+  result.reg32_[0] += (address % (1U << 18U) / 16) + (step * (Along ? 32 : 16 * 128) / 16);
+  return result;
+}
+
 /// The multiplication of one stage of 16-bit operands, by a warpgroup that holds 64 by Columns sums.
 /// An operand's lines run along the depth or across it.
 template <class T, int Columns, bool AlongA, bool AlongB>
@@ -19,7 +31,11 @@ struct Wgmma {
   static constexpr int kColumns = Columns;
   static constexpr int kDepth = 128 / sizeof(T);
   static constexpr bool kSumsRows = !AlongA;
+  static constexpr bool kAlongA = AlongA;
   static constexpr bool kAlongB = AlongB;
+
+  /// How far before its group's first row a tile's first stage starts.
+  __device__ __forceinline__ static int lead(const Tile& /*tile*/) { return 0; }
 
   /// Starts adding the stage's product to `sums`, or replacing them if it is the first. `a` and `b` are shared
   /// addresses, which stay in use until the stage has been awaited.
@@ -44,17 +60,6 @@ struct Wgmma {
   }
 
  private:
-  template <bool Along>
-  __device__ __forceinline__ static std::uint64_t descriptor(unsigned address, int step) {
-    cute::GmmaDescriptor result;
-    result.bitfield.leading_byte_offset_ = Along ? 1 : kPanelBytes / 16;
-    result.bitfield.stride_byte_offset_ = 8 * 128 / 16;
-    result.bitfield.layout_type_ = static_cast<std::uint8_t>(cute::SM90::GMMA::LayoutType::B128);
-    // In a cluster, the address's high bits hold the block's rank.
-    result.reg32_[0] += (address % (1U << 18U) / 16) + (step * (Along ? 32 : 16 * 128) / 16);
-    return result;
-  }
-
   template <std::size_t... I>
   __device__ __forceinline__ static void issue(std::uint64_t a, std::uint64_t b, Sums& sums, bool replace,
                                                std::index_sequence<I...>) {

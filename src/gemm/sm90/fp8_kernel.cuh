@@ -1,0 +1,225 @@
+#pragma once
+
+// The Hopper GEMM of FP8 operands. Warps 2 and 3 also copy each stage's scales.
+//
+// The sums and a stage's partial sums fill the registers, so nothing can wait there for its turn to leave. Instead
+// each half of a tile leaves while the tensor cores work on something else: the first during the tile's last
+// stage, and the second during the next tile's first. Epilogues that need registers run between tiles.
+
+#include "gemm/sm90/bulk_epilogues.cuh"
+#include "gemm/sm90/fp8_loads.cuh"
+#include "gemm/sm90/roles.cuh"
+
+namespace warpsmith::sm90 {
+
+template <class Math, int WarpBufferBytes>
+struct Fp8Block : Block<Math, WarpBufferBytes, sizeof(typename Math::Scales)> {
+  cuda::std::array<typename Math::Scales, Fp8Block::kStages> scales;
+};
+
+template <class Math, class Epilogue, class Memory>
+class Fp8Multiplier {
+ public:
+  __device__ __forceinline__ Fp8Multiplier(const Fp8Arguments& arguments, Memory& block, int warp)
+      : arguments_(arguments), block_(block), warp_(warp), math_(block.stages.data(), warp) {}
+
+  __device__ __forceinline__ void run() {
+    for (take_next();; previous_ = current_) {
+      current_ = next_;
+      if (current_.multiplies) {
+        multiply();
+      } else {
+        if constexpr (kOverlaps) drain<1>(previous_);
+        if (current_.tile.group < 0) break;
+        for (int index = 0; index < current_.stages; ++index, at_.advance()) {
+          await_stage(index, true);
+          release();
+        }
+        sums_ = {};
+        finish_between_tiles();
+      }
+    }
+    epilogue().close();
+  }
+
+ private:
+  using Out = Epilogue::Out;
+  static constexpr bool kOverlaps = std::is_base_of_v<BulkEpilogue, Epilogue>;
+
+  /// A tile as one warp sees it, with what would take too long to work out when it is needed.
+  struct Work {
+    Tile tile;
+    int stages = 0;
+    bool multiplies = false;
+    bool plain = false;  ///< Its sums are its results.
+  };
+
+  __device__ __forceinline__ void take_next() {
+    Tile tile = block_.feed.take(feed_at_);
+    const int stages = warp_uniform(stage_count<Math>(tile));
+    const bool has_rows = tile.row + (warp_ / 4 * kPanel) < tile.live && tile.column < arguments_.schedule.columns;
+    tile.row += warp_ * kWarpRows;
+    const bool has_dead_rows = tile.row + kWarpRows > tile.live && tile.live < tile.extent;
+    next_ = {tile, stages, warp_uniform(static_cast<int>(has_rows && stages > 0)) != 0,
+             !has_dead_rows && !arguments_.adjusts};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Epilogue epilogue() const {
+    return {EpilogueBase{arguments_, block_.buffers[warp_].data()}};
+  }
+
+  __device__ __forceinline__ void release() const {
+    __syncwarp();
+    block_.ring.release_in_cluster(at_.slot, arguments_.schedule.cluster);
+    __syncwarp();
+  }
+
+  /// Gathered rows are ordinary writes, which the tensor cores see only after a fence.
+  __device__ __forceinline__ void see_gathered_rows() const {
+    if (!Math::kSumsRows && arguments_.call.gather) cutlass::arch::fence_view_async_shared();
+  }
+
+  __device__ __forceinline__ void await_stage(int index, bool at_an_end) {
+    if (__builtin_expect(static_cast<int>(arrived_), 1) == 0) {
+      block_.ring.await_full(at_);
+      see_gathered_rows();
+    }
+    arrived_ = false;
+    if (Math::kSumsRows && at_an_end) {
+      const int first = Math::lead(current_.tile) - (index * Math::kDepth);
+      const int end = lesser(first + current_.tile.depth, Math::kDepth);
+      if (first > 0 || end < Math::kDepth) clip_stage(block_.stages[at_.slot], max(first, 0), end, warp_);
+    }
+  }
+
+  template <bool First, class Early, class Late>
+  __device__ __forceinline__ void add_stage(int index, bool at_an_end, const Early& early, const Late& late) {
+    const auto operands = math_.operands(at_.slot);
+    await_stage(index, at_an_end);
+    auto after = at_;
+    after.advance();
+    // Any wait between one multiplication and the next would leave the tensor cores idle.
+    const auto look_ahead = [&] {
+      late();
+      arrived_ = block_.ring.is_full(after);
+      see_gathered_rows();
+    };
+    math_.template add<First>(sums_, operands, block_.scales[at_.slot], early, look_ahead, [&] { release(); });
+    at_ = after;
+  }
+
+  /// The first and last stages have code of their own, or ptxas could not keep the sums in registers.
+  __device__ __forceinline__ void multiply() {
+    const auto nothing = [] {};
+    const int stages = current_.stages;
+    add_stage<true>(0, true, nothing, [&] {
+      if constexpr (kOverlaps) drain<1>(previous_);
+    });
+#pragma unroll 1
+    for (int index = 1; index < stages - int{kOverlaps}; ++index) add_stage<false>(index, false, nothing, nothing);
+    if constexpr (kOverlaps) {
+      if (stages > 1) return add_stage<false>(stages - 1, true, [&] { take_next(); }, [&] { drain<0>(current_); });
+    }
+    finish_between_tiles();
+  }
+
+  template <int Half>
+  [[nodiscard]] __device__ __forceinline__ static Tile half_of(Tile tile) {
+    tile.column += Half * kHalfColumns;
+    return tile;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool is_written(const Tile& tile) const {
+    return tile.row < tile.extent && tile.column < arguments_.schedule.columns;
+  }
+
+  template <int Half>
+  [[nodiscard]] __device__ __forceinline__ HalfSums results(const Work& work) const {
+    HalfSums sums = sums_[Half];
+    if (__builtin_expect(static_cast<int>(work.plain), 1) != 0) return sums;
+    const Tile tile = half_of<Half>(work.tile);
+    apply_alpha(arguments_.call, sums, tile);
+    if constexpr (!Math::kSumsRows) add_bias<Out>(arguments_.call, sums, tile);
+    fill_dead_rows(sums, tile);
+    return sums;
+  }
+
+  template <int Half>
+  __device__ __forceinline__ void drain(const Work& work) const {
+    const Tile tile = half_of<Half>(work.tile);
+    if (!is_written(tile)) return;
+    Epilogue out = epilogue();
+    out.preview(tile);
+    HalfSums sums = results<Half>(work);
+    out.adjust(sums);
+#pragma unroll
+    for (int piece = 0; piece < kHalfColumns / kPieceColumns<Out>; ++piece) {
+      out.write(make_piece<Out>(sums, piece));
+      take_steps(out, tile, piece);
+    }
+  }
+
+  /// The loads of a few steps are in flight together.
+  __device__ __forceinline__ static void take_steps(const Epilogue& out, const Tile& tile, int piece) {
+    constexpr int kBatch = lesser(Epilogue::kSteps, 4);
+#pragma unroll 1
+    for (int first = 0; first < Epilogue::kSteps; first += kBatch) {
+      cuda::std::array<typename Epilogue::Inputs, kBatch> inputs;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) inputs[i] = out.fetch(tile, first + i);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) out.step(tile, piece, first + i, inputs[i]);
+    }
+  }
+
+  __device__ __forceinline__ void finish_between_tiles() {
+    if constexpr (requires { &Epilogue::finish; }) {
+      if (is_written(current_.tile)) {
+        epilogue().finish(make_piece<Out>(results<0>(current_), 0), make_piece<Out>(results<1>(current_), 0),
+                          current_.tile);
+      }
+    } else {
+      drain<0>(current_);
+      if constexpr (!kOverlaps) drain<1>(current_);
+    }
+    take_next();
+  }
+
+  const Fp8Arguments& arguments_;
+  Memory& block_;
+  int warp_;
+  Math math_;
+  Math::Sums sums_{};
+  Memory::Position at_;
+  bool arrived_ = false;  ///< The stage at `at_` is known to be full.
+  TileFeed::Position feed_at_;
+  Work previous_;
+  Work current_;
+  Work next_;
+};
+
+template <class Math, class Epilogue>
+__global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ Fp8Arguments arguments) {
+  using Memory = Fp8Block<Math, Epilogue::kBufferBytes>;
+  take_roles<Math, Memory, 40>(
+      arguments, true, [&](Memory& block, int panel) { load_scales_and_rows<Math>(arguments, block, panel); },
+      [&](Memory& block, int warp) { Fp8Multiplier<Math, Epilogue, Memory>(arguments, block, warp).run(); });
+}
+
+template <class Math, class Epilogue>
+void launch_fp8(const Fp8Arguments& arguments, Index blocks, const Target& target) {
+  constexpr int kBytes = sizeof(Fp8Block<Math, Epilogue::kBufferBytes>);
+  static_assert(kBytes <= kSharedBytes);
+  launch<fp8_gemm<Math, Epilogue>>(target, {blocks, kThreads, kBytes, arguments.schedule.cluster}, arguments);
+}
+
+template <class Epilogue>
+void launch_fp8_product(const Fp8Arguments& arguments, Index blocks, const Target& target) {
+  if (arguments.fp8.scales_columns) {
+    launch_fp8<Fp8Math<false, true>, Epilogue>(arguments, blocks, target);
+  } else {
+    launch_fp8<Fp8Math<false, false>, Epilogue>(arguments, blocks, target);
+  }
+}
+
+}  // namespace warpsmith::sm90

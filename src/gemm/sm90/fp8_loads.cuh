@@ -1,0 +1,97 @@
+#pragma once
+
+// What an FP8 stage needs besides TMA: its scales, any gathered rows, and zeros outside its group.
+
+#include "gemm/sm90/fp8_math.cuh"
+#include "gemm/sm90/loads.cuh"
+
+namespace warpsmith::sm90 {
+
+/// Some of the scales that a lane copies for each stage of a tile.
+template <int Count>
+struct ScaleCopies {
+  static constexpr unsigned kAbsent = ~0U;
+
+  cuda::std::array<unsigned, Count> offsets;
+
+  /// To every 32nd float from `to` on. An absent scale is zero.
+  __device__ __forceinline__ void start(const Fp8Scales& scales, int stage, float* to) const {
+    const float* const block = scales.data + (stage * scales.block_stride);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const bool present = offsets[i] != kAbsent;
+      cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(block[present ? offsets[i] : 0], to[Index{kWarpSize} * i],
+                                                         present);
+    }
+  }
+};
+
+/// Two warps run this, each for one panel of a and half of b.
+template <class Math, class Memory>
+__device__ __forceinline__ void load_scales_and_rows(const Fp8Arguments& arguments, Memory& block, int panel) {
+  using Lines = GatheredLines<typename Math::Element>;
+  using OfA = ScaleCopies<kPanel / kWarpSize>;
+  using OfB = ScaleCopies<Math::kScalesColumns ? kHalfColumns / kWarpSize : 1>;
+  const GemmCall& call = arguments.call;
+  const int lane = lane_index();
+  TileFeed::Position next;
+  typename Memory::Position at;
+  for (Tile tile = block.feed.take(next); tile.group >= 0; tile = block.feed.take(next)) {
+    const int row = tile.row + (panel * kPanel);
+    const int first_block = Math::kSumsRows ? tile.start / Math::kDepth : 0;
+    OfA a;
+#pragma unroll
+    for (int i = 0; i < static_cast<int>(a.offsets.size()); ++i) {
+      int line = row + (kWarpSize * i) + lane;
+      line = line >= tile.live ? -1 : (Math::kSumsRows ? line : call.source_row(tile.start + line));
+      a.offsets[i] = line < 0 ? OfA::kAbsent : arguments.fp8.a.offset(line, first_block);
+    }
+    OfB b;
+#pragma unroll
+    for (int i = 0; i < static_cast<int>(b.offsets.size()); ++i) {
+      // In each 16 columns, the four whose sums one lane holds come together.
+      const int own = Math::kScalesColumns ? (kWarpSize * i) + (lane & 17) + ((lane & 2) * 4) + ((lane & 12) / 2)
+                                           : lane % 2 * kPanel;
+      const auto [column, left] = call.source(tile.column + (panel * kHalfColumns) + own);
+      b.offsets[i] = left <= 0 ? OfB::kAbsent : arguments.fp8.b.offset(column, first_block, tile.group);
+    }
+    const bool gathers = !Math::kSumsRows && call.gather && row < tile.live;
+    typename Lines::Rows rows{};
+    if (gathers) rows = Lines(call, tile.start, row, tile.live).own_rows();
+    const int stages = stage_count<Math>(tile);
+    for (int stage = 0; stage < stages; ++stage) {
+      block.ring.await_empty(at);
+      auto& scales = block.scales[at.slot];
+      a.start(arguments.fp8.a, stage, &scales.a[(panel * kPanel) + lane]);
+      if (Math::kScalesColumns || lane < 2) {
+        b.start(arguments.fp8.b, stage, &scales.b[(panel * scales.b.size() / 2) + lane]);
+      }
+      if (gathers) Lines::copy(call.a, rows, stage * Math::kDepth, block.stages[at.slot].a[panel].data());
+      cutlass::arch::cpasync_barrier_arrive_noinc(&block.ring.full[at.slot]);
+      at.advance();
+    }
+  }
+  cute::cp_async_wait<0>();
+}
+
+/// Zeroes each line of a stage outside bytes [first, end), in both operands, since zero times NaN is NaN.
+/// All the multiplying warps call it.
+template <class Stage>
+__device__ __forceinline__ void clip_stage(Stage& stage, int first, int end, int warp) {
+  constexpr int kThreads = kMultiplyingWarps * kWarpSize;
+  const int thread = (warp * kWarpSize) + lane_index();
+  const int start = 16 * ((thread ^ (thread / 8)) % 8);
+  const auto from = [](int byte) { return __funnelshift_lc(0U, ~0U, 8 * max(byte, 0)); };
+  const auto kept = [&](int word) { return from(first - start - (4 * word)) & ~from(end - start - (4 * word)); };
+  const uint4 mask{kept(0), kept(1), kept(2), kept(3)};
+  auto* const chunks = reinterpret_cast<uint4*>(&stage);
+#pragma unroll 2
+  for (int index = thread; index < static_cast<int>(sizeof(Stage) / 16); index += kThreads) {
+    const uint4 chunk = chunks[index];
+    chunks[index] = {chunk.x & mask.x, chunk.y & mask.y, chunk.z & mask.z, chunk.w & mask.w};
+  }
+  cutlass::arch::fence_view_async_shared();
+  cutlass::arch::NamedBarrier::sync(kThreads, 0U);
+}
+
+}  // namespace warpsmith::sm90

@@ -1,0 +1,51 @@
+#pragma once
+
+// A Hopper GEMM has one persistent block on each SM, alone or in a cluster of two.
+//
+// Warp 0 finds tiles, warp 1 drives TMA, warps 2 and 3 copy what TMA cannot, and two warpgroups multiply 64 rows
+// each.
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "device/launch.cuh"
+#include "gemm/sm90/loads.cuh"
+
+namespace warpsmith::sm90 {
+
+inline constexpr int kServingWarps = 4;
+inline constexpr int kThreads = 32 * (kServingWarps + kMultiplyingWarps);
+
+/// The whole of a kernel. `copy(memory, panel)` runs only if it `copies`, and `multiply(memory, warp)` gets the
+/// registers that the serving warps leave.
+template <class Math, class Memory, int ServingRegisters, class Copy, class Multiply>
+__device__ __forceinline__ void take_roles(const Arguments& arguments, bool copies, const Copy& copy,
+                                           const Multiply& multiply) {
+  extern __shared__ __align__(1024) char shared[];  // NOLINT(modernize-avoid-c-arrays)
+  Memory& block = *reinterpret_cast<Memory*>(shared);
+  const TileSchedule& schedule = arguments.schedule;
+  const int copying_warps = copies ? kPanelsOfA : 0;
+  if (threadIdx.x == 0) {
+    block.ring.initialise(1 + (32 * copying_warps), kMultiplyingWarps * schedule.cluster);
+    block.feed.initialise(1 + copying_warps + kMultiplyingWarps);
+    cutlass::arch::fence_barrier_init();
+  }
+  cute::cluster_sync();
+
+  const int warp = warp_uniform(warp_index());
+  if (warp < kServingWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<ServingRegisters>();
+    if (warp == 0) {
+      block.feed.supply(schedule, arguments.counter);
+    } else if (warp == 1) {
+      load_by_tma<Math>(arguments, block);
+    } else if (copies) {
+      copy(block, warp - 2);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<(504 - ServingRegisters) / 2>();
+    multiply(block, warp - kServingWarps);
+  }
+  cute::cluster_sync();  // The other block may still be arriving at this one's barriers.
+}
+
+}  // namespace warpsmith::sm90
