@@ -11,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.models import small_model
+from warpsmith.recipes.weights import Weight
 from warpsmith.train.checkpoint import Checkpoint
 from warpsmith.train.documents import builtin_documents
 
@@ -93,6 +94,46 @@ def test_ways_to_save_memory_keep_the_losses(train, flags):
     train("--steps", 5, "--out", "plain")
     train("--steps", 5, "--out", "lean", *flags)
     assert losses("lean") == pytest.approx(losses("plain"), abs=1e-3)
+
+
+@pytest.mark.parametrize(("model", "precision"), [("tiny", "mxfp4"), ("tiny-moe", "fp8")])
+def test_learns_in_a_recipe(train, device, model, precision):
+    flags = ("--model", model, "--steps", 6, "--device", device, "--save-every", 0)
+    assert f"matmuls in {precision}" in train(*flags, "--precision", precision, "--quantize-head", "--out", "ours")
+    train(*flags, "--out", "plain")
+    assert losses("ours")[0] != losses("plain")[0]
+    assert losses("ours") == pytest.approx(losses("plain"), rel=0.05)
+
+
+def test_nvfp4_resumes_its_random_stream(train, warpsmith, device):
+    flags = ("--precision", "nvfp4", "--bf16-layers", 0, "--device", device, "--deterministic")
+    train("--steps", 4, "--save-every", 2, "--out", "run", *flags)
+    warpsmith("train", "--resume", "run/checkpoint-000002", "--out", "again", "--device", device)
+    assert losses("again") == losses("run")[2:]
+    assert "has nvfp4" in warpsmith("train", "--resume", "run", "--precision", "fp8", status=1)
+
+
+def test_a_step_casts_each_weight_once(train, monkeypatch):
+    cast, casts = Weight._empty, []
+    monkeypatch.setattr(Weight, "_empty", lambda *arguments: casts.append(1) or cast(*arguments))
+    train("--precision", "fp8", "--steps", 2, "--grad-accum", 2, "--checkpointing", "--save-every", 0)
+    assert len(casts) == 2 * 2 * 4 * 2  # Steps, layers, matmuls and directions.
+
+
+def test_a_checkpoint_with_no_precision_resumes_in_bf16(train, warpsmith):
+    train("--steps", 2, "--save-every", 1, "--out", "run")
+    path = Path("run/checkpoint-000001/training_state.json")
+    state = json.loads(path.read_text())
+    for name in ("precision", "bf16_layers", "quantize_head"):
+        del state["settings"][name]
+    path.write_text(json.dumps(state))
+    warpsmith("train", "--resume", path.parent, "--out", "again", "--device", "cpu")
+    assert losses("again") == losses("run")[1:]
+
+
+def test_a_precision_that_cannot_be_had_is_refused(train):
+    assert "--stock runs no fp8" in train("--precision", "fp8", "--stock", status=1)
+    assert "--bf16-layers is [2], expected" in train("--precision", "fp8", "--bf16-layers", 2, status=1)
 
 
 def test_the_seed_decides_the_run(train):

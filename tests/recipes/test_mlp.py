@@ -115,6 +115,17 @@ def test_one_experts_huge_values_reach_no_other(device, precision):
         assert torch.equal(result[others], calm[name][others]), name
 
 
+def test_tiny_gradients_keep_their_precision(device, precision):
+    inputs, results = layer(20, 128, 128, device), []
+    for factor in (1, 2.0**-30):
+        torch.manual_seed(1)
+        scaled = evaluate(
+            partial(ws.moe, precision=precision), inputs, upstream=lambda y, _, f=factor: y.detach() * f
+        )
+        results.append({name: result / factor for name, result in scaled.items() if name != "output 0"})
+    assert_identical(*results)
+
+
 @pytest.mark.parametrize("tokens", [0, 5])
 def test_no_live_slots(device, precision, tokens, fenced):
     inputs = layer(tokens, 128, 128, device)

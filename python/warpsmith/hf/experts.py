@@ -10,16 +10,17 @@ from warpsmith.ops.glu import Glu
 from warpsmith.ops.grouped_mm import grouped_mm
 from warpsmith.ops.moe import moe
 from warpsmith.ops.tensors import is_autocasting
+from warpsmith.recipes.recipe import Recipe
 
 _SPLIT_GATE = "transformers.integrations.moe._default_apply_gate"
-_CLAMPED_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
+_CLAMPED_GATE = "transformers.models.gpt_oss.modeling_gpt_oss._apply_gate"
 
 
 def _gate_name(module: Any) -> str | None:
     if "_apply_gate" in module.__dict__:
         return None
-    gate = type(module)._apply_gate
-    return None if hasattr(gate, "__wrapped__") else f"{gate.__module__}.{gate.__qualname__}"
+    gate = type(module)._apply_gate  # torch.compile misreads its __qualname__.
+    return None if hasattr(gate, "__wrapped__") else f"{gate.__module__}.{gate.__name__}"
 
 
 def _normalises_outputs(module: Any) -> bool:
@@ -41,14 +42,14 @@ def _projection(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
     return getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
 
 
-def _fused(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _fused(module: Any, precision: str | Recipe, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     gate_up, gate_up_bias = _projection(module, "gate_up_proj")
     down, down_bias = _projection(module, "down_proj")
     glu = Glu()
     if _gate_name(module) == _CLAMPED_GATE:
         glu = Glu(interleaved=True, alpha=module.alpha, limit=module.limit, up_offset=1.0)
     options = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "transposed": module.is_transposed}
-    return moe(x, gate_up, down, ids, weights, glu=glu, **options)
+    return moe(x, gate_up, down, ids, weights, precision=precision, glu=glu, **options)
 
 
 def _unfused(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -69,11 +70,17 @@ def _unfused(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     return routing.reduce(rows, mapping.token_topk_to_pos, weights)
 
 
+def run_experts(module: Any, recipe: Recipe | None, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """The recipe holds only where `moe` does the work."""
+    x = hidden_states if is_autocasting(hidden_states) else hidden_states.to(module.down_proj.dtype)
+    if fusion_obstacle(module):
+        return _unfused(module, x, ids, weights).to(hidden_states.dtype)
+    return _fused(module, recipe or "bf16", x, ids, weights).to(hidden_states.dtype)
+
+
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Each token's weighted sum over its experts, in the dtype of `hidden_states`.
 
     A slot whose id is negative or at least `module.num_experts`, as under expert parallelism, is skipped.
     """
-    x = hidden_states if is_autocasting(hidden_states) else hidden_states.to(module.down_proj.dtype)
-    route = _unfused if fusion_obstacle(module) else _fused
-    return route(module, x, top_k_index, top_k_weights).to(hidden_states.dtype)
+    return run_experts(module, None, hidden_states, top_k_index, top_k_weights)

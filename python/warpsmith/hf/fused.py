@@ -14,7 +14,7 @@ from torch import Tensor
 from warpsmith.ops.activation import swiglu_backward_op, swiglu_op
 from warpsmith.ops.norm import rms_norm_backward_op, rms_norm_op
 from warpsmith.ops.operator import refuse_double_backward
-from warpsmith.ops.rope import rope_into_packed_op, split_heads
+from warpsmith.ops.rope import rope_into_packed_op, rope_op, split_heads
 from warpsmith.ops.tensors import autocast_operand
 
 _SWIGLU_OPTIONS = (1.0, 1.0, "")
@@ -23,6 +23,12 @@ _SWIGLU_OPTIONS = (1.0, 1.0, "")
 def linear_parameters(*linears: Any) -> list[Any]:
     """The modules' weights and then their biases, as autocast would hand them to a matmul."""
     return [autocast_operand(getattr(linear, name, None)) for name in ("weight", "bias") for linear in linears]
+
+
+def joined_bias(*linears: Any) -> Tensor | None:
+    """As autocast would hand it to a matmul."""
+    biases = [linear.bias for linear in linears]
+    return autocast_operand(biases[0] if biases[0] is None or len(biases) == 1 else torch.cat(biases))
 
 
 def _project(x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...]) -> Tensor:
@@ -68,6 +74,32 @@ class SwigluMlp(torch.autograd.Function):
         return grad_x, *_parameter_gradients(grad_packed, x, (w_gate, w_up), needs[1:5]), *down
 
 
+def _packed_gradient(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    batch, q_heads, tokens, head_dim = grad_q.shape
+    k_heads = grad_k.shape[1]
+    packed = grad_q.new_empty((batch, tokens, q_heads + k_heads + grad_v.shape[1], head_dim))
+    split_heads(packed, q_heads, k_heads)[2].copy_(grad_v)
+    rope_into_packed_op(packed, q_heads, k_heads, grad_q, grad_k, cos, sin, True)
+    return packed.flatten(2)
+
+
+class RotatedHeads(torch.autograd.Function):
+    """Rotated q and k, and v, from `[B, T, q | k | v]`: `apply(packed, cos, sin, head_dim, q_heads, k_heads)`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, packed: Tensor, cos: Tensor, sin: Tensor, head_dim: int, q_heads: int, k_heads: int
+    ) -> Any:
+        q, k, v = split_heads(packed.unflatten(-1, (-1, head_dim)), q_heads, k_heads)
+        ctx.save_for_backward(cos, sin)
+        return *rope_op(q, k, cos, sin, False, ""), v.clone()  # A view would keep all of `packed` in memory.
+
+    @staticmethod
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        return _packed_gradient(grad_q, grad_k, grad_v, *ctx.saved_tensors), None, None, None, None, None
+
+
 class QkvProjection(torch.autograd.Function):
     """q, k and v as `[B, H, T, d]` views of one matmul's result, with q and k rotated where they lie.
 
@@ -89,12 +121,7 @@ class QkvProjection(torch.autograd.Function):
     def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         x, cos, sin, *weights = ctx.saved_tensors
-        batch, q_heads, tokens, head_dim = grad_q.shape
-        k_heads = grad_k.shape[1]
-        packed = grad_q.new_empty((batch, tokens, q_heads + k_heads + grad_v.shape[1], head_dim))
-        split_heads(packed, q_heads, k_heads)[2].copy_(grad_v)
-        rope_into_packed_op(packed, q_heads, k_heads, grad_q, grad_k, cos, sin, True)
-        grad = packed.flatten(2)
+        grad = _packed_gradient(grad_q, grad_k, grad_v, cos, sin)
         grad_x = grad @ torch.cat(weights) if ctx.needs_input_grad[0] else None
         return grad_x, None, None, None, *_parameter_gradients(grad, x, weights, ctx.needs_input_grad[4:])
 

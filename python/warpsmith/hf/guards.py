@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from warpsmith.ops.tensors import KERNEL_DTYPES
+from warpsmith.ops.tensors import KERNEL_DTYPES, is_autocasting
 
 
 class PatchedForward(functools.partial[Any]):
@@ -26,7 +26,10 @@ class PatchedForward(functools.partial[Any]):
 
 
 def is_patched(module: nn.Module) -> bool:
-    return isinstance(module.__dict__.get("forward"), PatchedForward)
+    forward = module.__dict__.get("forward")
+    if torch.compiler.is_dynamo_compiling():  # It takes any subclass for a plain partial.
+        return isinstance(forward, functools.partial) and forward.func.__module__.startswith("warpsmith.hf.")
+    return isinstance(forward, PatchedForward)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
@@ -46,6 +49,13 @@ def tensor_obstacle(x: Tensor) -> str | None:
 def trains(x: Tensor) -> bool:
     """Work that spans modules pays only with a backward pass; in generation it would cost more than it saves."""
     return torch.is_grad_enabled() and x.dim() == 3 and not tensor_obstacle(x)
+
+
+def quantizes(x: Tensor, *linears: Any) -> bool:
+    """Whether a recipe may take `x`. What the stock matmul would refuse is left for it to refuse."""
+    if tensor_obstacle(x) or x.shape[-1:] != linears[0].weight.shape[1:]:
+        return False
+    return is_autocasting(x) or all(linear.weight.dtype == x.dtype for linear in linears)
 
 
 def skip_obstacle(module: nn.Module, is_called: bool = False) -> str | None:

@@ -1,7 +1,8 @@
 """Setting and removing the fused forwards of one model."""
 
+import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -9,7 +10,9 @@ from torch import nn
 from warpsmith.hf import guards
 from warpsmith.hf.families import FAMILIES, Part
 from warpsmith.hf.forwards import attention, causal_lm, decoder, sparse
+from warpsmith.hf.precisions import quantized_modules
 from warpsmith.hf.sites import recognise
+from warpsmith.recipes.recipe import Recipe, resolve
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,24 +41,38 @@ def _drop_hub_kernels(modules: list[Any]) -> None:
             module.reset_kernels()
 
 
-def patch(model: Model, precision: str = "bf16") -> Model:
+def patch(
+    model: Model,
+    precision: str | Recipe = "bf16",
+    *,
+    bf16_layers: Iterable[int] | None = None,
+    quantize_head: bool = False,
+) -> Model:
     """Makes this instance, and no other, run on warpsmith's kernels. Returns it.
 
     Parameters, state-dict keys and what the model computes stay as they are, with one exception: in training
     mode, a call with labels returns None for the logits unless it passes `skip_logits=False`. Whatever is not
     recognised is left alone; `patch_report` says what and why.
 
-    `precision="bf16"` means no quantization: the model keeps its dtype, be that bf16, fp16 or fp32.
+    `precision="bf16"` means no quantization: the model keeps its dtype, be that bf16, fp16 or fp32. Any other
+    casts the operands of the projections and the experts, except in the decoder layers that `bf16_layers` indexes.
+    By default those are the recipe's share of the last ones. `quantize_head` adds the head, within the fused loss.
+    Patching again replaces these choices.
     """
-    if precision != "bf16":
-        raise ValueError(f"patch: precision is {precision!r}, expected 'bf16'")
-    modules = _modules(model)
+    recipe, modules = resolve("patch", precision), _modules(model)
+    quantized = quantized_modules(modules, recipe, bf16_layers, quantize_head)
     sites = {module: site for module in modules if (site := recognise(module))}
     if sites:
         _drop_hub_kernels(modules)
-    for module, site in sites.items():
-        if "forward" not in vars(module):
+    unpatch(model)
+    for module in modules:
+        if "forward" in vars(module):
+            continue
+        if site := sites.get(module):
+            site = dataclasses.replace(site, recipe=recipe if module in quantized else None)
             module.forward = guards.PatchedForward(_FORWARDS[site.part], module, site)
+        elif module in quantized and type(module) is nn.Linear:
+            vars(module)["forward"] = guards.PatchedForward(decoder.projection, module, recipe)
     if not any(map(guards.is_patched, modules)):
         known = ", ".join(family.prefix for family in FAMILIES)
         message = f"warpsmith.patch left all of this {type(model).__name__} as it is; it knows {known}"

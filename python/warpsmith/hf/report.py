@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
@@ -43,12 +44,18 @@ def _unless(obstacle: str | None, replacement: str, *absorbed: str) -> _Status:
     return _Status(None, obstacle) if obstacle else _Status(replacement, None, absorbed)
 
 
-def _mlp_status(module: nn.Module, _site: Site) -> _Status:
+def _in_recipe(text: str, site: Site) -> str:
+    return text if site.recipe is None else f"{text}, in {site.recipe}"
+
+
+def _mlp_status(module: nn.Module, site: Site) -> _Status:
     if obstacle := guards.activation_obstacle(module):
         return _Status(None, obstacle)
     if obstacle := decoder.mlp_obstacle(module):
         return _Status("swiglu", f"separate matmuls, since {obstacle}", ("act_fn",))
-    return _Status("one gate-and-up matmul, swiglu", None, ("gate_proj", "up_proj", "down_proj", "act_fn"))
+    return _Status(
+        _in_recipe("one gate-and-up matmul, swiglu", site), None, ("gate_proj", "up_proj", "down_proj", "act_fn")
+    )
 
 
 def _attention_status(module: nn.Module, site: Site) -> _Status:
@@ -59,20 +66,25 @@ def _attention_status(module: nn.Module, site: Site) -> _Status:
         if site.family.qk_norm
         else "one QKV matmul, rope in place"
     )
-    return _Status(text, None, ("q_proj", "k_proj", "v_proj"))
+    return _Status(
+        text if site.recipe is None else f"one QKV matmul in {site.recipe}, rope",
+        None,
+        ("q_proj", "k_proj", "v_proj"),
+    )
 
 
-def _experts_status(module: nn.Module, _site: Site) -> _Status:
+def _experts_status(module: nn.Module, site: Site) -> _Status:
     if obstacle := sparse.experts_obstacle(module):
         return _Status(None, obstacle)
     if obstacle := fusion_obstacle(module):
-        return _Status("expand, grouped_mm, reduce", f"its own activation, since {obstacle}")
-    return _Status("moe", None, ("act_fn",) if hasattr(module, "act_fn") else ())
+        lost = "its own activation" if site.recipe is None else "its own activation and no quantization"
+        return _Status("expand, grouped_mm, reduce", f"{lost}, since {obstacle}")
+    return _Status(_in_recipe("moe", site), None, ("act_fn",) if hasattr(module, "act_fn") else ())
 
 
 def _loss_status(module: nn.Module, site: Site) -> _Status:
     balance = ", balance loss" if hasattr(site.family.modeling, "load_balancing_loss_func") else ""
-    return _unless(guards.loss_obstacle(module), f"linear_cross_entropy{balance}", "lm_head")
+    return _unless(guards.loss_obstacle(module), _in_recipe("linear_cross_entropy", site) + balance, "lm_head")
 
 
 _STATUS: dict[Part, Callable[[nn.Module, Site], _Status]] = {
@@ -99,6 +111,16 @@ def _unpatched_reason(module: nn.Module) -> str | None:
     return f"warpsmith has no replacement for {type(module).__name__}"
 
 
+def _status(module: Any) -> _Status:
+    if guards.is_patched(module):
+        given = module.forward.args[1]  # A projection's recipe, or a site.
+        if type(module) is nn.Linear:
+            return _unless(guards.weight_obstacle(module), f"linear, in {given}")
+        if recognise(module):
+            return _STATUS[given.part](module, given)
+    return _Status(None, _unpatched_reason(module))
+
+
 def patch_report(model: nn.Module) -> PatchReport:
     """How the model would run a training step now, given its hooks, adapters and dtypes. Print it for a summary."""
     report = PatchReport()
@@ -106,10 +128,7 @@ def patch_report(model: nn.Module) -> PatchReport:
     for name, module in model.named_modules():
         if module in absorbed:
             continue
-        if guards.is_patched(module) and (site := recognise(module)):
-            status = _STATUS[site.part](module, site)
-        else:
-            status = _Status(None, _unpatched_reason(module))
+        status = _status(module)
         absorbed.update(getattr(module, child) for child in status.absorbed)
         if status.replaced:
             report.replaced[name] = status.replaced

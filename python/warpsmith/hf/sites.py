@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from warpsmith.hf.families import FAMILIES, Family, Part
+from warpsmith.recipes.recipe import Recipe
 
 _PARTS = {
     (family.module_name, family.prefix + name): (family, part)
@@ -44,6 +45,8 @@ class Site:
     part: Part
     #: Those of its stock forward. Earlier releases of transformers call the cache `past_key_values`.
     parameters: tuple[str, ...]
+    #: That of its matmuls, if they are quantized.
+    recipe: Recipe | None = None
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """All of a call's arguments as keywords, since their order differs between families and releases."""
@@ -51,6 +54,12 @@ class Site:
         if len(args) > len(names):
             raise TypeError(f"forward() got {len(args)} positional arguments, expected at most {len(names)}")
         return dict(**{names[index]: value for index, value in enumerate(args)}, **kwargs)
+
+
+def inherited_part(module: nn.Module) -> Part | None:
+    """The part that the module is or derives from, whatever its `forward`."""
+    found = (_PARTS.get((cls.__module__, cls.__name__)) for cls in type(module).__mro__)
+    return next((pair[1] for pair in found if pair), None)
 
 
 def recognise(module: nn.Module) -> Site | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from warpsmith._native import native
 from warpsmith.ops.operator import define
 from warpsmith.ops.tensors import dense_like
+from warpsmith.recipes.head import QuantizedHead
 
 # Enough tokens for the weight gradient's matmul to hide the reading and writing of its accumulator.
 _GPU_CHUNK_TOKENS = 4096
@@ -32,21 +33,14 @@ def default_chunk_tokens(tokens: int, row_bytes: int, on_gpu: bool) -> int:
     return max(most // step * step, _TILE_TOKENS)
 
 
-def logit_chunks(
-    hidden: Tensor, head: Tensor, bias: Tensor | None, chunk_tokens: int | None
-) -> Iterator[tuple[slice, Tensor]]:
-    """Yields each chunk's rows and logits. All chunks share one buffer."""
-    tokens, classes = len(hidden), len(head)
+def logit_chunks(hidden: Tensor, classes: int, chunk_tokens: int | None) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each chunk's rows and the place for its logits. All chunks share one buffer."""
+    tokens = len(hidden)
     size = chunk_tokens or default_chunk_tokens(tokens, classes * hidden.element_size(), hidden.is_cuda)
     buffer = hidden.new_empty(min(size, tokens), _round_up(classes, _ROW_ALIGNMENT))
     for start in range(0, tokens, size):
         rows = slice(start, min(start + size, tokens))
-        logits = buffer[: rows.stop - start, :classes]
-        if bias is None:
-            torch.mm(hidden[rows], head.T, out=logits)
-        else:
-            torch.addmm(bias, hidden[rows], head.T, out=logits)
-        yield rows, logits
+        yield rows, buffer[: rows.stop - start, :classes]
 
 
 def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
@@ -57,6 +51,27 @@ def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> Non
         torch.addmm(total, a, b, beta=beta, out_dtype=total.dtype, out=total)
     else:
         torch.addmm(total, a.to(total.dtype), b.to(total.dtype), beta=beta, out=total)
+
+
+class Head(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    def write_logits(self, hidden: Tensor, logits: Tensor) -> None:
+        if self.bias is None:
+            torch.mm(hidden, self.weight.T, out=logits)
+        else:
+            torch.addmm(self.bias, hidden, self.weight.T, out=logits)
+
+    def add_gradients(
+        self, grad_logits: Tensor, hidden: Tensor, grad_hidden: Tensor | None, totals: list[Tensor], first: bool
+    ) -> None:
+        """`totals` are the two parts of the weight's gradient, if it is wanted."""
+        if grad_hidden is not None:
+            torch.mm(grad_logits, self.weight, out=grad_hidden)
+        if totals:
+            for total, part in zip(totals, grad_logits.T.tensor_split([len(totals[0])]), strict=True):
+                _accumulate_product(total, part, hidden, first)
 
 
 # out = source * factor with one rounding; in place where source is absent.
@@ -80,11 +95,11 @@ class HeadGradients(NamedTuple):
 
     @staticmethod
     def allocate(
-        hidden: Tensor, head: Tensor, needs: tuple[bool, bool, bool], accumulator: torch.dtype
+        hidden: Tensor, head: Tensor, needs: tuple[bool, bool, bool], accumulator: torch.dtype, splits: bool
     ) -> "HeadGradients":
         needs_hidden, needs_head, needs_bias = needs
         classes, width = head.shape
-        first = classes // 4096 * 256  # A sixteenth, in whole tiles. These rows cost a copy.
+        first = classes // 4096 * 256 if splits else 0  # A sixteenth, in whole tiles. These rows cost a copy.
         return HeadGradients(
             dense_like(hidden) if needs_hidden else None,
             head.new_empty((first, width), dtype=accumulator) if needs_head else None,
@@ -98,13 +113,10 @@ class HeadGradients(NamedTuple):
             if total is not None:
                 total.zero_()
 
-    def add_chunk(self, rows: slice, grad_logits: Tensor, hidden: Tensor, head: Tensor) -> None:
-        if self.hidden is not None:
-            torch.mm(grad_logits, head, out=self.hidden[rows])
-        if self.head_first is not None and self.head_rest is not None:
-            parts = grad_logits.T.tensor_split([len(self.head_first)])
-            for total, part in zip((self.head_first, self.head_rest), parts, strict=True):
-                _accumulate_product(total, part, hidden[rows], first=rows.start == 0)
+    def add_chunk(self, rows: slice, grad_logits: Tensor, hidden: Tensor, head: Head | QuantizedHead) -> None:
+        totals = [total for total in (self.head_first, self.head_rest) if total is not None]
+        grad_hidden = None if self.hidden is None else self.hidden[rows]
+        head.add_gradients(grad_logits, hidden[rows], grad_hidden, totals, rows.start == 0)
         if self.bias is not None:
             self.bias.add_(grad_logits.sum(0, dtype=torch.float32))
 

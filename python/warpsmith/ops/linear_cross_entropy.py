@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpsmith.ops.chunked_head import HeadGradients, finish_gradients, logit_chunks
+from warpsmith.ops.chunked_head import Head, HeadGradients, finish_gradients, logit_chunks
 from warpsmith.ops.loss_steps import (
     LOSS_SCALE,
     OPTIONS_SCHEMA,
@@ -24,16 +24,18 @@ from warpsmith.ops.loss_steps import (
 )
 from warpsmith.ops.operator import define
 from warpsmith.ops.tensors import KERNEL_DTYPES, autocast_operand
+from warpsmith.recipes.head import QuantizedHead
+from warpsmith.recipes.recipe import Recipe, parse, resolve
 
 _TENSOR_ARGUMENTS = 7
 _FP16_PEAK_EXPONENT = 7
 
 
 def _allocate(hidden: Tensor, head: Tensor, *args: Any) -> tuple[Any, ...]:
-    needs_hidden, needs_head, needs_bias, accumulator, _chunk_tokens, *options = args[_TENSOR_ARGUMENTS - 2 :]
+    needs_hidden, needs_head, needs_bias, accumulator, _chunk, recipe, *options = args[_TENSOR_ARGUMENTS - 2 :]
     return (
         *allocate_results(hidden, hidden.shape[0], LossOptions(*options)),
-        *HeadGradients.allocate(hidden, head, (needs_hidden, needs_head, needs_bias), accumulator),
+        *HeadGradients.allocate(hidden, head, (needs_hidden, needs_head, needs_bias), accumulator, not recipe),
         hidden.new_empty((), dtype=torch.float32),
     )
 
@@ -62,8 +64,8 @@ def _launch(
     upstream: Tensor | None,
     *args: Any,
 ) -> None:
-    *needs, accumulator, chunk_tokens = args[:5]
-    options = LossOptions(*args[5:])
+    *needs, accumulator, chunk_tokens, recipe = args[:6]
+    options = LossOptions(*args[6:])
     gradients, factor = HeadGradients(*outputs[4:8]), outputs[8]
     totals = factor.new_empty(TOTALS_SIZE)
     batch = BatchLoss(CrossEntropyOutput(*outputs[:4]), totals, target, weight, len(head), options)
@@ -78,10 +80,12 @@ def _launch(
         factor.fill_(1.0)
 
     gradients.begin(len(hidden))
-    for rows, logits in logit_chunks(hidden, head, bias, chunk_tokens):
+    matmuls = QuantizedHead(head, bias, parse(recipe), needs[0], needs[1]) if recipe else Head(head, bias)
+    for rows, logits in logit_chunks(hidden, len(head), chunk_tokens):
+        matmuls.write_logits(hidden[rows], logits)
         chunk_upstream = upstream[rows] if upstream is not None and upstream.dim() > 0 else upstream
         batch.add_rows(logits, rows, upstream=chunk_upstream, grad_logits=logits if any(needs) else None)
-        gradients.add_chunk(rows, logits, hidden, head)
+        gradients.add_chunk(rows, logits, hidden, matmuls)
     batch.finish()
 
 
@@ -108,7 +112,7 @@ def _backward(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]
 _op = define(
     "linear_cross_entropy(Tensor hidden, Tensor head, Tensor? bias, Tensor target, Tensor? weight, Tensor? divisor,"
     " Tensor? upstream, bool needs_hidden, bool needs_head, bool needs_bias, ScalarType accumulator,"
-    f" int? chunk_tokens, {OPTIONS_SCHEMA})"
+    f" int? chunk_tokens, str recipe, {OPTIONS_SCHEMA})"
     " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor)",
     _allocate,
     _launch,
@@ -169,6 +173,7 @@ def linear_cross_entropy(
     divisor: Tensor | float | None = None,
     accum_dtype: torch.dtype | None = torch.float32,
     chunk_tokens: int | None = None,
+    precision: str | Recipe = "bf16",
     backend: str | None = None,
 ) -> Any:
     """`cross_entropy(F.linear(hidden, head_weight, bias), target)`, holding one chunk of logits at a time.
@@ -180,13 +185,17 @@ def linear_cross_entropy(
     - `accum_dtype` is that of the head's and the bias's gradients while chunks add to them. None means the head's
       own, which takes less memory and rounds once a chunk.
     - `chunk_tokens` overrides the size of a chunk.
+    - `precision` is that of the head's three matmuls, as in `linear`.
     """
+    recipe = resolve("linear_cross_entropy", precision)
     hidden, head_weight, bias = autocast_operand(hidden), autocast_operand(head_weight), autocast_operand(bias)
     _check_operands(hidden, head_weight, bias, target)
     if accum_dtype not in (None, torch.float32, hidden.dtype):
         raise TypeError(
             f"linear_cross_entropy: accum_dtype is {accum_dtype}, expected float32, {hidden.dtype} or None"
         )
+    if recipe is not None and (accum_dtype or hidden.dtype) != torch.float32:
+        raise TypeError(f"linear_cross_entropy: accum_dtype is {accum_dtype}, expected float32 with {recipe}")
     if chunk_tokens is not None and chunk_tokens < 1:
         raise ValueError(f"linear_cross_entropy: chunk_tokens is {chunk_tokens}, expected 1 or more, or None")
 
@@ -198,6 +207,7 @@ def linear_cross_entropy(
     needs = [early and x is not None and x.requires_grad for x in (hidden, head_weight, bias)]
     operands = (hidden.reshape(target.numel(), hidden.shape[-1]), head_weight, bias)
     labels = (kernel_target(target).reshape(-1), weight, _divisor_tensor(divisor, reduction, hidden))
-    results = _op(*operands, *labels, None, *needs, accum_dtype or hidden.dtype, chunk_tokens, *options)[:4]
+    settings = accum_dtype or hidden.dtype, chunk_tokens, "" if recipe is None else recipe.text
+    results = _op(*operands, *labels, None, *needs, *settings, *options)[:4]
     shaped = [x if x is None or x.dim() == 0 else x.view(target.shape) for x in results]
     return public_results(CrossEntropyOutput(*shaped), options, hidden.dtype)

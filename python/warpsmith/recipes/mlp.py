@@ -12,6 +12,7 @@ from warpsmith.ops.expert_rows import ExpertRows
 from warpsmith.ops.glu import Glu
 from warpsmith.ops.grouped_steps import GLU_SCHEMA, by_rows, group_sums
 from warpsmith.ops.operator import define_composite
+from warpsmith.ops.scaled_steps import glu_options
 from warpsmith.recipes import mlp_steps, passes
 from warpsmith.recipes.mlp_steps import Gradients, Plan, Wanted
 from warpsmith.recipes.recipe import Recipe, parse
@@ -162,6 +163,5 @@ def gated_mlp(
         tables = (*ExpertRows.of(mapping, choices[1]), live_ends)
     wanted = passes.needs_gradients((x,), (gate, up), (down,), tables[:1], biases[:1])
     options = down.shape[-2 if transposed else -1], wanted, transposed, finalize, recipe.text, backend
-    activation = glu.interleaved, glu.alpha, glu.limit, glu.up_offset
-    y: Tensor = _op(x, *weights, *biases, passes.shares_casts(), *tables, *options, *activation)[0]
+    y: Tensor = _op(x, *weights, *biases, passes.shares_casts(), *tables, *options, *glu_options(glu))[0]
     return y

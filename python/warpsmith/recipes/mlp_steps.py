@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.glu import Glu
-from warpsmith.ops.scaled_steps import Product
+from warpsmith.ops.scaled_steps import Product, glu_options
 from warpsmith.quant.glu_gradients import fuses_glu_backward
 from warpsmith.quant.tensor import QuantizedTensor
 from warpsmith.recipes import casts, passes
@@ -103,12 +103,12 @@ def forward(
 def _fused_glu_backward(
     plan: Plan, grad: Tensor, preactivation: QuantizedTensor, row_scale: Tensor | None, may_overwrite: bool
 ) -> tuple[QuantizedTensor, QuantizedTensor, QuantizedTensor, Tensor | None]:
-    (rowwise, columnwise), shape, glu = plan.recipe.gradients, preactivation.shape, plan.glu
+    (rowwise, columnwise), shape = plan.recipe.gradients, preactivation.shape
     by_rows = casts.empty(grad, rowwise, shape, preactivation.codes if may_overwrite else None)
     results = by_rows, casts.empty(grad, columnwise, shape), casts.empty(grad, columnwise, tuple(grad.shape))
     dots = grad.new_empty((plan.rows, plan.width // 128), dtype=torch.float32) if plan.wanted.row_weights else None
     inputs = preactivation.format.key, *shape, preactivation.codes, preactivation.scale_buffer, grad, row_scale
-    options = glu.interleaved, glu.alpha, glu.limit, glu.up_offset
+    options = glu_options(plan.glu)
     native.glu_backward_quantize(*inputs, rowwise.key, columnwise.key, *passes.pack(*results), dots, *options, "")
     return *results, dots
 

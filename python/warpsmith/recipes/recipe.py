@@ -93,8 +93,10 @@ def _check_format(name: str, format: Any, columnwise: bool, may_draw: bool, may_
 
 
 def _fp8() -> Recipe:
-    rows, weights = QuantFormat(layout="column"), formats.PRESETS["fp8_128x128"]
-    pair = rows, QuantFormat(block=(128, 1), transposed_data=True)
+    # The usual floor of 1e-4 would flush the gradients of a mean over many tokens.
+    plain, weights = QuantFormat(amax_floor=2.0**-64), formats.PRESETS["fp8_128x128"]
+    rows = plain.replace(layout="column")
+    pair = rows, plain.columnwise(transposed_data=True)
     return Recipe(pair, pair, (weights, weights.columnwise()), rows)
 
 

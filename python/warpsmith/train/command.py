@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from warpsmith.presets import PRESETS
+from warpsmith.recipes.recipe import PRECISIONS
 from warpsmith.train.checkpoint import Checkpoint, list_checkpoints
 from warpsmith.train.documents import FORMATS
 from warpsmith.train.settings import Settings
@@ -55,7 +56,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         " (default: fp32 on the CPU; on a GPU, bf16 for a preset, else mixed)",
         choices=("fp32", "bf16", "mixed"),
     )
+    setting("--precision", "of the matmuls' operands; bf16 quantizes nothing (default: {})", choices=PRECISIONS)
+    setting(
+        "--bf16-layers",
+        "decoder layers to leave unquantized, from 0 or back from -1 (default: none; for nvfp4, the last 15%%)",
+        nargs="*",
+        type=int,
+        metavar="INDEX",
+    )
     switch = argparse.BooleanOptionalAction
+    setting("--quantize-head", "put the head's matmuls in --precision too", action=switch)
     setting("--stock", "leave the model unpatched, for comparison", action=switch)
     setting("--checkpointing", "recompute activations in the backward pass, to save memory", action=switch)
     setting("--deterministic", "make PyTorch's own GPU kernels repeat bit for bit, as ours do", action=switch)

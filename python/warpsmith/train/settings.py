@@ -33,6 +33,9 @@ class Settings:
     balance_loss: float | None = None
     seed: int = 0
     dtype: str = "fp32"
+    precision: str = "bf16"
+    bf16_layers: list[int] | None = None
+    quantize_head: bool = False
     stock: bool = False
     checkpointing: bool = False
     deterministic: bool = False

@@ -65,6 +65,8 @@ class Trainer:
     def __init__(self, settings: Settings, device: torch.device, resumed: Checkpoint | None) -> None:
         self.settings, self.device = settings, device
         self.step = resumed.step if resumed else 0
+        if settings.stock and settings.precision != "bf16":
+            raise UsageError(f"--stock runs no {settings.precision} matmuls; leave out one of it and --precision")
         documents = _read_data(settings)
 
         torch.manual_seed(settings.seed)
@@ -84,7 +86,7 @@ class Trainer:
             )
 
         if not settings.stock:
-            warpsmith.patch(self.model)
+            self._patch()
         if settings.checkpointing:
             self.model.gradient_checkpointing_enable()
         parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -95,6 +97,21 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(groups, settings.lr, betas=(0.9, 0.95), fused=True)
         if resumed:
             resumed.restore(self.optimizer, device)
+
+    def _patch(self) -> None:
+        settings = self.settings
+        try:
+            warpsmith.patch(
+                self.model,
+                settings.precision,
+                bf16_layers=settings.bf16_layers,
+                quantize_head=settings.quantize_head,
+            )
+        except ValueError as error:
+            raise UsageError(str(error).replace("patch: bf16_layers", "--bf16-layers")) from None
+        if settings.precision != "bf16" and not warpsmith.patch_report(self.model).replaced:
+            name = type(self.model).__name__
+            raise UsageError(f"--precision is {settings.precision}, but warpsmith cannot patch a {name}")
 
     def _check_fit(self, highest_token: int) -> None:
         vocabulary = self.model.get_input_embeddings().num_embeddings
@@ -109,6 +126,7 @@ class Trainer:
     def describe(self) -> str:
         settings, fused = self.settings, len(warpsmith.patch_report(self.model).replaced)
         kernels = f"{fused} modules on warpsmith's kernels" if fused else "stock kernels"
+        kernels += "" if settings.precision == "bf16" else f", matmuls in {settings.precision}"
         data = ", ".join(settings.data) or "Python's language reference"
         return (
             f"Model: {settings.model}, {self.model.num_parameters():,} parameters, {settings.dtype}, {kernels}\n"
@@ -117,8 +135,9 @@ class Trainer:
             f" {settings.grad_accum} x {settings.batch_size} x {settings.seq_len} tokens a step"
         )
 
-    def _train_step(self) -> dict[str, float]:
-        settings, start = self.settings, time.perf_counter()
+    def _accumulate_gradients(self) -> dict[str, list[torch.Tensor]]:
+        """Returns each batch's losses."""
+        settings = self.settings
         parts: dict[str, list[torch.Tensor]] = defaultdict(list)
         for part in range(settings.grad_accum):
             ids = self.batches[self.step * settings.grad_accum + part].to(self.device)
@@ -131,6 +150,12 @@ class Trainer:
             for name, loss in losses.items():
                 if isinstance(loss, torch.Tensor):
                     parts[name].append(loss.detach())
+        return parts
+
+    def _train_step(self) -> dict[str, float]:
+        settings, start = self.settings, time.perf_counter()
+        with warpsmith.reuse_weight_casts() if settings.grad_accum > 1 else nullcontext():
+            parts = self._accumulate_gradients()
 
         parameters = list(self.model.parameters())
         norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])

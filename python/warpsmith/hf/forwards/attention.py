@@ -7,10 +7,11 @@ from torch import Tensor
 
 from warpsmith.hf import guards
 from warpsmith.hf.families import Family, QkNorm
-from warpsmith.hf.fused import QkvProjection, linear_and_input, linear_parameters
+from warpsmith.hf.fused import QkvProjection, RotatedHeads, joined_bias, linear_and_input, linear_parameters
 from warpsmith.hf.sites import Site
 from warpsmith.ops.rope import rope
 from warpsmith.ops.tensors import autocast_operand, is_autocasting
+from warpsmith.recipes.projection import project
 
 
 def attention_obstacle(self: Any) -> str | None:
@@ -26,13 +27,16 @@ def _kernel_tables(family: Family, x: Tensor, cos: Tensor, sin: Tensor) -> tuple
     return (cos.tile(2), sin.tile(2)) if family.half_tables else (cos, sin)
 
 
-def _separate_heads(self: Any, family: Family, x: Tensor, plain: bool) -> list[Tensor]:
+def _separate_projections(self: Any, x: Tensor, plain: bool) -> tuple[Tensor, Tensor, Tensor]:
     if plain:
         q, x = linear_and_input(autocast_operand(x), self.q_proj)
         k, x = linear_and_input(x, self.k_proj)
     else:
         q, k = self.q_proj(x), self.k_proj(x)
-    v = self.v_proj(x)
+    return q, k, self.v_proj(x)
+
+
+def _normed_heads(self: Any, family: Family, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     if family.qk_norm is QkNorm.ALL_HEADS:
         q, k = self.q_norm(q), self.k_norm(k)
     q, k, v = (projected.unflatten(-1, (-1, self.head_dim)) for projected in (q, k, v))
@@ -43,13 +47,23 @@ def _separate_heads(self: Any, family: Family, x: Tensor, plain: bool) -> list[T
     return [heads.transpose(1, 2) for heads in (q, k, v)]
 
 
-def _rotated_heads(self: Any, family: Family, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
-    plain = guards.trains(x) and not attention_obstacle(self)
+def _rotated_heads(self: Any, site: Site, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    family, linears = site.family, (self.q_proj, self.k_proj, self.v_proj)
+    plain = site.recipe is None and guards.trains(x) and not attention_obstacle(self)
+    if site.recipe is not None and not attention_obstacle(self) and guards.quantizes(x, linears[0]):
+        sizes = [linear.weight.shape[0] for linear in linears]
+        weights = [linear.weight for linear in linears]
+        packed = project(autocast_operand(x), weights, joined_bias(*linears), site.recipe)
+        if family.qk_norm is None and guards.trains(x) and (tables := _kernel_tables(family, x, cos, sin)):
+            heads = sizes[0] // self.head_dim, sizes[1] // self.head_dim
+            return RotatedHeads.apply(packed, *tables, self.head_dim, *heads)
+        projections = packed.split(sizes, -1)
     # A norm's gradient comes as a tensor of its own, which a joined matmul would need copied beside the others.
-    if plain and family.qk_norm is None and (tables := _kernel_tables(family, x, cos, sin)):
-        parameters = linear_parameters(self.q_proj, self.k_proj, self.v_proj)
-        return QkvProjection.apply(autocast_operand(x), *tables, self.head_dim, *parameters)
-    q, k, v = _separate_heads(self, family, x, plain)
+    elif plain and family.qk_norm is None and (tables := _kernel_tables(family, x, cos, sin)):
+        return QkvProjection.apply(autocast_operand(x), *tables, self.head_dim, *linear_parameters(*linears))
+    else:
+        projections = _separate_projections(self, x, plain)
+    q, k, v = _normed_heads(self, family, *projections)
     if tables := _kernel_tables(family, q, cos, sin):
         return *rope(q, k, *tables), v
     return *family.modeling.apply_rotary_pos_emb(q, k, cos, sin), v
@@ -58,7 +72,7 @@ def _rotated_heads(self: Any, family: Family, x: Tensor, cos: Tensor, sin: Tenso
 def attention(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     family, kwargs = site.family, site.by_name(args, kwargs)
     hidden_states, attention_mask = kwargs.pop("hidden_states"), kwargs.pop("attention_mask", None)
-    q, k, v = _rotated_heads(self, family, hidden_states, *kwargs.pop("position_embeddings"))
+    q, k, v = _rotated_heads(self, site, hidden_states, *kwargs.pop("position_embeddings"))
     cache = kwargs.pop("past_key_values", None)
     if "cache" in site.parameters:
         if (cache := kwargs.pop("cache", cache)) is not None:

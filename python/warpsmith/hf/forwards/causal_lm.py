@@ -13,7 +13,7 @@ from warpsmith.hf.sites import Site
 from warpsmith.ops.linear_cross_entropy import linear_cross_entropy
 
 
-def _fused_loss(head: Any, hidden: Tensor, labels: Any, kwargs: dict[str, Any]) -> Any:
+def _fused_loss(head: Any, site: Site, hidden: Tensor, labels: Any, kwargs: dict[str, Any]) -> Any:
     ignore_index = kwargs.get("ignore_index", -100)
     items = kwargs.get("num_items_in_batch")
     target = kwargs.get("shift_labels")
@@ -27,6 +27,7 @@ def _fused_loss(head: Any, hidden: Tensor, labels: Any, kwargs: dict[str, Any]) 
         ignore_index=ignore_index,
         reduction="mean" if items is None else "sum",
         divisor=items,
+        precision=site.recipe or "bf16",
     )
 
 
@@ -83,7 +84,9 @@ def causal_lm(self: Any, site: Site, /, *args: Any, skip_logits: bool | None = N
     if "output_router_logits" in site.parameters and kwargs.get("output_router_logits") is None:
         kwargs["output_router_logits"] = self.config.output_router_logits
     modeling, outputs = site.family.modeling, self.model(**kwargs, return_dict=True)
-    loss = _fused_loss(self.lm_head, _kept_positions(modeling, outputs.last_hidden_state, keep), labels, kwargs)
+    loss = _fused_loss(
+        self.lm_head, site, _kept_positions(modeling, outputs.last_hidden_state, keep), labels, kwargs
+    )
     losses = {"loss": loss}
     others = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
     aux_loss = _aux_loss(self, modeling, others.get("router_logits"), kwargs.get("attention_mask"))

@@ -1,16 +1,19 @@
-"""The norm, the dense MLP and the decoder layer."""
+"""The norm, a projection, the dense MLP and the decoder layer."""
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from warpsmith.hf import guards
 from warpsmith.hf.families import Family
-from warpsmith.hf.fused import NormAndResidual, SwigluMlp, linear_parameters
+from warpsmith.hf.fused import NormAndResidual, SwigluMlp, joined_bias, linear_parameters
 from warpsmith.hf.sites import Site
 from warpsmith.ops.activation import swiglu
 from warpsmith.ops.norm import add_rms_norm, rms_norm
 from warpsmith.ops.tensors import autocast_operand, is_autocasting
+from warpsmith.recipes.mlp import gated_mlp
+from warpsmith.recipes.projection import project
+from warpsmith.recipes.recipe import Recipe
 
 
 def _norm_fits(norm: Any, family: Family, x: Tensor) -> bool:
@@ -25,14 +28,25 @@ def norm(self: Any, site: Site, hidden_states: Tensor) -> Any:
     return rms_norm(hidden_states, self.weight, self.variance_epsilon, casting_mode=site.family.casting)
 
 
+def projection(self: Any, recipe: Recipe, input: Tensor) -> Any:
+    if type(self) is not nn.Linear or guards.weight_obstacle(self) or not guards.quantizes(input, self):
+        return type(self).forward(self, input)
+    return project(autocast_operand(input), (self.weight,), joined_bias(self), recipe)
+
+
 def mlp_obstacle(self: Any) -> str | None:
     return guards.linear_obstacle(self, "gate_proj", "up_proj") or guards.linear_obstacle(self, "down_proj")
 
 
-def mlp(self: Any, _site: Site, x: Tensor) -> Any:
+def mlp(self: Any, site: Site, x: Tensor) -> Any:
     if guards.activation_obstacle(self):
         return type(self).forward(self, x)
-    if guards.trains(x) and not mlp_obstacle(self):
+    if site.recipe is not None:
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
+        if not mlp_obstacle(self) and guards.quantizes(x, gate, down):
+            weights, biases = (gate.weight, up.weight, down.weight), (joined_bias(gate, up), joined_bias(down))
+            return gated_mlp(autocast_operand(x), weights, biases, site.recipe)
+    elif guards.trains(x) and not mlp_obstacle(self):
         parameters = (*linear_parameters(self.gate_proj, self.up_proj), *linear_parameters(self.down_proj))
         return SwigluMlp.apply(autocast_operand(x), *parameters)
     gate, up = self.gate_proj(x), self.up_proj(x)

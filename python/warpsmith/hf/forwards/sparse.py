@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpsmith import routing
 from warpsmith.hf import guards
-from warpsmith.hf.experts import experts_forward
+from warpsmith.hf.experts import run_experts
 from warpsmith.hf.fused import linear_and_input
 from warpsmith.hf.sites import Site
 from warpsmith.ops.tensors import autocast_operand
@@ -45,7 +45,7 @@ def experts(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     is_complete = set(named) == set(site.parameters)
     if not is_complete or experts_obstacle(self) or guards.tensor_obstacle(named["hidden_states"]):
         return type(self).forward(self, *args, **kwargs)
-    return experts_forward(self, *(named[name] for name in site.parameters))
+    return run_experts(self, site.recipe, *(named[name] for name in site.parameters))
 
 
 def block_obstacle(self: Any, site: Site) -> str | None:

@@ -1,0 +1,46 @@
+"""Which of a model's modules `patch` puts in a recipe."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import nn
+
+from warpsmith.hf.families import Part
+from warpsmith.hf.sites import inherited_part
+from warpsmith.recipes.recipe import Recipe
+
+
+def _layers_left(count: int, recipe: Recipe | None, chosen: Iterable[int] | None) -> Iterable[int]:
+    if chosen is None:
+        share = 0 if recipe is None else recipe.bf16_share
+        return range(count - max(round(share * count), share > 0 and count > 1), count)
+    if not isinstance(chosen, Iterable):
+        raise TypeError(f"patch: bf16_layers is {chosen!r}, expected indices of decoder layers")
+    chosen = list(chosen)
+    if any(type(index) is not int or not -count <= index < count for index in chosen):
+        raise ValueError(f"patch: bf16_layers is {chosen}, expected indices of the {count} decoder layers")
+    return chosen
+
+
+def _projections(module: nn.Module, part: Part | None) -> Iterable[nn.Module]:
+    if part is Part.LAYER:  # Its attention may be one that `patch` leaves.
+        module = getattr(module, "self_attn", nn.Identity())
+    elif part not in (Part.ATTENTION, Part.MLP):
+        return ()
+    bases = (getattr(child, "base_layer", child) for child in module.children())  # Under an adapter.
+    return (base for base in bases if type(base) is nn.Linear)
+
+
+def quantized_modules(
+    modules: Sequence[nn.Module], recipe: Recipe | None, bf16_layers: Iterable[int] | None, head: bool
+) -> set[nn.Module]:
+    """Attentions, MLPs and their projections, experts, and with `head` the whole model."""
+    parts = {module: inherited_part(module) for module in modules}
+    layers = [module for module in modules if parts[module] is Part.LAYER]
+    left = {
+        module for index in _layers_left(len(layers), recipe, bf16_layers) for module in layers[index].modules()
+    }
+    if recipe is None:
+        return set()
+    kinds = (Part.ATTENTION, Part.MLP, Part.EXPERTS, *([Part.CAUSAL_LM] if head else []))
+    chosen = {module for module in modules if parts[module] in kinds}
+    return chosen.union(*(_projections(module, part) for module, part in parts.items())) - left
