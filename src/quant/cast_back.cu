@@ -8,6 +8,17 @@ namespace {
 
 constexpr int kWarps = 4;
 
+template <int N>
+__device__ __forceinline__ void store_apart(const Matrix& y, Index line, Index step, const Floats<N>& values) {
+#pragma unroll 1
+  for (int i = 0; i < N && step + i < y.columns; ++i) {
+    float value = values[0];
+#pragma unroll
+    for (int j = 1; j < N; ++j) value = i == j ? values[j] : value;
+    y.set_number(line, step + i, value);
+  }
+}
+
 // Runs of 8 make one packet of 16-bit results, but the Hadamard transform needs all 16 of its values.
 template <Element Stored, int N>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
@@ -29,7 +40,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     if (i >= live) return;
     Floats<N> values = runs[i / kWarps].values(x, first_line + i, step);
     if constexpr (N == kHadamardSize) values = inverse_hadamard(values, x.hadamard_weights);
-    store_floats<N>(call.y, regular, first_line + i, step, x.steps, values);
+    if (call.transposes()) {
+      store_apart<N>(call.y, first_line + i, step, values);
+    } else {
+      store_floats<N>(call.y, regular, first_line + i, step, x.steps, values);
+    }
   }
 }
 

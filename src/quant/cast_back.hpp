@@ -10,7 +10,9 @@ namespace warpsmith::quant {
 
 struct CastBackCall {
   Encoded x;
-  Matrix y;  ///< [lines, steps].
+  Matrix y;  ///< [lines, steps], contiguous along either.
+
+  [[nodiscard]] WS_HOST_DEVICE bool transposes() const { return y.column_stride != 1; }
 };
 
 struct CastBackKernels {
