@@ -17,6 +17,7 @@ KINDS = {
     "portable_gemm": "grouped GEMMs",
     "fp8_gemm": "FP8 GEMMs",
     "cast_back_kernel": "decoding",
+    "patch_kernel": "decoding",
     "warpsmith::quant": "casts",
     "gate_kernel": "routing",
     "warpsmith::Slots": "routing",

@@ -1,5 +1,6 @@
 """What the benchmark does and records. No test looks at how long anything took."""
 
+import dataclasses
 import json
 import os
 import runpy
@@ -115,6 +116,17 @@ def test_a_recipe_that_drops_some_tokens_is_not_timed(bench, monkeypatch):
 
     monkeypatch.setattr(ws, "moe", incomplete)
     assert "in warpsmith fp8, so" in bench("moe", "--precisions", "fp8", "--peers", "--device", "cpu", status=1)
+
+
+def test_a_step_in_a_recipe_is_quantized(bench, device, monkeypatch):
+    monkeypatch.setitem(step.PRESETS, "tiny", dataclasses.replace(step.PRESETS["tiny"], batch_size=1, seq_len=32))
+    monkeypatch.setattr(step, "_STEPS", 1)
+    ws.set_backend(None)
+    flags = ("--models", "tiny", "--precisions", "fp8", "--peers", "--device", device, "--out", "a.jsonl")
+    bench("step", *flags, "--dtype", "fp32" if str(device) == "cpu" else "bf16")
+    plain, fp8 = records("a.jsonl")
+    assert (fp8["contender"], fp8["correct"]) == ("warpsmith fp8", True)
+    assert fp8["gradient_error"] > 2 * plain["gradient_error"]
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])

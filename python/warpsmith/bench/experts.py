@@ -17,7 +17,7 @@ class Layer(NamedTuple):
 
 
 LAYERS = (Layer(16384, 2048, 768, 128, 8), Layer(24576, 1536, 256, 128, 8))
-SMALL_LAYERS = (Layer(96, 64, 32, 8, 2),)
+SMALL_LAYERS = (Layer(48, 64, 32, 8, 4),)
 
 
 def gate(logits: Tensor, top: int) -> tuple[Tensor, Tensor]:
