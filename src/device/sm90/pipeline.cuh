@@ -42,10 +42,6 @@ struct Ring {
     }
   }
 
-  /// Does not wait. Called by a whole warp.
-  [[nodiscard]] __device__ __forceinline__ bool is_full(Position at) const {
-    return __all_sync(kWholeWarp, static_cast<int>(Barrier::test_wait(&full[at.slot], at.phase, 1))) != 0;
-  }
   __device__ __forceinline__ void await_full(Position at) const { Barrier::wait(&full[at.slot], at.phase); }
   __device__ __forceinline__ void await_empty(Position at) const { Barrier::wait(&empty[at.slot], at.phase ^ 1U); }
 

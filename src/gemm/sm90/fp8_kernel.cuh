@@ -31,12 +31,9 @@ class Fp8Multiplier {
       } else {
         if constexpr (kOverlaps) drain<1>(previous_);
         if (current_.tile.group < 0) break;
-        for (int index = 0; index < current_.stages; ++index, at_.advance()) {
-          await_stage(index, true);
-          release();
-        }
+        for (int index = 0; index < current_.stages; ++index) release(await_stage(index));
         sums_ = {};
-        finish_between_tiles();
+        finish();
       }
     }
     epilogue().close();
@@ -68,59 +65,54 @@ class Fp8Multiplier {
     return {EpilogueBase{arguments_, block_.buffers[warp_].data()}};
   }
 
-  __device__ __forceinline__ void release() const {
+  __device__ __forceinline__ void release(int slot) const {
     __syncwarp();
-    block_.ring.release_in_cluster(at_.slot, arguments_.schedule.cluster);
+    block_.ring.release_in_cluster(slot, arguments_.schedule.cluster);
     __syncwarp();
   }
 
-  /// Gathered rows are ordinary writes, which the tensor cores see only after a fence.
-  __device__ __forceinline__ void see_gathered_rows() const {
-    if (!Math::kSumsRows && arguments_.call.gather) cutlass::arch::fence_view_async_shared();
-  }
-
-  __device__ __forceinline__ void await_stage(int index, bool at_an_end) {
-    if (__builtin_expect(static_cast<int>(arrived_), 1) == 0) {
-      block_.ring.await_full(at_);
-      see_gathered_rows();
-    }
-    arrived_ = false;
-    if (Math::kSumsRows && at_an_end) {
+  /// Returns the slot of the tile's next stage, once it is ready.
+  __device__ __forceinline__ int await_stage(int index) {
+    const int slot = at_.slot;
+    block_.ring.await_full(at_);
+    at_.advance();
+    if constexpr (Math::kSumsRows) {
       const int first = Math::lead(current_.tile) - (index * Math::kDepth);
       const int end = lesser(first + current_.tile.depth, Math::kDepth);
-      if (first > 0 || end < Math::kDepth) clip_stage(block_.stages[at_.slot], max(first, 0), end, warp_);
+      if (first > 0 || end < Math::kDepth) clip_stage(block_.stages[slot], max(first, 0), end, warp_);
+    } else if (arguments_.call.gather) {
+      cutlass::arch::fence_view_async_shared();  // The tensor cores see ordinary writes only after this.
     }
+    return slot;
   }
 
-  template <bool First, class Early, class Late>
-  __device__ __forceinline__ void add_stage(int index, bool at_an_end, const Early& early, const Late& late) {
-    const auto operands = math_.operands(at_.slot);
-    await_stage(index, at_an_end);
-    auto after = at_;
-    after.advance();
-    // Any wait between one multiplication and the next would leave the tensor cores idle.
-    const auto look_ahead = [&] {
-      late();
-      arrived_ = block_.ring.is_full(after);
-      see_gathered_rows();
-    };
-    math_.template add<First>(sums_, operands, block_.scales[at_.slot], early, look_ahead, [&] { release(); });
-    at_ = after;
-  }
-
-  /// The first and last stages have code of their own, or ptxas could not keep the sums in registers.
+  /// While one warpgroup promotes, the tensor cores work for the other, with little time to spare. So nothing comes
+  /// between a promotion and the next start, not even the loop's branch.
   __device__ __forceinline__ void multiply() {
-    const auto nothing = [] {};
-    const int stages = current_.stages;
-    add_stage<true>(0, true, nothing, [&] {
-      if constexpr (kOverlaps) drain<1>(previous_);
-    });
+    HalfSums partial;
+    int slot = await_stage(0);
+    math_.template start<0>(partial, slot);
+    typename Math::Factors factors = math_.factors(block_.scales[slot]);
+    Math::template promote<0, true>(sums_[0], partial, factors);
+    math_.template start<1>(partial, slot);
+    if constexpr (kOverlaps) drain<1>(previous_);
+    sums_[1] = {};
 #pragma unroll 1
-    for (int index = 1; index < stages - int{kOverlaps}; ++index) add_stage<false>(index, false, nothing, nothing);
-    if constexpr (kOverlaps) {
-      if (stages > 1) return add_stage<false>(stages - 1, true, [&] { take_next(); }, [&] { drain<0>(current_); });
+    for (int index = 1; index < current_.stages; ++index) {
+      const int next_slot = await_stage(index);
+      const typename Math::Factors next_factors = math_.factors(block_.scales[next_slot]);
+      Math::template promote<1>(sums_[1], partial, factors);
+      math_.template start<0>(partial, next_slot);
+      release(slot);
+      slot = next_slot;
+      factors = next_factors;
+      Math::template promote<0>(sums_[0], partial, factors);
+      math_.template start<1>(partial, slot);
     }
-    finish_between_tiles();
+    if constexpr (kOverlaps) finish();
+    Math::template promote<1>(sums_[1], partial, factors);
+    release(slot);
+    if constexpr (!kOverlaps) finish();
   }
 
   template <int Half>
@@ -172,7 +164,8 @@ class Fp8Multiplier {
     }
   }
 
-  __device__ __forceinline__ void finish_between_tiles() {
+  /// Gets out what does not wait for the next tile, and takes that.
+  __device__ __forceinline__ void finish() {
     if constexpr (requires { &Epilogue::finish; }) {
       if (is_written(current_.tile)) {
         epilogue().finish(make_piece<Out>(results<0>(current_), 0), make_piece<Out>(results<1>(current_), 0),
@@ -189,9 +182,8 @@ class Fp8Multiplier {
   Memory& block_;
   int warp_;
   Math math_;
-  Math::Sums sums_{};
+  cuda::std::array<HalfSums, 2> sums_{};
   Memory::Position at_;
-  bool arrived_ = false;  ///< The stage at `at_` is known to be full.
   TileFeed::Position feed_at_;
   Work previous_;
   Work current_;

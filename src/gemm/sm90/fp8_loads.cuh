@@ -49,7 +49,6 @@ __device__ __forceinline__ void load_scales_and_rows(const Fp8Arguments& argumen
     OfB b;
 #pragma unroll
     for (int i = 0; i < static_cast<int>(b.offsets.size()); ++i) {
-      // In each 16 columns, the four whose sums one lane holds come together.
       const int own = Math::kScalesColumns ? (kWarpSize * i) + (lane & 17) + ((lane & 2) * 4) + ((lane & 12) / 2)
                                            : lane % 2 * kPanel;
       const auto [column, left] = call.source(tile.column + (panel * kHalfColumns) + own);

@@ -1,7 +1,7 @@
 #pragma once
 
-// One stage of E4M3 operands. The tensor cores keep only about 14 bits of a sum, so each stage is summed afresh,
-// and then scaled and added to FP32 sums by ordinary instructions.
+// Stages of E4M3 operands, half of the columns at a time. The tensor cores keep only about 14 bits of a sum, so
+// each stage is summed afresh, and then promoted: scaled and added to FP32 sums by ordinary instructions.
 
 #include "gemm/sm90/fp8_arguments.cuh"
 #include "gemm/sm90/sums.cuh"
@@ -14,9 +14,9 @@ inline constexpr int kHalfColumns = kFp8Columns / 2;
 using HalfSums = WarpSums<kHalfColumns / 2>;
 
 template <bool SumsRows, bool ScalesColumns>
-struct Fp8Math {
+class Fp8Math {
+ public:
   using Element = std::uint8_t;
-  using Sums = cuda::std::array<HalfSums, 2>;
   static constexpr int kColumns = kFp8Columns;
   static constexpr int kDepth = kFp8Depth;
   static constexpr bool kSumsRows = SumsRows;
@@ -26,6 +26,7 @@ struct Fp8Math {
 
   struct alignas(16) Scales {
     cuda::std::array<float, kHopperTileRows> a;
+    /// One for each panel, or for each column. In each 16 columns, the four of one lane's sums come together.
     cuda::std::array<float, ScalesColumns ? kColumns : kColumns / kPanel> b;
   };
 
@@ -36,40 +37,67 @@ struct Fp8Math {
 
   template <class Stage>
   __device__ __forceinline__ Fp8Math(const Stage* stages, int warp)
-      : first_{descriptor<true>(cute::cast_smem_ptr_to_uint(&stages->a[warp / 4]), 0),
-               descriptor<true>(cute::cast_smem_ptr_to_uint(&stages->b), 0)},
+      : a_(descriptor<true>(cute::cast_smem_ptr_to_uint(&stages->a[warp / 4]), 0)),
+        b_(descriptor<true>(cute::cast_smem_ptr_to_uint(&stages->b), 0)),
         own_row_((warp * kWarpRows) + (lane_index() / 4)) {}
 
-  /// The descriptors of a stage.
-  struct Operands {
-    std::uint64_t a;
-    std::uint64_t b;
+  /// What a lane keeps of a stage's scales.
+  struct Factors {
+    float2 rows;
+    float4 panels;
+    const float4* columns;
   };
 
-  [[nodiscard]] __device__ __forceinline__ Operands operands(int slot) const {
-    constexpr int kStageBytes = (kHopperTileRows + kColumns) * kDepth;
-    return {moved(first_.a, slot * kStageBytes), moved(first_.b, slot * kStageBytes)};
+  [[nodiscard]] __device__ __forceinline__ Factors factors(const Scales& scales) const {
+    const auto* const fours = reinterpret_cast<const float4*>(&scales.b);
+    return {{scales.a[own_row_], scales.a[own_row_ + 8]},
+            ScalesColumns ? float4{} : *fours,
+            fours + (lane_index() % 4)};
   }
 
-  /// Adds a stage's product to the warp's sums, or `Replaces` them. Calls `early()` and `late()` while the tensor
-  /// cores work on the first half and the second, and `release()` once the stage has been read.
-  template <bool Replaces, class Early, class Late, class Release>
-  __device__ __forceinline__ void add(Sums& sums, const Operands& operands, const Scales& scales,
-                                      const Early& early, const Late& late, const Release& release) const {
-    HalfSums partial;
+  template <int Half>
+  __device__ __forceinline__ void start(HalfSums& partial, int slot) const {
+    const unsigned stage = slot * (kHopperTileRows + kColumns) * kDepth;
+    fence(partial);
+    cute::warpgroup_arrive();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      start(partial, operands.a, moved(operands.b, half * kHalfColumns * kDepth));
-      half == 0 ? early() : late();
-      const float2 rows{scales.a[own_row_], scales.a[own_row_ + 8]};
-      const float2 first = factors(rows, scales, 2 * half);
-      const float2 second = factors(rows, scales, (2 * half) + 1);
-      await(partial);
-      if (half == 1 && !ScalesColumns) release();
-      promote<Replaces, 0>(sums[half], partial, first, scales, half);
-      promote<Replaces, 1>(sums[half], partial, second, scales, half);
+    for (int k = 0; k < kDepth; k += 32) {
+      issue(partial, moved(a_, stage + k), moved(b_, stage + (Half * kHalfColumns * kDepth) + k), k == 0,
+            std::make_index_sequence<kHalfColumns / 2>());
     }
-    if (ScalesColumns) release();
+    cute::warpgroup_commit_batch();
+  }
+
+  /// Waits for the half that was started, and adds it to `sums` or `Replaces` them.
+  template <int Half, bool Replaces = false>
+  __device__ __forceinline__ static void promote(HalfSums& sums, HalfSums& partial, const Factors& factors) {
+    const auto [upper, lower] = factors.rows;
+    const float2 panels =
+        Half == 0 ? float2{factors.panels.x, factors.panels.y} : float2{factors.panels.z, factors.panels.w};
+    WarpSums<4> of_panels{upper * panels.x, lower * panels.x, upper * panels.y, lower * panels.y};
+    if constexpr (!ScalesColumns) fence(of_panels);
+    // Of each 16 columns. Loads are kAhead in front of their use.
+    constexpr int kAhead = 2;
+    cuda::std::array<float4, 8> of_columns{};
+    const auto load = [&](int i) {
+      if (ScalesColumns && i < 8) of_columns[i] = factors.columns[(32 * Half) + (4 * i)];
+    };
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) load(i);
+    cute::warpgroup_wait<0>();
+    fence(partial);
+#pragma unroll
+    for (int at = 0; at < kHalfColumns / 2; ++at) {
+      if (at % 8 == 0) load((at / 8) + kAhead);
+      const float before = Replaces ? -0.0F : sums[at];
+      if constexpr (ScalesColumns) {
+        const float4 four = of_columns[at / 8];
+        const float2 two = at % 8 < 4 ? float2{four.x, four.y} : float2{four.z, four.w};
+        sums[at] = fmaf(partial[at] * (at % 4 < 2 ? upper : lower), at % 2 == 0 ? two.x : two.y, before);
+      } else {
+        sums[at] = fmaf(partial[at], of_panels[(at / 32 * 2) + (at % 4 / 2)], before);
+      }
+    }
   }
 
  private:
@@ -81,17 +109,6 @@ struct Fp8Math {
     return result;
   }
 
-  __device__ __forceinline__ static void start(HalfSums& partial, std::uint64_t a, std::uint64_t b) {
-#pragma unroll
-    for (float& sum : partial) cute::warpgroup_fence_operand(sum);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int k = 0; k < kDepth; k += 32) {
-      issue(partial, moved(a, k), moved(b, k), k == 0, std::make_index_sequence<kHalfColumns / 2>());
-    }
-    cute::warpgroup_commit_batch();
-  }
-
   template <std::size_t... I>
   __device__ __forceinline__ static void issue(HalfSums& partial, std::uint64_t a, std::uint64_t b, bool replace,
                                                std::index_sequence<I...>) {
@@ -100,43 +117,8 @@ struct Fp8Math {
                                                  replace ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
   }
 
-  __device__ __forceinline__ static void await(HalfSums& partial) {
-    cute::warpgroup_wait<0>();
-#pragma unroll
-    for (float& sum : partial) cute::warpgroup_fence_operand(sum);
-  }
-
-  /// For the lane's two rows.
-  __device__ __forceinline__ static float2 factors(float2 rows, const Scales& scales, int panel) {
-    if constexpr (ScalesColumns) return rows;
-    float2 products{rows.x * scales.b[panel], rows.y * scales.b[panel]};
-    cute::warpgroup_fence_operand(products.x);  // Or they would be put off until after the wait.
-    cute::warpgroup_fence_operand(products.y);
-    return products;
-  }
-
-  template <bool Replaces, int Panel>
-  __device__ __forceinline__ static void promote(HalfSums& sums, const HalfSums& partial, float2 rows,
-                                                 const Scales& scales, int half) {
-#pragma unroll
-    for (int pair = 4 * Panel; pair < 4 * (Panel + 1); ++pair) {  // Of runs of eight columns.
-      float4 columns{};
-      if constexpr (ScalesColumns) {
-        columns = reinterpret_cast<const float4*>(&scales.b)[(32 * half) + (4 * pair) + (lane_index() % 4)];
-      }
-      const cuda::std::array<float, 4> column{columns.x, columns.y, columns.z, columns.w};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const int at = (8 * pair) + i;
-        const float row = i % 4 < 2 ? rows.x : rows.y;
-        const float before = Replaces ? -0.0F : sums[at];
-        sums[at] = ScalesColumns ? fmaf(partial[at] * row, column[(i / 4 * 2) + (i % 2)], before)
-                                 : fmaf(partial[at], row, before);
-      }
-    }
-  }
-
-  Operands first_;
+  std::uint64_t a_;
+  std::uint64_t b_;
   int own_row_;
 };
 

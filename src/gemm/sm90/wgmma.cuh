@@ -22,6 +22,13 @@ __device__ __forceinline__ std::uint64_t descriptor(unsigned address, int step) 
   return result;
 }
 
+/// Keeps the compiler from moving what makes or uses the values across this point.
+template <std::size_t Count>
+__device__ __forceinline__ void fence(cuda::std::array<float, Count>& values) {
+#pragma unroll
+  for (std::size_t i = 0; i < Count; ++i) cute::warpgroup_fence_operand(values[i]);
+}
+
 /// The multiplication of one stage of 16-bit operands, by a warpgroup that holds 64 by Columns sums.
 /// An operand's lines run along the depth or across it.
 template <class T, int Columns, bool AlongA, bool AlongB>
@@ -54,9 +61,7 @@ struct Wgmma {
 
   __device__ __forceinline__ static void await_all(Sums& sums) {
     cute::warpgroup_wait<0>();
-    // Keeps the compiler from reading the sums before the wait.
-#pragma unroll
-    for (float& sum : sums) cute::warpgroup_fence_operand(sum);
+    fence(sums);
   }
 
  private:
