@@ -17,14 +17,17 @@ def read_steps(run: Path) -> list[dict[str, float]]:
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
+def smoothed(curve: np.ndarray, window: int = WINDOW) -> np.ndarray:
+    return np.convolve(curve, np.ones(window) / window, mode="valid")
+
+
 def compare(axes: Any, label: str, curves: list[tuple[str, np.ndarray]]) -> None:
     _, reference = curves[0]
     for name, curve in curves:
         gaps = curve[: len(reference)] - reference[: len(curve)]
-        smoothed = np.convolve(gaps, np.ones(WINDOW) / WINDOW, mode="valid")
         print(
             f"{name}: {label} {curve[0]:.3f} to {curve[-WINDOW:].mean():.3f}; mean gap to the first run"
-            f" {np.abs(gaps).mean():.4f}, or {np.abs(smoothed).mean():.4f} in {WINDOW}-step means"
+            f" {np.abs(gaps).mean():.4f}, or {np.abs(smoothed(gaps)).mean():.4f} in {WINDOW}-step means"
         )
         axes.plot(np.arange(1, len(curve) + 1), curve, linewidth=0.9, label=name)
     axes.set(xlabel="step", ylabel=label)

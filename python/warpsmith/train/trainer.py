@@ -59,6 +59,15 @@ def _read_data(settings: Settings) -> list[str]:
     return [document for path in settings.data for document in read_documents(Path(path), *options)]
 
 
+def new_optimizer(model: torch.nn.Module, settings: Settings, **options: Any) -> torch.optim.AdamW:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True, **options)
+
+
 class Trainer:
     """Constructing one loads and checks everything, and writes nothing."""
 
@@ -89,12 +98,7 @@ class Trainer:
             self._patch()
         if settings.checkpointing:
             self.model.gradient_checkpointing_enable()
-        parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in parameters if p.dim() > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, settings.lr, betas=(0.9, 0.95), fused=True)
+        self.optimizer = new_optimizer(self.model, settings, lr=settings.lr)
         if resumed:
             resumed.restore(self.optimizer, device)
 
