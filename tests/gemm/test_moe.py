@@ -5,7 +5,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import warpsmith as ws
-from support.cases import moe_inputs, randn
+from support.cases import moe_inputs
+from support.cases import sparse_layer as layer
 from support.compare import assert_identical, assert_matches, evaluate, leaves, relative_error
 from support.groups import assert_pinned_backend_ran
 from warpsmith import reference
@@ -13,19 +14,6 @@ from warpsmith.ops import grouped_steps
 
 BF16 = torch.bfloat16
 GPT_OSS = ws.Glu(interleaved=True, alpha=1.702, limit=7.0, up_offset=1.0)
-
-
-def layer(tokens, hidden, width, dtype, device, experts=5, slots=3, bias=False, transposed=False):
-    """Some slots are dead, some ids repeat in a row, and expert 1 is idle."""
-    inputs = moe_inputs(tokens, hidden, dtype, device, experts, width, slots)
-    ids = inputs["expert_ids"]
-    ids[ids == 1], ids[::7, 0], ids[3::11] = 0, -1, experts
-    if bias:
-        inputs["gate_up_bias"] = randn(experts, 2 * width, dtype=dtype, device=device, scale=0.5)
-        inputs["down_bias"] = randn(experts, hidden, dtype=dtype, device=device, scale=0.1)
-    if transposed:
-        inputs |= {name: inputs[name].mT.contiguous() for name in ("gate_up", "down")}
-    return inputs
 
 
 def check(inputs, finalize="gather", **options):

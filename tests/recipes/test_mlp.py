@@ -5,7 +5,7 @@ import torch
 
 import warpsmith as ws
 from support import recipes
-from support.cases import moe_inputs, randn
+from support.cases import sparse_layer
 from support.compare import assert_identical, evaluate, leaves, relative_error
 from support.recipes import seeded
 from warpsmith import reference
@@ -17,16 +17,7 @@ GPT_OSS = ws.Glu(interleaved=True, alpha=1.702, limit=7.0, up_offset=1.0)
 
 
 def layer(tokens, hidden, width, device, dtype=BF16, experts=3, bias=False, transposed=False):
-    """Some slots are dead, some ids repeat in a row, and expert 1 is idle."""
-    inputs = moe_inputs(tokens, hidden, dtype, device, experts, width)
-    ids = inputs["expert_ids"]
-    ids[ids == 1], ids[::7, 0], ids[3::11] = 0, -1, experts
-    if bias:
-        inputs["gate_up_bias"] = randn(experts, 2 * width, dtype=dtype, device=device, scale=0.5)
-        inputs["down_bias"] = randn(experts, hidden, dtype=dtype, device=device, scale=0.1)
-    if transposed:
-        inputs |= {name: inputs[name].mT.contiguous() for name in ("gate_up", "down")}
-    return inputs
+    return sparse_layer(tokens, hidden, width, dtype, device, experts, 2, bias, transposed)
 
 
 def check(inputs, precision, **options):

@@ -110,6 +110,19 @@ def moe_inputs(rows, width, dtype, device, experts=3, expert_width=8, slots=2):
     }
 
 
+def sparse_layer(tokens, hidden, width, dtype, device, experts=5, slots=3, bias=False, transposed=False):
+    """Some slots are dead, some ids repeat in a row, and expert 1 is idle."""
+    inputs = moe_inputs(tokens, hidden, dtype, device, experts, width, slots)
+    ids = inputs["expert_ids"]
+    ids[ids == 1], ids[::7, 0], ids[3::11] = 0, -1, experts
+    if bias:
+        inputs["gate_up_bias"] = randn(experts, 2 * width, dtype=dtype, device=device, scale=0.5)
+        inputs["down_bias"] = randn(experts, hidden, dtype=dtype, device=device, scale=0.1)
+    if transposed:
+        inputs |= {name: inputs[name].mT.contiguous() for name in ("gate_up", "down")}
+    return inputs
+
+
 CASES = (
     Case("rms_norm", ws.rms_norm, reference.rms_norm, norm_inputs, "rms_norm", floor=1),
     Case("add_rms_norm", ws.add_rms_norm, reference.add_rms_norm, add_norm_inputs, "add_rms_norm", floor=1),
