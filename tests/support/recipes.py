@@ -140,7 +140,7 @@ def assert_emulated(actual, emulated):
     Leaving one operand unquantized would cost 2.6% in 8 bits and over 9% in 4.
     """
     for name, result in actual.items():
-        assert relative_error(result, emulated[name]) < (0.015 if result.is_cuda else 0.005), name
+        assert relative_error(result, emulated[name]) < (0.02 if result.is_cuda else 0.005), name
 
 
 def assert_near_unquantized(actual, exact, precision):

@@ -123,7 +123,7 @@ def _nvfp4() -> Recipe:
 PRESETS: Mapping[str, Recipe] = {
     "fp8": _fp8(),
     "mxfp8": _microscaled("mxfp8"),
-    "mxfp4": _microscaled("mxfp4_ceil"),
+    "mxfp4": _microscaled("mxfp4"),
     "nvfp4": _nvfp4(),
 }
 PRECISIONS = ("bf16", *PRESETS)
