@@ -193,7 +193,8 @@ class Fp8Multiplier {
 template <class Math, class Epilogue>
 __global__ void __launch_bounds__(kThreads, 1) fp8_gemm(const __grid_constant__ Fp8Arguments arguments) {
   using Memory = Fp8Block<Math, Epilogue::kBufferBytes>;
-  take_roles<Math, Memory, 40>(
+  // Gathering is slow without registers for several addresses at once.
+  take_roles<Math, Memory, Math::kScalesColumns ? 40 : 56>(
       arguments, true, [&](Memory& block, int panel) { load_scales_and_rows<Math>(arguments, block, panel); },
       [&](Memory& block, int warp) { Fp8Multiplier<Math, Epilogue, Memory>(arguments, block, warp).run(); });
 }

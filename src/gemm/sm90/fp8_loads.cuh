@@ -16,12 +16,11 @@ struct ScaleCopies {
 
   /// To every 32nd float from `to` on. An absent scale is zero.
   __device__ __forceinline__ void start(const Fp8Scales& scales, int stage, float* to) const {
-    const float* const block = scales.data + (stage * scales.block_stride);
+    const unsigned block = stage * scales.block_stride;
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      const bool present = offsets[i] != kAbsent;
-      cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(block[present ? offsets[i] : 0], to[Index{kWarpSize} * i],
-                                                         present);
+      copy_or_zero<4>(cute::cast_smem_ptr_to_uint(to) + (4 * kWarpSize * i), &scales.data[block + offsets[i]],
+                      offsets[i] != kAbsent);
     }
   }
 };

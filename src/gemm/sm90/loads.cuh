@@ -78,6 +78,24 @@ __device__ __forceinline__ void load_by_tma(const Arguments& arguments, Memory& 
   }
 }
 
+/// Starts a copy to a shared address. CuTe's form of this takes more instructions, and the warps that copy are
+/// bound by theirs.
+template <int Bytes>
+__device__ __forceinline__ void copy_or_zero(unsigned to, const void* from, bool copies) {
+#define WS_COPY(cache)                                                         \
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async." cache         \
+               ".shared.global.L2::128B [%0], [%1], %3, p; }"                  \
+               :                                                               \
+               : "r"(to), "l"(from), "r"(static_cast<int>(copies)), "n"(Bytes) \
+               : "memory")
+  if constexpr (Bytes == 16) {
+    WS_COPY("cg");
+  } else {
+    WS_COPY("ca");
+  }
+#undef WS_COPY
+}
+
 /// The rows of `a` behind a panel's 64 lines. Eight lanes copy a line, and know the rows of every fourth one.
 template <class T>
 class GatheredLines {
@@ -105,23 +123,19 @@ class GatheredLines {
     const int piece = lane_index() % 8;
     const int own_column = column + (piece * 16 / static_cast<int>(sizeof(T)));
     const unsigned valid = own_column < a.columns ? a.rows : 0;
+    const auto* in_first_row = reinterpret_cast<const char*>(static_cast<const T*>(a.data) + own_column);
+    unsigned pitch = a.row_stride * sizeof(T);
+    asm("" : "+r"(pitch), "+l"(in_first_row));  // Hides what they are made of, which shortens each address's sum.
+    const unsigned first = cute::cast_smem_ptr_to_uint(panel);
 #pragma unroll
     for (int i = 0; i < kPanel / 4; ++i) {
       const int line = (i % 2 * 4) + (lane_index() / 8);
       const int offset = (i / 2 * 1024) + (line * 128) + ((piece ^ line) * 16);
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
-          *address(a, rows[i], own_column), *reinterpret_cast<uint4*>(panel + offset), rows[i] < valid);
+      copy_or_zero<16>(first + offset, in_first_row + (std::uint64_t{rows[i]} * pitch), rows[i] < valid);
     }
   }
 
  private:
-  __device__ __forceinline__ static const uint4* address(const Matrices& a, unsigned row, int column) {
-    const auto* const in_first_row = reinterpret_cast<const char*>(static_cast<const T*>(a.data) + column);
-    unsigned pitch = a.row_stride * sizeof(T);
-    asm("" : "+r"(pitch));  // Hides that it came from 64 bits, so that an address takes one instruction.
-    return reinterpret_cast<const uint4*>(in_first_row + (std::uint64_t{row} * pitch));
-  }
-
   cuda::std::array<unsigned, 2> rows_;
 };
 
