@@ -87,7 +87,8 @@ struct GluCastEpilogue : EpilogueBase {
                                     *reinterpret_cast<cute::uint128_t*>(line));
     }
     __syncwarp();
-    std::uint8_t* to = out.codes + ((tile.start + tile.row + (lane / 8)) * out.pitch) + column + (lane % 8 * 16);
+    std::uint8_t* to =
+        out.codes + ((tile.start + tile.row + (lane / 8)) * out.pitch) + column + (Index{lane % 8} * 16);
 #pragma unroll
     for (int line = lane / 8, i = 0; i < 4; ++i, line += 4, to += 4 * out.pitch) {
       // A word holds two codes of one run of eight, and two of the next.

@@ -25,34 +25,57 @@ struct ScaleCopies {
   }
 };
 
+/// The block of the sums in which a tile's first stage lies.
+template <class Math>
+__device__ __forceinline__ int first_block(const Tile& tile) {
+  return Math::kSumsRows ? tile.start / Math::kDepth : 0;
+}
+
+/// For the panel of a that starts at `row`.
+template <class Math>
+__device__ __forceinline__ auto scales_of_a(const Fp8Arguments& arguments, const Tile& tile, int row) {
+  ScaleCopies<kPanel / kWarpSize> copies;
+#pragma unroll
+  for (int i = 0; i < kPanel / kWarpSize; ++i) {
+    int line = row + (kWarpSize * i) + lane_index();
+    if (line >= tile.live) {
+      line = -1;
+    } else if (!Math::kSumsRows) {
+      line = arguments.call.source_row(tile.start + line);
+    }
+    copies.offsets[i] = line < 0 ? copies.kAbsent : arguments.fp8.a.offset(line, first_block<Math>(tile));
+  }
+  return copies;
+}
+
+/// For the half of the tile that starts at `first`, in the order of Math::Scales.
+template <class Math>
+__device__ __forceinline__ auto scales_of_b(const Fp8Arguments& arguments, const Tile& tile, int first) {
+  constexpr int kCount = Math::kScalesColumns ? kHalfColumns / kWarpSize : 1;
+  const int lane = lane_index();
+  const int own = Math::kScalesColumns ? (lane & 17) + ((lane & 2) * 4) + ((lane & 12) / 2) : lane % 2 * kPanel;
+  ScaleCopies<kCount> copies;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const auto [column, left] = arguments.call.source(first + (kWarpSize * i) + own);
+    copies.offsets[i] =
+        left <= 0 ? copies.kAbsent : arguments.fp8.b.offset(column, first_block<Math>(tile), tile.group);
+  }
+  return copies;
+}
+
 /// Two warps run this, each for one panel of a and half of b.
 template <class Math, class Memory>
 __device__ __forceinline__ void load_scales_and_rows(const Fp8Arguments& arguments, Memory& block, int panel) {
   using Lines = GatheredLines<typename Math::Element>;
-  using OfA = ScaleCopies<kPanel / kWarpSize>;
-  using OfB = ScaleCopies<Math::kScalesColumns ? kHalfColumns / kWarpSize : 1>;
   const GemmCall& call = arguments.call;
   const int lane = lane_index();
   TileFeed::Position next;
   typename Memory::Position at;
   for (Tile tile = block.feed.take(next); tile.group >= 0; tile = block.feed.take(next)) {
     const int row = tile.row + (panel * kPanel);
-    const int first_block = Math::kSumsRows ? tile.start / Math::kDepth : 0;
-    OfA a;
-#pragma unroll
-    for (int i = 0; i < static_cast<int>(a.offsets.size()); ++i) {
-      int line = row + (kWarpSize * i) + lane;
-      line = line >= tile.live ? -1 : (Math::kSumsRows ? line : call.source_row(tile.start + line));
-      a.offsets[i] = line < 0 ? OfA::kAbsent : arguments.fp8.a.offset(line, first_block);
-    }
-    OfB b;
-#pragma unroll
-    for (int i = 0; i < static_cast<int>(b.offsets.size()); ++i) {
-      const int own = Math::kScalesColumns ? (kWarpSize * i) + (lane & 17) + ((lane & 2) * 4) + ((lane & 12) / 2)
-                                           : lane % 2 * kPanel;
-      const auto [column, left] = call.source(tile.column + (panel * kHalfColumns) + own);
-      b.offsets[i] = left <= 0 ? OfB::kAbsent : arguments.fp8.b.offset(column, first_block, tile.group);
-    }
+    const auto a = scales_of_a<Math>(arguments, tile, row);
+    const auto b = scales_of_b<Math>(arguments, tile, tile.column + (panel * kHalfColumns));
     const bool gathers = !Math::kSumsRows && call.gather && row < tile.live;
     typename Lines::Rows rows{};
     if (gathers) rows = Lines(call, tile.start, row, tile.live).own_rows();

@@ -6,13 +6,15 @@ namespace warpsmith::sm90 {
 
 void launch_fp8_fused(const Fp8Arguments& arguments, Index blocks, const Target& target) {
   const GemmCall& call = arguments.call;
-  if (arguments.fp8.y.codes != nullptr) return launch_fp8_product<GluCastEpilogue>(arguments, blocks, target);
   with_float_type(call.out.dtype, [&]<class T>(T) {
-    if (call.epilogue == Epilogue::kScatter)
-      return launch_fp8_product<ScatterEpilogue<T>>(arguments, blocks, target);
-    if constexpr (sizeof(T) == 2) {
-      if (call.epilogue == Epilogue::kGlu) return launch_fp8_product<GluEpilogue<T>>(arguments, blocks, target);
-      launch_fp8_product<GluBackwardEpilogue<T>>(arguments, blocks, target);
+    if (arguments.fp8.y.codes != nullptr) {
+      launch_fp8_product<GluCastEpilogue>(arguments, blocks, target);
+    } else if (call.epilogue == Epilogue::kScatter) {
+      launch_fp8_product<ScatterEpilogue<T>>(arguments, blocks, target);
+    } else if constexpr (sizeof(T) == 2) {
+      const auto launch = call.epilogue == Epilogue::kGlu ? launch_fp8_product<GluEpilogue<T>>
+                                                          : launch_fp8_product<GluBackwardEpilogue<T>>;
+      launch(arguments, blocks, target);
     }
   });
 }

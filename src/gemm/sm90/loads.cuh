@@ -88,11 +88,8 @@ __device__ __forceinline__ void copy_or_zero(unsigned to, const void* from, bool
                :                                                               \
                : "r"(to), "l"(from), "r"(static_cast<int>(copies)), "n"(Bytes) \
                : "memory")
-  if constexpr (Bytes == 16) {
-    WS_COPY("cg");
-  } else {
-    WS_COPY("ca");
-  }
+  if constexpr (Bytes == 16) WS_COPY("cg");
+  if constexpr (Bytes < 16) WS_COPY("ca");
 #undef WS_COPY
 }
 

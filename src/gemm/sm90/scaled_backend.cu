@@ -42,8 +42,8 @@ void prepare_fp8(Preparation& preparation, const Call& call, const Fp8Plan& plan
   const Matrices b = codes_along_sums(preparation, call.b, sums_down_b(call), target);
   gemm.b = gemm.sums_rows ? b : preparation.unstacked(b);
   if (gemm.bias && gemm.bias.dtype != gemm.out.dtype) gemm.bias = preparation.widened(gemm.bias);
-  if (plan.y.codes == nullptr) return preparation.hold_results();
-  if (preparation.rehearses()) return;
+  if (plan.y.codes == nullptr) preparation.hold_results();
+  if (plan.y.codes == nullptr || preparation.rehearses()) return;
   for (const auto& cast : {call.y, call.preactivation}) {
     if (cast) launch_pass(quant::Clearing(*cast), target);
   }
