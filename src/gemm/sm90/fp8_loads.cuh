@@ -7,11 +7,11 @@
 
 namespace warpsmith::sm90 {
 
+inline constexpr unsigned kNoScale = ~0U;
+
 /// Some of the scales that a lane copies for each stage of a tile.
 template <int Count>
 struct ScaleCopies {
-  static constexpr unsigned kAbsent = ~0U;
-
   cuda::std::array<unsigned, Count> offsets;
 
   /// To every 32nd float from `to` on. An absent scale is zero.
@@ -20,7 +20,7 @@ struct ScaleCopies {
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       copy_or_zero<4>(cute::cast_smem_ptr_to_uint(to) + (4 * kWarpSize * i), &scales.data[block + offsets[i]],
-                      offsets[i] != kAbsent);
+                      offsets[i] != kNoScale);
     }
   }
 };
@@ -43,7 +43,7 @@ __device__ __forceinline__ auto scales_of_a(const Fp8Arguments& arguments, const
     } else if (!Math::kSumsRows) {
       line = arguments.call.source_row(tile.start + line);
     }
-    copies.offsets[i] = line < 0 ? copies.kAbsent : arguments.fp8.a.offset(line, first_block<Math>(tile));
+    copies.offsets[i] = line < 0 ? kNoScale : arguments.fp8.a.offset(line, first_block<Math>(tile));
   }
   return copies;
 }
@@ -58,8 +58,7 @@ __device__ __forceinline__ auto scales_of_b(const Fp8Arguments& arguments, const
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const auto [column, left] = arguments.call.source(first + (kWarpSize * i) + own);
-    copies.offsets[i] =
-        left <= 0 ? copies.kAbsent : arguments.fp8.b.offset(column, first_block<Math>(tile), tile.group);
+    copies.offsets[i] = left <= 0 ? kNoScale : arguments.fp8.b.offset(column, first_block<Math>(tile), tile.group);
   }
   return copies;
 }
