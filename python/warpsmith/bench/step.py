@@ -151,6 +151,10 @@ def time_step(preset: str, precisions: Sequence[str], setting: Setting) -> list[
     training = Training(preset, setting.dtype, device)
     variants = {"warpsmith": _VARIANTS["warpsmith"]}
     variants |= {f"warpsmith {name}": functools.partial(warpsmith.patch, precision=name) for name in precisions}
+    if "fp8" in precisions:
+        variants["warpsmith fp8, head too"] = functools.partial(
+            warpsmith.patch, precision="fp8", quantize_head=True
+        )
     variants |= {name: _VARIANTS[name] for name in setting.peers}
     forwards = {name: variant(_twin(training.model)) for name, variant in variants.items()}
     facts = _check(training, forwards)
