@@ -57,15 +57,26 @@ void launch_cast_back(const CastBackCall& call, const Target& target) {
 }
 
 void cast_back(const CastBackCall& call, const Target& target) {
-  if (call.x.hadamard) {
+  if (splits_into_patches(call)) {
+    cast_back_patches(call, {}, target);
+  } else if (call.x.hadamard) {
     launch_cast_back<Element::kE2M1, kHadamardSize>(call, target);
   } else {
     with_codec(call.x.element, [&]<class Codec>(Codec) { launch_cast_back<Codec::kElement, 8>(call, target); });
   }
 }
 
+void cast_back_both(const CastBackCall& first, const CastBackCall& second, const Target& target) {
+  if (splits_into_patches(first) && splits_into_patches(second) && first.transposes() == second.transposes()) {
+    cast_back_patches(first, second, target);
+  } else {
+    cast_back(first, target);
+    cast_back(second, target);
+  }
+}
+
 }  // namespace
 
-const CastBackKernels kCastBackCuda{cast_back};
+const CastBackKernels kCastBackCuda{cast_back, cast_back_both};
 
 }  // namespace warpsmith::quant

@@ -15,8 +15,13 @@ void cast_back(const CastBackCall& call, const Target& /*target*/) {
   });
 }
 
+void cast_back_both(const CastBackCall& first, const CastBackCall& second, const Target& target) {
+  cast_back(first, target);
+  cast_back(second, target);
+}
+
 }  // namespace
 
-const CastBackKernels kCastBackCpu{cast_back};
+const CastBackKernels kCastBackCpu{cast_back, cast_back_both};
 
 }  // namespace warpsmith::quant

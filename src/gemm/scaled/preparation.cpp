@@ -30,7 +30,8 @@ void* Preparation::take(Index bytes) {
 }
 
 Matrices Preparation::take_matrix(Index rows, Index columns, DType dtype) {
-  const Index pitch = round_up(columns * size_of(dtype), 16);
+  const Index row_bytes = columns * size_of(dtype);
+  const Index pitch = round_up(row_bytes, row_bytes > 4 * kAlignment ? kAlignment : 16);
   void* const data = take(rows * pitch);
   return {rows * columns == 0 ? nullptr : data,
           static_cast<int>(rows),
@@ -63,12 +64,12 @@ quant::Encoded Preparation::blocks(quant::Encoded codes, const float*& amax) {
   return codes;
 }
 
-Matrices Preparation::decoded(const quant::Encoded& codes, bool as_stored) {
+quant::CastBackCall Preparation::decoding(const quant::Encoded& codes, bool as_stored, Matrices& values) {
   const DType dtype = call_.fits_bfloat16() ? DType::kBFloat16 : DType::kFloat32;
   const Matrices lines = codes.transposed && !as_stored ? take_matrix(codes.steps, codes.lines, dtype).transposed()
                                                         : take_matrix(codes.lines, codes.steps, dtype);
-  if (!rehearses() && lines) passes_->decoding->cast_back({codes, as_matrix(lines)}, *target_);
-  return codes.transposed ? lines.transposed() : lines;
+  values = codes.transposed ? lines.transposed() : lines;
+  return {codes, as_matrix(lines)};
 }
 
 Matrices Preparation::widened(const Matrices& floats) {
@@ -77,19 +78,26 @@ Matrices Preparation::widened(const Matrices& floats) {
   return pass.to;
 }
 
-void Preparation::decode_a() {
-  if (call_.a) {
-    gemm.a = decoded(blocks(*call_.a, gemm.alpha.a.amax), false);
-  } else if (!call_.fits_bfloat16() && gemm.a.dtype != DType::kFloat32) {
-    gemm.a = widened(gemm.a);
-  }
-}
+quant::Encoded Preparation::blocks_of_a() { return call_.a ? blocks(*call_.a, gemm.alpha.a.amax) : quant::Encoded{}; }
 
 quant::Encoded Preparation::blocks_of_b() { return blocks(call_.b, gemm.alpha.b.amax); }
 
-void Preparation::decode_b() {
-  const Matrices values = decoded(blocks_of_b(), !gemm.sums_rows);
-  gemm.b = gemm.sums_rows ? values : unstacked(values);
+quant::CastBackCall Preparation::decoding_of_a() {
+  if (call_.a) return decoding(blocks_of_a(), false, gemm.a);
+  if (!call_.fits_bfloat16() && gemm.a.dtype != DType::kFloat32) gemm.a = widened(gemm.a);
+  return {};
+}
+
+void Preparation::decode_a() {
+  const quant::CastBackCall a = decoding_of_a();
+  if (!rehearses()) passes_->decoding->cast_back(a, *target_);
+}
+
+void Preparation::decode_both() {
+  const quant::CastBackCall a = decoding_of_a();
+  const quant::CastBackCall b = decoding(blocks_of_b(), !gemm.sums_rows, gemm.b);
+  if (!gemm.sums_rows) gemm.b = unstacked(gemm.b);
+  if (!rehearses()) passes_->decoding->cast_back_both(a, b, *target_);
 }
 
 Matrices Preparation::unstacked(Matrices stack) const {
@@ -118,8 +126,7 @@ void Preparation::cast_results() const {
 }
 
 void prepare_floats(Preparation& preparation) {
-  preparation.decode_a();
-  preparation.decode_b();
+  preparation.decode_both();
   preparation.hold_results();
 }
 

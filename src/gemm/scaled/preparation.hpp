@@ -22,8 +22,9 @@ class Preparation {
 
   /// To bfloat16 if that is exact, with NVFP4's scale of a whole tensor in `gemm.alpha`. Otherwise to float32.
   void decode_a();
-  void decode_b();
-  /// For a kernel that decodes b as decode_b would to bfloat16: returns the codes, without their tensor's scale.
+  void decode_both();
+  /// For a kernel that decodes an operand to bfloat16 itself: returns the codes, without their tensor's scale.
+  quant::Encoded blocks_of_a();
   quant::Encoded blocks_of_b();
 
   /// Gives the results that are to be cast a place as floats.
@@ -31,6 +32,7 @@ class Preparation {
   /// After the product.
   void cast_results() const;
 
+  void* take(Index bytes);
   /// A matrix in the workspace, whose rows start on 16-byte boundaries.
   Matrices take_matrix(Index rows, Index columns, DType dtype);
 
@@ -41,9 +43,10 @@ class Preparation {
   [[nodiscard]] Matrices unstacked(Matrices stack) const;
 
  private:
-  void* take(Index bytes);
   quant::Encoded blocks(quant::Encoded codes, const float*& amax);
-  Matrices decoded(const quant::Encoded& codes, bool as_stored);
+  /// Gives `values` a place, and returns the pass that fills it.
+  quant::CastBackCall decoding(const quant::Encoded& codes, bool as_stored, Matrices& values);
+  quant::CastBackCall decoding_of_a();
   void regroup(quant::Encoded& codes);
   void cast(const Matrices& floats, const quant::Encoded& to) const;
 
