@@ -78,7 +78,9 @@ Matrices Preparation::widened(const Matrices& floats) {
   return pass.to;
 }
 
-quant::Encoded Preparation::blocks_of_a() { return call_.a ? blocks(*call_.a, gemm.alpha.a.amax) : quant::Encoded{}; }
+quant::Encoded Preparation::blocks_of_a() {
+  return call_.a ? blocks(*call_.a, gemm.alpha.a.amax) : quant::Encoded{};
+}
 
 quant::Encoded Preparation::blocks_of_b() { return blocks(call_.b, gemm.alpha.b.amax); }
 

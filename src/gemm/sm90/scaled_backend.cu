@@ -1,6 +1,7 @@
 // Chooses Hopper's route for quantized operands, and readies those of the FP8 kernel.
 
 #include "device/for_each.cuh"
+#include "gemm/scaled/few_rows.hpp"
 #include "gemm/scaled/preparation.hpp"
 #include "gemm/sm90/fp8_arguments.cuh"
 #include "quant/transpose.hpp"
@@ -77,7 +78,7 @@ std::string objection(const Call& call, const DeviceInfo& device) {
 
 Index multiply(const Call& call, const Target& target) {
   if (!call.fits_bfloat16()) return multiply_fp8(call, target);
-  return multiply_decoded(call, kCudaPasses, kGemmSm90, target);
+  return multiply_block_scaled(call, kGemmSm90, target);
 }
 
 }  // namespace

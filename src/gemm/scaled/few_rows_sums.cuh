@@ -1,0 +1,189 @@
+#pragma once
+
+// How the kernel of few rows multiplies a stage. The operands are swapped: lines of the weights are on the side
+// that comes from registers, and rows of `a` on the side that grows by eights. Each warp has 32 lines and half of
+// the stage, and each lane a piece of four of those lines.
+
+#include "gemm/scaled/few_rows_block.cuh"
+
+namespace warpsmith::scaled::few {
+
+/// A lane's share of a stage's weights.
+template <class W>
+class Pieces {
+ public:
+  static __device__ __forceinline__ int half() { return warp_index() / 4; }
+  static __device__ __forceinline__ int line(int i) {
+    return (warp_index() % 4 * 32) + (8 * i) + (lane_index() / 4);
+  }
+
+  __device__ __forceinline__ Pieces(Block& block, int stage, int slot) {
+    const int piece = (half() * 4) + (lane_index() % 4);
+    const auto* scales = reinterpret_cast<const std::uint16_t*>(block.scales[stage & 1].data());
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint4 codes = block.code_piece(slot, line(i), piece);
+      codes_[i] = {codes.x, codes.y, codes.z, codes.w};
+      const std::uint16_t* first = scales + ((line(i) * 4 * W::kQuads) + (piece * W::kPieceCodes / W::kBlock));
+      scales_[i] = W::kBlock < W::kPieceCodes ? *reinterpret_cast<const std::uint32_t*>(first) : *first;
+    }
+  }
+
+  /// The four fragments of a chunk. Number 2k + h has its k-th step of 16, for the warp's h-th 16 lines.
+  [[nodiscard]] __device__ __forceinline__ array<Words<4>, 4> fragments(int chunk) const {
+    array<Words<4>, 4> result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Words<4> pairs = unscaled(codes_[i], chunk);
+      const std::uint32_t scale = __byte_perm(scales_[i], 0, chunk * kChunk < W::kBlock ? 0x1010 : 0x3232);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) result[(j / 2 * 2) + (i / 2)][(j % 2 * 2) + (i % 2)] = times(pairs[j], scale);
+    }
+    return result;
+  }
+
+ private:
+  /// Of pairs of bfloat16.
+  static __device__ __forceinline__ std::uint32_t times(std::uint32_t x, std::uint32_t y) {
+    std::uint32_t product = 0;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(x), "r"(y), "r"(0x80008000U));
+    return product;
+  }
+
+  static __device__ __forceinline__ Words<4> unscaled(const Words<4>& words, int chunk) {
+    Words<4> pairs;
+    if constexpr (W::Codes::kElement == Element::kE2M1) {
+      // With its sign on top and its other bits six places down, a code is its value · 2^-126. One selection
+      // spreads the top two codes of each half so, four bits apart.
+      const auto spread = [](std::uint32_t signs, std::uint32_t magnitudes) {
+        std::uint32_t bits = 0;
+        asm("lop3.b32 %0, %1, %2, 0x88008800, 0xE4;" : "=r"(bits) : "r"(signs), "r"(magnitudes));
+        return bits;
+      };
+      const std::uint32_t low = spread(words[chunk] << 8U, words[chunk] << 2U);
+      const std::uint32_t high = spread(words[chunk], words[chunk] >> 6U);
+      pairs = {low << 4U, low, high << 4U, high};
+#pragma unroll
+      for (auto& pair : pairs) {
+        pair &= 0x81C081C0U;
+        if constexpr (W::kPowersOfTwo) pair = times(pair, 0x7E807E80U);
+      }
+    } else {
+      const int first = 2 * chunk;
+      const auto values = W::Codes::template decode<kChunk>({words[first], words[first + 1]});
+#pragma unroll
+      for (int j = 0; j < 4; ++j) pairs[j] = pack<BFloat16>(values[j], values[j + 4]);
+    }
+    return pairs;
+  }
+
+  array<Words<4>, 4> codes_;
+  Words<4> scales_;
+};
+
+/// A warp's sums.
+template <class W>
+class Sums {
+ public:
+  /// Comes between a thread's copies of a stage and the barrier.
+  static __device__ __forceinline__ void publish([[maybe_unused]] int rows) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if (rows > 16) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  }
+
+  __device__ __forceinline__ void add(Block& block, int stage, int slot, int rows) {
+    const Pieces<W> pieces(block, stage, slot);
+    if (rows <= 8) return add_by_warps<1>(pieces, block, stage);
+    if (rows <= 16) return add_by_warps<2>(pieces, block, stage);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    add_by_warpgroups(pieces, block, stage);
+#else
+    add_by_warps<4>(pieces, block, stage);
+#endif
+  }
+
+  __device__ __forceinline__ void store(Block& block, int rows) const {
+#pragma unroll
+    for (int octet = 0; octet < kTileRows / 8; ++octet) {
+      if (8 * octet >= rows) return;
+      const int row = (8 * octet) + (lane_index() % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        block.sums[Pieces<W>::half()][row + (i % 2)][Pieces<W>::line(i / 2)] =
+            sums_[i / 4][(4 * octet) + (i % 4)] * W::kInSums;
+      }
+    }
+  }
+
+ private:
+  /// The first of the four pieces of a row that meet a chunk.
+  static __device__ __forceinline__ int row_piece(int chunk) {
+    return ((Pieces<W>::half() * W::kPieceChunks) + chunk) * 4;
+  }
+
+  /// For the first 8 · Octets rows.
+  template <int Octets>
+  __device__ __forceinline__ void add_by_warps(const Pieces<W>& pieces, Block& block, int stage) {
+#pragma unroll
+    for (int chunk = 0; chunk < W::kPieceChunks; ++chunk) {
+      const auto fragments = pieces.fragments(chunk);
+      const unsigned first =
+          shared_address(&block.row_piece(stage, lane_index() % 8, row_piece(chunk % 2) + (lane_index() / 8)));
+#pragma unroll
+      for (int octet = 0; octet < Octets; ++octet) {
+        Words<4> x;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])
+                     : "r"(first + (((chunk / 2 * kTileRows) + (8 * octet)) * 128)));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float* const s = &sums_[i % 2][Index{4} * octet];
+          const Words<4>& w = fragments[i];
+          asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+              "{%0, %1, %2, %3};"
+              : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3])
+              : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x[i & 2]), "r"(x[(i & 2) + 1]));
+        }
+      }
+    }
+  }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  /// For all the rows. The time of an mma.sync adds to that of the decoding, but a wgmma runs beside it.
+  __device__ __forceinline__ void add_by_warpgroups(const Pieces<W>& pieces, Block& block, int stage) {
+    // The descriptor of rows of 128 swizzled bytes, with 64 pieces from one octet to the next.
+    constexpr std::uint64_t kSwizzledPanel = (1ULL << 62U) | (64ULL << 32U) | (1U << 16U);
+    const unsigned address = shared_address(&block.row_piece(stage, 0, row_piece(0)));
+    const unsigned first = __shfl_sync(kWholeWarp, address % (1U << 18U) / 16, 0);
+#pragma unroll
+    for (int chunk = 0; chunk < W::kPieceChunks; ++chunk) {
+      if (chunk >= 2) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+      auto fragments = pieces.fragments(chunk);
+#pragma unroll
+      for (auto& w : fragments) asm volatile("" : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
+      asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        Floats<16>& s = sums_[i % 2];
+        const Words<4>& w = fragments[i];
+        const unsigned piece = (chunk / 2 * kTileRows * 8) + (chunk % 2 * 4) + (i / 2 * 2);
+        asm volatile(
+            "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, "
+            "%11, %12, %13, %14, %15}, {%16, %17, %18, %19}, %20, 1, 1, 1, 0;"
+            : "+f"(s[0]), "+f"(s[1]), "+f"(s[2]), "+f"(s[3]), "+f"(s[4]), "+f"(s[5]), "+f"(s[6]), "+f"(s[7]),
+              "+f"(s[8]), "+f"(s[9]), "+f"(s[10]), "+f"(s[11]), "+f"(s[12]), "+f"(s[13]), "+f"(s[14]), "+f"(s[15])
+            : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(kSwizzledPanel | (first + piece)));
+      }
+      asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    }
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+#pragma unroll
+    for (int i = 0; i < 32; ++i) asm volatile("" : "+f"(sums_[i / 16][i % 16]));
+  }
+#endif
+
+  array<Floats<kTileRows / 2>, 2> sums_{};
+};
+
+}  // namespace warpsmith::scaled::few
