@@ -109,6 +109,20 @@ def test_partial_blocks_in_matrices_padded_to_whole_ones(device, recipe, backwar
     assert_pinned_backend_ran(device)
 
 
+@pytest.mark.sanitizer
+@every_recipe
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "input gradient"])
+def test_groups_too_tall_for_the_fused_decode(gpu, recipe, backward, fenced):
+    groups = grouping([0, 1, 7, 127, 1300, 129, 0], gpu)
+    a, b = operands(recipe, groups, 256, 128, gpu, backward)
+    check(a, b, groups, alpha=groups.alpha(gpu), bias=groups.bias(128, gpu))
+    a, b = operands(recipe, groups, 256, 128, gpu, backward, scaled.rounded)
+    magnitudes = scaled.product(values(a).abs(), values(b).abs(), groups)
+    actual = ws.grouped_mm(a, b, **groups.keywords)
+    scaled.assert_within_accumulation(actual, scaled.product(a, b, groups), magnitudes, recipe.rows)
+    assert_pinned_backend_ran(gpu)
+
+
 def test_fp8_with_one_scale_for_a_whole_row(device, fenced):
     whole, groups = preset("fp8", block=(1, "whole")), grouping([130, 5], device)
     for formats in ((whole, whole), (whole, preset("fp8_128x128")), (preset("fp8"), whole)):
