@@ -27,6 +27,11 @@ struct Block {
   cuda::std::array<cuda::std::array<char, WarpBufferBytes>, kMultiplyingWarps> buffers;
   TileFeed feed;
   Ring<kStages> ring;
+
+  __device__ __forceinline__ void initialise(int copying_warps, int cluster) {
+    ring.initialise(1 + (32 * copying_warps), kMultiplyingWarps * cluster);
+    feed.initialise(1 + copying_warps + kMultiplyingWarps);
+  }
 };
 
 }  // namespace warpsmith::sm90

@@ -14,7 +14,19 @@ namespace warpsmith::sm90 {
 
 template <class Math, int WarpBufferBytes>
 struct Fp8Block : Block<Math, WarpBufferBytes, sizeof(typename Math::Scales)> {
-  cuda::std::array<typename Math::Scales, Fp8Block::kStages> scales;
+  using Stages = Block<Math, WarpBufferBytes, sizeof(typename Math::Scales)>;
+
+  cuda::std::array<typename Math::Scales, Stages::kStages> scales;
+  /// Only its `empty` barriers are used. Scales and gathered rows are this block's alone, so their copies do not
+  /// wait for the cluster.
+  Ring<Stages::kStages> own;
+  std::uint64_t clipped;  ///< For all the multiplying threads.
+
+  __device__ __forceinline__ void initialise(int copying_warps, int cluster) {
+    Stages::initialise(copying_warps, cluster);
+    own.initialise(1, kMultiplyingWarps);
+    Barrier::init(&clipped, kMultiplyingWarps * kWarpSize);
+  }
 };
 
 template <class Math, class Epilogue, class Memory>
@@ -68,6 +80,7 @@ class Fp8Multiplier {
   __device__ __forceinline__ void release(int slot) const {
     __syncwarp();
     block_.ring.release_in_cluster(slot, arguments_.schedule.cluster);
+    if (lane_index() == 0) Barrier::arrive(&block_.own.empty[slot]);
     __syncwarp();
   }
 
@@ -79,7 +92,12 @@ class Fp8Multiplier {
     if constexpr (Math::kSumsRows) {
       const int first = Math::lead(current_.tile) - (index * Math::kDepth);
       const int end = lesser(first + current_.tile.depth, Math::kDepth);
-      if (first > 0 || end < Math::kDepth) clip_stage(block_.stages[slot], max(first, 0), end, warp_);
+      if (first > 0 || end < Math::kDepth) {
+        clip_stage(block_.stages[slot], max(first, 0), end, warp_);
+        Barrier::arrive(&block_.clipped);
+        Barrier::wait(&block_.clipped, clip_phase_);
+        clip_phase_ ^= 1U;
+      }
     } else if (arguments_.call.gather) {
       cutlass::arch::fence_view_async_shared();  // The tensor cores see ordinary writes only after this.
     }
@@ -184,6 +202,7 @@ class Fp8Multiplier {
   Math math_;
   cuda::std::array<HalfSums, 2> sums_{};
   Memory::Position at_;
+  unsigned clip_phase_ = 0;
   TileFeed::Position feed_at_;
   Work previous_;
   Work current_;

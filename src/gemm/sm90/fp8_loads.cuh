@@ -80,7 +80,7 @@ __device__ __forceinline__ void load_scales_and_rows(const Fp8Arguments& argumen
     if (gathers) rows = Lines(call, tile.start, row, tile.live).own_rows();
     const int stages = stage_count<Math>(tile);
     for (int stage = 0; stage < stages; ++stage) {
-      block.ring.await_empty(at);
+      block.own.await_empty(at);
       auto& scales = block.scales[at.slot];
       a.start(arguments.fp8.a, stage, &scales.a[(panel * kPanel) + lane]);
       if (Math::kScalesColumns || lane < 2) {
@@ -95,7 +95,7 @@ __device__ __forceinline__ void load_scales_and_rows(const Fp8Arguments& argumen
 }
 
 /// Zeroes each line of a stage outside bytes [first, end), in both operands, since zero times NaN is NaN.
-/// All the multiplying warps call it.
+/// Each multiplying warp does its share, and must then wait for the others.
 template <class Stage>
 __device__ __forceinline__ void clip_stage(Stage& stage, int first, int end, int warp) {
   constexpr int kThreads = kMultiplyingWarps * kWarpSize;
@@ -111,7 +111,6 @@ __device__ __forceinline__ void clip_stage(Stage& stage, int first, int end, int
     chunks[index] = {chunk.x & mask.x, chunk.y & mask.y, chunk.z & mask.z, chunk.w & mask.w};
   }
   cutlass::arch::fence_view_async_shared();
-  cutlass::arch::NamedBarrier::sync(kThreads, 0U);
 }
 
 }  // namespace warpsmith::sm90

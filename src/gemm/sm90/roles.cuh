@@ -23,10 +23,8 @@ __device__ __forceinline__ void take_roles(const Arguments& arguments, bool copi
   extern __shared__ __align__(1024) char shared[];  // NOLINT(modernize-avoid-c-arrays)
   Memory& block = *reinterpret_cast<Memory*>(shared);
   const TileSchedule& schedule = arguments.schedule;
-  const int copying_warps = copies ? kPanelsOfA : 0;
   if (threadIdx.x == 0) {
-    block.ring.initialise(1 + (32 * copying_warps), kMultiplyingWarps * schedule.cluster);
-    block.feed.initialise(1 + copying_warps + kMultiplyingWarps);
+    block.initialise(copies ? kPanelsOfA : 0, schedule.cluster);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
