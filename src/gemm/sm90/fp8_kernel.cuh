@@ -18,13 +18,13 @@ struct Fp8Block : Block<Math, WarpBufferBytes, sizeof(typename Math::Scales)> {
 
   cuda::std::array<typename Math::Scales, Stages::kStages> scales;
   /// Only its `empty` barriers are used. Scales and gathered rows are this block's alone, so their copies do not
-  /// wait for the cluster.
+  /// wait for the cluster. Every thread that reads scales arrives for itself.
   Ring<Stages::kStages> own;
   std::uint64_t clipped;  ///< For all the multiplying threads.
 
   __device__ __forceinline__ void initialise(int copying_warps, int cluster) {
     Stages::initialise(copying_warps, cluster);
-    own.initialise(1, kMultiplyingWarps);
+    own.initialise(1, kMultiplyingWarps * kWarpSize);
     Barrier::init(&clipped, kMultiplyingWarps * kWarpSize);
   }
 };
@@ -80,7 +80,7 @@ class Fp8Multiplier {
   __device__ __forceinline__ void release(int slot) const {
     __syncwarp();
     block_.ring.release_in_cluster(slot, arguments_.schedule.cluster);
-    if (lane_index() == 0) Barrier::arrive(&block_.own.empty[slot]);
+    Barrier::arrive(&block_.own.empty[slot]);
     __syncwarp();
   }
 
