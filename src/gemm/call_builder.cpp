@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "activation/glu_checks.hpp"
 #include "core/host_values.hpp"
 
 namespace warpsmith {
@@ -148,9 +149,7 @@ Vector CallBuilder::per_row(std::string_view name, const OptionalTensor& tensor,
 }
 
 void CallBuilder::set_activation(Epilogue epilogue, const GluOptions& options) {
-  check.require_finite("alpha", options.alpha);
-  check.require_finite("up_offset", options.up_offset);
-  check.require(options.limit > 0, "limit is ", options.limit, ", expected a positive number");
+  check_glu_options(check, options);
   call.epilogue = epilogue;
   call.glu = options;
 }

@@ -1,6 +1,8 @@
 #include "quant/glu_backward.hpp"
 
+#include "activation/glu_checks.hpp"
 #include "quant/fp8_blocks.hpp"
+#include "quant/fused_output.hpp"
 #include "warpsmith/glu_backward.hpp"
 
 namespace warpsmith {
@@ -18,10 +20,7 @@ void require_blocks(const Arguments& check, std::string_view name, const Encoded
 
 Encoded checked_cast(const Arguments& check, std::string_view name, const Quantized& tensor, Index rows,
                      Index columns, bool down) {
-  check.require(tensor.data && tensor.scales, name, " lacks its data or its scales, expected both");
-  check.require(tensor.rows == rows && tensor.columns == columns, name, " has shape [", tensor.rows, ", ",
-                tensor.columns, "], expected [", rows, ", ", columns, "]");
-  const Encoded cast = checked_encoded(check, name, tensor, true);
+  const Encoded cast = checked_fused_output(check, name, tensor, rows, columns);
   require_blocks(check, name, cast, down);
   check.require(scales_by_amax(cast), name,
                 " has a format that is not fused here, expected the amax or ceil rule and no square");
@@ -36,9 +35,7 @@ void glu_backward_quantize(const GluBackwardQuantize& tensors, const GluOptions&
   const Device device = quant::device_of(tensors.preactivation);
   const Arguments check(quant::kBackward.name(), device);
   check.require(!options.interleaved, "the gate and up are interleaved, expected all gate columns first");
-  check.require_finite("alpha", options.alpha);
-  check.require_finite("up_offset", options.up_offset);
-  check.require(options.limit > 0, "limit is ", options.limit, ", expected a positive number");
+  check_glu_options(check, options);
 
   const quant::Encoded x = quant::checked_input(check, "preactivation", tensors.preactivation);
   quant::require_blocks(check, "preactivation", x, false);

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import dense_like
+from warpsmith.ops.tensors import dense_like, round_up
 from warpsmith.recipes.head import QuantizedHead
 
 # Enough tokens for the weight gradient's matmul to hide the reading and writing of its accumulator.
@@ -21,13 +21,9 @@ _GOOD_TOKENS, _TILE_TOKENS = 1024, 128
 _ROW_ALIGNMENT = 64  # Elements. Keeps cuBLAS on its fast kernels at any vocabulary size.
 
 
-def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
-
-
 def default_chunk_tokens(tokens: int, row_bytes: int, on_gpu: bool) -> int:
     """About a third of the batch, up to the limits on tokens and bytes."""
-    share = _round_up(max(-(-tokens // _FEWEST_CHUNKS), 1), _GOOD_TOKENS)
+    share = round_up(max(-(-tokens // _FEWEST_CHUNKS), 1), _GOOD_TOKENS)
     most = min(share, _GPU_CHUNK_TOKENS if on_gpu else _CPU_CHUNK_TOKENS, _CHUNK_BYTES // row_bytes)
     step = _GOOD_TOKENS if most >= 2 * _GOOD_TOKENS else _TILE_TOKENS
     return max(most // step * step, _TILE_TOKENS)
@@ -37,7 +33,7 @@ def logit_chunks(hidden: Tensor, classes: int, chunk_tokens: int | None) -> Iter
     """Yields each chunk's rows and the place for its logits. All chunks share one buffer."""
     tokens = len(hidden)
     size = chunk_tokens or default_chunk_tokens(tokens, classes * hidden.element_size(), hidden.is_cuda)
-    buffer = hidden.new_empty(min(size, tokens), _round_up(classes, _ROW_ALIGNMENT))
+    buffer = hidden.new_empty(min(size, tokens), round_up(classes, _ROW_ALIGNMENT))
     for start in range(0, tokens, size):
         rows = slice(start, min(start + size, tokens))
         yield rows, buffer[: rows.stop - start, :classes]

@@ -16,3 +16,8 @@ class Glu:
     alpha: float = 1.0
     limit: float = math.inf
     up_offset: float = 0.0
+
+
+def glu_options(glu: Glu) -> tuple[bool, float, float, float]:
+    """As operators and the native functions take them."""
+    return glu.interleaved, glu.alpha, glu.limit, glu.up_offset

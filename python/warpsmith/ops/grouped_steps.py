@@ -29,6 +29,11 @@ def describe_groups(
     return bounds, alignment, ends is None
 
 
+def new_row_dots(beside: Tensor, rows: int, width: int) -> Tensor:
+    """For a gated activation's backward pass: columns that sum to the gradient of each row's scale."""
+    return beside.new_empty((rows, (width + _ROW_DOT_COLUMNS - 1) // _ROW_DOT_COLUMNS), dtype=torch.float32)
+
+
 def by_rows(x: Tensor) -> Tensor:
     """On a GPU, copying activations into contiguous rows costs less than multiplying them as they are."""
     return x.contiguous() if x.is_cuda and x.dim() == 2 and (x.stride(1) != 1 or x.stride(0) == 0) else x
@@ -126,8 +131,7 @@ _GluGradients = tuple[Tensor, Tensor, Tensor]
 
 def _allocate_glu_backward(a: Tensor, b: Tensor, _ends: Tensor, gather: Tensor, *_: Any) -> _GluGradients:
     rows, width = gather.shape[0], b.shape[-1]
-    dots = a.new_empty((rows, (width + _ROW_DOT_COLUMNS - 1) // _ROW_DOT_COLUMNS), dtype=torch.float32)
-    return a.new_empty((rows, 2 * width)), a.new_empty((rows, width)), dots
+    return a.new_empty((rows, 2 * width)), a.new_empty((rows, width)), new_row_dots(a, rows, width)
 
 
 def _launch_glu_backward(

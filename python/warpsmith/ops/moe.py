@@ -14,7 +14,7 @@ from warpsmith import routing
 from warpsmith._native import native
 from warpsmith.ops import grouped_steps as steps
 from warpsmith.ops.expert_rows import ExpertRows
-from warpsmith.ops.glu import Glu
+from warpsmith.ops.glu import Glu, glu_options
 from warpsmith.ops.grouped_mm import product_op
 from warpsmith.ops.operator import define_composite
 from warpsmith.ops.tensors import KERNEL_DTYPES, autocast_operand, require_operand, weight_dtypes
@@ -182,6 +182,5 @@ def moe(
         keeps = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
         rows = routing.expert_mapping(ids, experts)
         tables = (rows.expert_end, rows.pos_to_token, rows.pos_to_expert, rows.token_topk_to_pos)
-        options = (glu.interleaved, glu.alpha, glu.limit, glu.up_offset)
-        y = _moe_op(*inputs, *tables, keeps, finalize, *options, backend or "")[0]
+        y = _moe_op(*inputs, *tables, keeps, finalize, *glu_options(glu), backend or "")[0]
     return y if x.dim() == 2 else y.view(x.shape)

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.ops.glu import Glu
-from warpsmith.ops.grouped_steps import by_rows
+from warpsmith.ops.glu import Glu, glu_options
+from warpsmith.ops.grouped_steps import by_rows, new_row_dots
 from warpsmith.quant.buffers import as_matrix
 from warpsmith.quant.tensor import QuantizedTensor
-
-_ROW_DOT_COLUMNS: int = native.row_dot_columns()
 
 
 class Groups(NamedTuple):
@@ -65,7 +63,7 @@ class Product(NamedTuple):
 
     def new_glu_gradients(self, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         width = self.b.outputs
-        dots = self.new((width + _ROW_DOT_COLUMNS - 1) // _ROW_DOT_COLUMNS, torch.float32)
+        dots = new_row_dots(self.b.values.codes, self.rows, width)
         return self.new(2 * width, dtype), self.new(width, dtype), dots
 
     def _finish(self, function: Callable[..., int], *own: Any) -> None:
@@ -105,10 +103,6 @@ class Product(NamedTuple):
         results = self.new_glu_gradients(preactivation.dtype)
         self._finish(native.scaled_mm_glu_backward, *results, preactivation, row_scale, *glu_options(glu))
         return results
-
-
-def glu_options(glu: Glu) -> tuple[bool, float, float, float]:
-    return glu.interleaved, glu.alpha, glu.limit, glu.up_offset
 
 
 def weight_gradient(

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from warpsmith.ops.tensors import round_up
 from warpsmith.quant.arguments import require_dtype, require_shape
 from warpsmith.quant.format import QuantFormat, Side
 
@@ -34,10 +35,6 @@ def _blocks(size: int, side: Side) -> int:
     return _groups(size, side)
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return _groups(size, multiple) * multiple
-
-
 def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
     """The leading axes flattened into rows."""
     return math.prod(shape[:-1]), shape[-1]
@@ -59,12 +56,12 @@ def _padded_shape(format: QuantFormat, down: int, across: int) -> tuple[int, int
     if format.layout == "row":
         return down, across
     if format.layout == "column":
-        return _round_up(down, 4), across
+        return round_up(down, 4), across
     if format.layout == "packed":
-        return _round_up(down, 4), _round_up(across, 4)
+        return round_up(down, 4), round_up(across, 4)
     if format.layout == "padded" and format.block[0 if format.transposed_scales else 1] == 1:
-        return _round_up(down, 4), _round_up(across, 128)
-    return _round_up(down, 128), _round_up(across, 4)
+        return round_up(down, 4), round_up(across, 128)
+    return round_up(down, 128), round_up(across, 4)
 
 
 def scale_buffer_dtype(format: QuantFormat) -> torch.dtype:

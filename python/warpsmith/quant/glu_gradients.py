@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.ops.glu import Glu
+from warpsmith.ops.glu import Glu, glu_options
 from warpsmith.ops.operator import define
 from warpsmith.quant.arguments import require_optional_tensors, require_shape, require_tensors, require_type
 from warpsmith.quant.buffers import as_matrix, new_buffers
@@ -134,10 +134,7 @@ def glu_backward(
         preactivation.format.text,
         preactivation.codes,
         preactivation.scale_buffer,
-        glu.interleaved,
-        glu.alpha,
-        glu.limit,
-        glu.up_offset,
+        *glu_options(glu),
         backend or "",
     )
     return GluGradients(

@@ -16,10 +16,6 @@ from warpsmith.quant.tensor import QuantizedTensor
 _NO_SWIGLU = (False, float("inf"), False, None, None, None, None)
 
 
-def round_up(size: int, multiple: int) -> int:
-    return (size + multiple - 1) // multiple * multiple
-
-
 @functools.lru_cache(maxsize=4096)
 def _specs(format: str, shape: tuple[int, int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
     return buffer_specs(parse(format), *shape)

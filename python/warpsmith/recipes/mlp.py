@@ -7,18 +7,15 @@ import torch
 from torch import Tensor
 
 from warpsmith import routing
-from warpsmith._native import native
 from warpsmith.ops.expert_rows import ExpertRows
-from warpsmith.ops.glu import Glu
-from warpsmith.ops.grouped_steps import GLU_SCHEMA, by_rows, group_sums
+from warpsmith.ops.glu import Glu, glu_options
+from warpsmith.ops.grouped_steps import GLU_SCHEMA, by_rows, group_sums, new_row_dots
 from warpsmith.ops.operator import define_composite
-from warpsmith.ops.scaled_steps import glu_options
 from warpsmith.recipes import mlp_steps, passes
 from warpsmith.recipes.mlp_steps import Gradients, Plan, Wanted
 from warpsmith.recipes.recipe import Recipe, parse
 from warpsmith.recipes.rows import EXPERT_ALIGNMENT, Slots, Tokens, as_matrix
 
-_ROW_DOT_COLUMNS: int = native.row_dot_columns()
 _SWIGLU = Glu()
 # An ExpertRows and the ends without padding, or all None for a dense MLP.
 _ROUTING_SCHEMA = (
@@ -75,12 +72,12 @@ def _forward(x: Tensor, gate: Tensor, up: Tensor | None, down: Tensor, *argument
 
 def _allocate_gradients(grad: Tensor, _kept: Any, _states: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
     plan = _Call.of(arguments[2:]).plan(grad)
-    wanted, dots = plan.wanted, (plan.width + _ROW_DOT_COLUMNS - 1) // _ROW_DOT_COLUMNS
+    wanted = plan.wanted
     return (
         grad.new_empty(grad.shape) if wanted.x else None,
         plan.new_gradient(plan.weights[0], grad, arguments[0]) if wanted.gate_up else None,
         plan.new_gradient(plan.weights[1], grad, arguments[1]) if wanted.down else None,
-        grad.new_empty((plan.rows, dots), dtype=torch.float32) if wanted.row_weights else None,
+        new_row_dots(grad, plan.rows, plan.width) if wanted.row_weights else None,
         grad.new_empty((plan.rows, 2 * plan.width), dtype=torch.bfloat16) if wanted.gate_up_bias else None,
     )
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.ops.glu import Glu
-from warpsmith.ops.scaled_steps import Product, glu_options
+from warpsmith.ops.glu import Glu, glu_options
+from warpsmith.ops.grouped_steps import new_row_dots
+from warpsmith.ops.scaled_steps import Product
 from warpsmith.quant.glu_gradients import fuses_glu_backward
 from warpsmith.quant.tensor import QuantizedTensor
 from warpsmith.recipes import casts, passes
@@ -106,7 +107,7 @@ def _fused_glu_backward(
     (rowwise, columnwise), shape = plan.recipe.gradients, preactivation.shape
     by_rows = casts.empty(grad, rowwise, shape, preactivation.codes if may_overwrite else None)
     results = by_rows, casts.empty(grad, columnwise, shape), casts.empty(grad, columnwise, tuple(grad.shape))
-    dots = grad.new_empty((plan.rows, plan.width // 128), dtype=torch.float32) if plan.wanted.row_weights else None
+    dots = new_row_dots(grad, plan.rows, plan.width) if plan.wanted.row_weights else None
     inputs = preactivation.format.key, *shape, preactivation.codes, preactivation.scale_buffer, grad, row_scale
     options = glu_options(plan.glu)
     native.glu_backward_quantize(*inputs, rowwise.key, columnwise.key, *passes.pack(*results), dots, *options, "")

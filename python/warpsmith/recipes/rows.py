@@ -12,6 +12,7 @@ from torch import Tensor
 from warpsmith._native import native
 from warpsmith.ops.expert_rows import ExpertRows
 from warpsmith.ops.scaled_steps import Groups, Product, Stack, weight_gradient
+from warpsmith.ops.tensors import round_up
 from warpsmith.quant.tensor import QuantizedTensor
 from warpsmith.recipes import casts, weights
 from warpsmith.recipes.recipe import Recipe
@@ -24,7 +25,7 @@ _PRODUCT_COLUMNS = 768
 
 
 def padded_tokens(tokens: int) -> int:
-    return casts.round_up(tokens, _TOKEN_ALIGNMENT)
+    return round_up(tokens, _TOKEN_ALIGNMENT)
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -135,6 +136,6 @@ def _some_columns(x: Tensor | QuantizedTensor, start: int, stop: int) -> Tensor 
     """Of floats, or of 1 x 128 blocks whose scales have the column layout."""
     if isinstance(x, Tensor):
         return x[:, start:stop]
-    height = casts.round_up(x.shape[0], 4)
-    scales = x.scale_buffer[start // 128 * height : casts.round_up(stop, 128) // 128 * height]
+    height = round_up(x.shape[0], 4)
+    scales = x.scale_buffer[start // 128 * height : round_up(stop, 128) // 128 * height]
     return QuantizedTensor(x.format, (x.shape[0], stop - start), x.codes[:, start:stop], scales)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.scaled_steps import Stack
+from warpsmith.ops.tensors import round_up
 from warpsmith.quant.format import QuantFormat
 from warpsmith.quant.tensor import QuantizedTensor
 from warpsmith.recipes import casts
@@ -37,7 +38,7 @@ class Weight(NamedTuple):
         """The rows of a matrix with the zeros after it, which keep each block to one matrix."""
         if self.matrices == 1:
             return self.rows
-        return casts.round_up(self.rows, math.lcm(*map(_height, self.recipe.weights)))
+        return round_up(self.rows, math.lcm(*map(_height, self.recipe.weights)))
 
     def spec(self, backward: bool) -> Spec:
         return self.recipe.weights[backward != self.transposed], self.matrices * self.pitch, self.columns
@@ -68,9 +69,9 @@ class Weight(NamedTuple):
 def _lines(x: QuantizedTensor, start: int, count: int) -> QuantizedTensor:
     """A run of the stored rows of values in 128 x 128 blocks, which may go on into the rest of their storage."""
     length = x.codes.shape[1]
-    across = casts.round_up(length, 128) // 128
+    across = round_up(length, 128) // 128
     codes = x.codes.as_strided((count, length), (length, 1), x.codes.storage_offset() + start * length)
-    first, size = start // 128 * across, casts.round_up(count, 128) // 128 * across
+    first, size = start // 128 * across, round_up(count, 128) // 128 * across
     scales = x.scale_buffer.as_strided((size,), (1,), x.scale_buffer.storage_offset() + first)
     return QuantizedTensor(
         x.format, (length, count) if x.format.transposed_data else (count, length), codes, scales

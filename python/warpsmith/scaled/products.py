@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpsmith.ops.glu import Glu
+from warpsmith.ops.glu import Glu, glu_options
 from warpsmith.ops.grouped_steps import describe_groups
-from warpsmith.ops.scaled_steps import Groups, glu_options
+from warpsmith.ops.scaled_steps import Groups
 from warpsmith.quant.arguments import require_optional_tensors, require_result_dtype, require_tensors, require_type
 from warpsmith.quant.buffers import as_matrix
 from warpsmith.quant.format import QuantFormat, resolve

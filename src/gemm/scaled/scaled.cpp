@@ -1,5 +1,6 @@
 #include "gemm/call_builder.hpp"
 #include "gemm/scaled/call.hpp"
+#include "quant/fused_output.hpp"
 #include "warpsmith/scaled_gemm.hpp"
 
 namespace warpsmith {
@@ -116,10 +117,7 @@ class ScaledBuilder : public CallBuilder {
   }
 
   [[nodiscard]] quant::Encoded cast(std::string_view name, const Quantized& tensor, Index columns) const {
-    check.require(tensor.rows == call.groups.rows && tensor.columns == columns, name, " has shape [", tensor.rows,
-                  ", ", tensor.columns, "], expected [", call.groups.rows, ", ", columns, "]");
-    check.require(tensor.data && tensor.scales, name, " lacks its data or its scales, expected both");
-    quant::Encoded encoded = quant::checked_encoded(check, name, tensor, true);
+    quant::Encoded encoded = quant::checked_fused_output(check, name, tensor, call.groups.rows, columns);
     check.require(!encoded.stochastic && !encoded.lossless(), name,
                   " is stochastic or lossless, expected a format that rounds floats to nearest");
     encoded.fast_math = encoded.fast_math && dtype() == DType::kBFloat16;

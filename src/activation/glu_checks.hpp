@@ -1,0 +1,14 @@
+#pragma once
+
+#include "core/checks.hpp"
+#include "warpsmith/gemm.hpp"
+
+namespace warpsmith {
+
+inline void check_glu_options(const Arguments& check, const GluOptions& options) {
+  check.require_finite("alpha", options.alpha);
+  check.require_finite("up_offset", options.up_offset);
+  check.require(options.limit > 0, "limit is ", options.limit, ", expected a positive number");
+}
+
+}  // namespace warpsmith
