@@ -14,6 +14,9 @@ from torch.nn.modules import module as torch_module
 
 from warpsmith.ops.tensors import KERNEL_DTYPES, is_autocasting
 
+#: The attribute of a module that `patch` was asked to leave.
+LEFT_MARK = "_warpsmith_left"
+
 
 class PatchedForward(functools.partial[Any]):
     """A forward that `patch` has set on one module. It survives `copy.deepcopy` and pickling."""

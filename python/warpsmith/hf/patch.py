@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -28,6 +28,26 @@ _FORWARDS: dict[Part, Callable[..., Any]] = {
 }
 
 
+#: What each name in `leave` keeps stock. The rotation is no module of its own.
+_LEAVES = {
+    "rms_norm": (Part.NORM,),
+    "layer_norm": (),
+    "rope": (),
+    "mlp": (Part.MLP,),
+    "experts": (Part.EXPERTS, Part.ROUTER, Part.SPARSE_BLOCK),
+    "loss": (Part.CAUSAL_LM,),
+}
+
+
+def _parts_to_leave(leave: Collection[str]) -> set[Part]:
+    if isinstance(leave, str) or not isinstance(leave, Collection):
+        raise TypeError(f"patch: leave is {leave!r}, expected a collection of names")
+    for name in leave:
+        if name not in _LEAVES:
+            raise ValueError(f"patch: leave has {name!r}, expected names out of {', '.join(map(repr, _LEAVES))}")
+    return {part for name in leave for part in _LEAVES[name]}
+
+
 def _modules(model: nn.Module) -> list[nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
@@ -47,6 +67,7 @@ def patch(
     *,
     bf16_layers: Iterable[int] | None = None,
     quantize_head: bool = False,
+    leave: Collection[str] = (),
 ) -> Model:
     """Makes this instance, and no other, run on warpsmith's kernels. Returns it.
 
@@ -57,9 +78,12 @@ def patch(
     `precision="bf16"` means no quantization: the model keeps its dtype, be that bf16, fp16 or fp32. Any other
     casts the operands of the projections and the experts, except in the decoder layers that `bf16_layers` indexes.
     By default those are the recipe's share of the last ones. `quantize_head` adds the head, within the fused loss.
+
+    `leave` names parts that stay stock, out of "rms_norm", "layer_norm", "rope", "mlp", "experts" and "loss".
     Patching again replaces these choices.
     """
     recipe, modules = resolve("patch", precision), _modules(model)
+    left = _parts_to_leave(leave)
     quantized = quantized_modules(modules, recipe, bf16_layers, quantize_head)
     sites = {module: site for module in modules if (site := recognise(module))}
     if sites:
@@ -68,12 +92,16 @@ def patch(
     for module in modules:
         if "forward" in vars(module):
             continue
-        if site := sites.get(module):
-            site = dataclasses.replace(site, recipe=recipe if module in quantized else None)
+        if (site := sites.get(module)) and site.part in left:
+            vars(module)[guards.LEFT_MARK] = True
+        elif site:
+            site = dataclasses.replace(
+                site, recipe=recipe if module in quantized else None, rotates="rope" not in leave
+            )
             module.forward = guards.PatchedForward(_FORWARDS[site.part], module, site)
         elif module in quantized and type(module) is nn.Linear:
             vars(module)["forward"] = guards.PatchedForward(decoder.projection, module, recipe)
-    if not any(map(guards.is_patched, modules)):
+    if not any(guards.is_patched(module) or guards.LEFT_MARK in vars(module) for module in modules):
         known = ", ".join(family.prefix for family in FAMILIES)
         message = f"warpsmith.patch left all of this {type(model).__name__} as it is; it knows {known}"
         warnings.warn(message, stacklevel=2)
@@ -83,6 +111,7 @@ def patch(
 def unpatch(model: Model) -> Model:
     """Undoes `patch`. Returns the model."""
     for module in _modules(model):
+        vars(module).pop(guards.LEFT_MARK, None)
         if guards.is_patched(module):
             del module.forward
     return model

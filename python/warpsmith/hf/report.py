@@ -59,6 +59,8 @@ def _mlp_status(module: nn.Module, site: Site) -> _Status:
 
 
 def _attention_status(module: nn.Module, site: Site) -> _Status:
+    if not site.rotates:
+        return _Status(None, "rope is left on request")
     if obstacle := attention.attention_obstacle(module):
         return _Status("rope", f"separate matmuls, since {obstacle}")
     text = (
@@ -102,6 +104,8 @@ _STATUS: dict[Part, Callable[[nn.Module, Site], _Status]] = {
 
 
 def _unpatched_reason(module: nn.Module) -> str | None:
+    if guards.LEFT_MARK in vars(module):
+        return "left on request"
     if recognise(module):
         return "has a forward of its own" if guards.has_foreign_forward(module) else "is not patched"
     if isinstance(module, nn.ModuleList | nn.ModuleDict):

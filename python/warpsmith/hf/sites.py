@@ -47,6 +47,8 @@ class Site:
     parameters: tuple[str, ...]
     #: That of its matmuls, if they are quantized.
     recipe: Recipe | None = None
+    #: Whether `rope` may stand in for the stock rotation.
+    rotates: bool = True
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """All of a call's arguments as keywords, since their order differs between families and releases."""

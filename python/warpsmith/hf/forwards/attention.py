@@ -18,13 +18,13 @@ def attention_obstacle(self: Any) -> str | None:
     return guards.linear_obstacle(self, "q_proj", "k_proj", "v_proj")
 
 
-def _kernel_tables(family: Family, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
+def _kernel_tables(site: Site, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor] | None:
     """The tables as `rope` takes them, or None where it would not do what the stock rotation does."""
     if cos.requires_grad or sin.requires_grad or guards.tensor_obstacle(x) or guards.tensor_obstacle(cos):
         return None
-    if cos.shape[-2] != x.shape[-2] or not (cos.dtype == x.dtype or is_autocasting(x)):
+    if not site.rotates or cos.shape[-2] != x.shape[-2] or not (cos.dtype == x.dtype or is_autocasting(x)):
         return None
-    return (cos.tile(2), sin.tile(2)) if family.half_tables else (cos, sin)
+    return (cos.tile(2), sin.tile(2)) if site.family.half_tables else (cos, sin)
 
 
 def _separate_projections(self: Any, x: Tensor, plain: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -54,17 +54,17 @@ def _rotated_heads(self: Any, site: Site, x: Tensor, cos: Tensor, sin: Tensor) -
         sizes = [linear.weight.shape[0] for linear in linears]
         weights = [linear.weight for linear in linears]
         packed = project(autocast_operand(x), weights, joined_bias(*linears), site.recipe)
-        if family.qk_norm is None and guards.trains(x) and (tables := _kernel_tables(family, x, cos, sin)):
+        if family.qk_norm is None and guards.trains(x) and (tables := _kernel_tables(site, x, cos, sin)):
             heads = sizes[0] // self.head_dim, sizes[1] // self.head_dim
             return RotatedHeads.apply(packed, *tables, self.head_dim, *heads)
         projections = packed.split(sizes, -1)
     # A norm's gradient comes as a tensor of its own, which a joined matmul would need copied beside the others.
-    elif plain and family.qk_norm is None and (tables := _kernel_tables(family, x, cos, sin)):
+    elif plain and family.qk_norm is None and (tables := _kernel_tables(site, x, cos, sin)):
         return QkvProjection.apply(autocast_operand(x), *tables, self.head_dim, *linear_parameters(*linears))
     else:
         projections = _separate_projections(self, x, plain)
     q, k, v = _normed_heads(self, family, *projections)
-    if tables := _kernel_tables(family, q, cos, sin):
+    if tables := _kernel_tables(site, q, cos, sin):
         return *rope(q, k, *tables), v
     return *family.modeling.apply_rotary_pos_emb(q, k, cos, sin), v
 
