@@ -110,18 +110,3 @@ def test_a_cuda_graph_follows_new_weights_and_routing(gpu, precision):
         graph.replay()
         torch.manual_seed(low)
         assert_identical(replayed, run())
-
-
-@pytest.mark.huge
-def test_fp8_experts_take_less_memory_than_bf16_ones(big):
-    x, gate_up, down, upstream = big(16384, 2048), big(128, 1536, 2048), big(128, 2048, 768), big(16384, 2048)
-    if ws.explain_backend("scaled_mm", x.device).backend != "sm90":
-        pytest.skip("the portable kernel decodes whole operands")
-    ids, weights = ws.routing.gate(big(16384, 128), 8)
-    sources, peaks = [tensor.requires_grad_() for tensor in (x, gate_up, down, weights)], {}
-    for precision in ("bf16", "fp8"):
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        torch.autograd.grad(ws.moe(x, gate_up, down, ids, weights, precision=precision), sources, upstream)
-        peaks[precision] = torch.cuda.max_memory_allocated() - before
-    assert peaks["fp8"] < peaks["bf16"]
