@@ -4,31 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith import routing
 from warpsmith.hf import guards
+from warpsmith.hf.forwards.loss import Fields, LossRequest, active_head, loss_obstacle
 from warpsmith.hf.sites import Site
-from warpsmith.ops.linear_cross_entropy import linear_cross_entropy
-
-
-def _fused_loss(head: Any, site: Site, hidden: Tensor, labels: Any, kwargs: dict[str, Any]) -> Any:
-    ignore_index = kwargs.get("ignore_index", -100)
-    items = kwargs.get("num_items_in_batch")
-    target = kwargs.get("shift_labels")
-    if target is None:
-        target = F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    return linear_cross_entropy(
-        hidden.flatten(0, -2),
-        head.weight,
-        target.to(hidden.device).flatten(),
-        bias=head.bias,
-        ignore_index=ignore_index,
-        reduction="mean" if items is None else "sum",
-        divisor=items,
-        precision=site.recipe or "bf16",
-    )
 
 
 def _kept_positions(modeling: Any, hidden: Tensor, keep: int | Tensor) -> Any:
@@ -65,36 +46,61 @@ def _aux_loss(self: Any, modeling: Any, router_logits: Any, mask: Tensor | None)
     return function(router_logits, self.num_experts, self.num_experts_per_tok, mask)
 
 
-def causal_lm(self: Any, site: Site, /, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
-    """The stock forward, with `skip_logits`: compute the loss without the logits, and return None for them.
+def _losses(self: Any, loss: Tensor, aux_loss: Tensor | None) -> dict[str, Any]:
+    if not isinstance(aux_loss, Tensor):
+        return {"loss": loss}
+    return {"loss": loss + self.router_aux_loss_coef * aux_loss.to(loss.device), "aux_loss": aux_loss}
 
-    None, the default, means "in training mode, when there are labels".
-    """
-    kwargs = site.by_name(args, kwargs)
-    labels = kwargs.get("labels")
-    if skip_logits and labels is None and kwargs.get("shift_labels") is None:
-        raise ValueError("skip_logits is True, expected labels or shift_labels with it")
-    if skip_logits is None:
-        skip_logits = self.training and labels is not None
-    if not skip_logits or guards.loss_obstacle(self):
-        return type(self).forward(self, **kwargs)
 
+def _without_logits(self: Any, site: Site, request: LossRequest, kwargs: dict[str, Any]) -> tuple[type, Fields]:
     kwargs.pop("labels", None)
-    keep, return_dict = kwargs.pop("logits_to_keep", 0), kwargs.pop("return_dict", None)
+    keep = kwargs.pop("logits_to_keep", 0)
     if "output_router_logits" in site.parameters and kwargs.get("output_router_logits") is None:
         kwargs["output_router_logits"] = self.config.output_router_logits
     modeling, outputs = site.family.modeling, self.model(**kwargs, return_dict=True)
-    loss = _fused_loss(
-        self.lm_head, site, _kept_positions(modeling, outputs.last_hidden_state, keep), labels, kwargs
-    )
-    losses = {"loss": loss}
+    hidden = _kept_positions(modeling, outputs.last_hidden_state, keep)
+    fields = request.of_hidden(hidden, active_head(self), precision=site.recipe or "bf16")
     others = {name: value for name, value in outputs.items() if name != "last_hidden_state"}
     aux_loss = _aux_loss(self, modeling, others.get("router_logits"), kwargs.get("attention_mask"))
-    if aux_loss is not None:
-        losses = {"loss": loss + self.router_aux_loss_coef * aux_loss.to(loss.device), "aux_loss": aux_loss}
-
     output_class = getattr(modeling, "MoeCausalLMOutputWithPast", None) or modeling.CausalLMOutputWithPast
-    output = output_class(**losses, **others)
+    return output_class, {**others, **fields, **_losses(self, fields["loss"], aux_loss)}
+
+
+def _with_logits(self: Any, request: LossRequest, kwargs: dict[str, Any]) -> tuple[type, Fields]:
+    """The stock forward, and from its logits what the request adds."""
+    if request.changes_loss:
+        kwargs.pop("labels", None)
+    output = type(self).forward(self, **kwargs, return_dict=True)
+    fields = request.of_logits(output.logits)
+    losses = _losses(self, fields["loss"], output.get("aux_loss")) if output.loss is None else {"loss": output.loss}
+    return type(output), {**dict(output.items()), **fields, **losses}
+
+
+def causal_lm(self: Any, site: Site, /, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
+    """The stock forward, with `skip_logits`: compute the loss without the logits, and return None for them.
+
+    None, the default, means "in training mode, when there are labels". `LossRequest` reads further keywords.
+    """
+    kwargs = site.by_name(args, kwargs)
+    request = LossRequest.read(self, kwargs)
+    if skip_logits and not request.has_labels:
+        raise ValueError("skip_logits is True, expected labels or shift_labels with it")
+    if skip_logits is None:
+        skip_logits = self.training and request.labels is not None
+    skip_logits = skip_logits and not loss_obstacle(self)
+    if not skip_logits and not (request.given and request.has_labels):
+        return type(self).forward(self, **kwargs)
+
+    return_dict = kwargs.pop("return_dict", None)
+    output_class, fields = (
+        _without_logits(self, site, request, kwargs) if skip_logits else _with_logits(self, request, kwargs)
+    )
+    if request.wants_metrics:
+        from warpsmith.hf.outputs import with_metrics  # It imports the compiler, which takes seconds.
+
+        output_class = with_metrics(output_class)
+    output = output_class(**fields)
     if self.config.return_dict if return_dict is None else return_dict:
         return output
-    return *losses.values(), None, *output.to_tuple()[len(losses) :]  # The rest keep their stock places.
+    values, losses = output.to_tuple(), 1 + ("aux_loss" in fields)
+    return (*values[:losses], None, *values[losses:]) if skip_logits else values  # All keep their stock places.

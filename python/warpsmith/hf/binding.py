@@ -1,0 +1,100 @@
+"""Sets a forward on one module, so that libraries which wrap, copy or replicate forwards take it for a method."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+# Keeps the forward within reach after another library has wrapped it.
+_FORWARD = "_warpsmith_forward"
+_REPLICATE = "_replicate_for_data_parallel"
+
+
+class _Unbound:
+    """A `__func__`: calls the forward of whichever module it is bound to, be that a copy."""
+
+    def __init__(self, module_class: type[nn.Module]) -> None:
+        self.__name__, self.__signature__ = "forward", inspect.signature(module_class.forward)
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(module, _FORWARD, functools.partial(type(module).forward, module))(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        """accelerate puts a forward back if it equals what its wrappers wrap."""
+        return other is self or isinstance(other, _BoundForward)
+
+    __hash__ = object.__hash__
+
+
+class _BoundForward(functools.partial[Any]):
+    """Its first argument is the module. Unlike a method, it survives pickling."""
+
+    @property
+    def __self__(self) -> Any:
+        return self.args[0]
+
+    @property
+    def __func__(self) -> _Unbound:
+        return _Unbound(type(self.__self__))
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """The stock forward's. Trainer and `generate` read it to decide what to pass."""
+        return inspect.signature(type(self.__self__).forward.__get__(self.__self__))
+
+
+class PatchedForward(_BoundForward):
+    """A forward that `patch` has set on one module."""
+
+
+def _become(forward: Any, kind: type[_BoundForward], function: Callable[..., Any], *args: Any) -> None:
+    """Changes a forward in place, where a wrapper holds it."""
+    forward.__class__ = kind
+    forward.__setstate__((function, args, None, None))
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """`nn.DataParallel` copies a module's attributes, and the replica's forward would run the original."""
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    forward = vars(replica).pop(_FORWARD)
+    del vars(replica)[_REPLICATE]
+    if vars(replica).get("forward") is forward:
+        del replica.forward
+        if isinstance(forward, PatchedForward):
+            install(replica, forward.func, *forward.args[1:])
+    return replica
+
+
+def is_free(module: nn.Module) -> bool:
+    """Whether `install` would take effect: any forward that the instance has is ours, or wraps ours."""
+    return "forward" not in vars(module) or _FORWARD in vars(module)
+
+
+def installed(module: nn.Module) -> PatchedForward | None:
+    """The module's patched forward, even if another library has wrapped it since."""
+    forward = vars(module).get(_FORWARD, vars(module).get("forward"))
+    return forward if isinstance(forward, PatchedForward) else None
+
+
+def install(module: nn.Module, function: Callable[..., Any], *args: Any) -> None:
+    """Makes `function(module, *args, ...)` the forward of a module that `is_free`."""
+    attributes = vars(module)
+    if "forward" in attributes:
+        _become(attributes[_FORWARD], PatchedForward, function, module, *args)
+    else:
+        attributes["forward"] = attributes[_FORWARD] = PatchedForward(function, module, *args)
+        attributes[_REPLICATE] = functools.partial(_replicate, module)
+
+
+def remove(module: nn.Module) -> None:
+    """Undoes `install`. Another library's wrapper stays, and wraps the stock forward from now on."""
+    attributes = vars(module)
+    if _FORWARD in attributes:
+        _become(attributes[_FORWARD], _BoundForward, type(module).forward, module)
+    if isinstance(attributes.get("forward"), _BoundForward):
+        del attributes["forward"]
+    if "forward" not in attributes:
+        attributes.pop(_FORWARD, None)
+        attributes.pop(_REPLICATE, None)

@@ -1,0 +1,124 @@
+"""The next-token loss that a call asks for, and the head that it may be fused with."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from warpsmith.hf import guards
+from warpsmith.ops.cross_entropy import cross_entropy
+from warpsmith.ops.linear_cross_entropy import linear_cross_entropy
+
+#: Those of a model's output.
+Fields = dict[str, Any]
+
+METRICS = ("token_accuracy", "predicted_tokens")
+# The keywords that the patched forward adds, under Liger's names, and those of the ops.
+_LOSS_OPTIONS = {
+    "ce_weight": "weight",
+    "label_smoothing": "label_smoothing",
+    "lse_square_scale": "z_loss",
+    "use_token_scaling": "use_token_scaling",
+}
+_METRIC_OPTIONS = {f"return_{name}": f"return_{name}" for name in METRICS}
+_OPTIONS = _LOSS_OPTIONS | _METRIC_OPTIONS
+
+
+@dataclass
+class LossRequest:
+    labels: Any
+    shift_labels: Any
+    ignore_index: int
+    items: Tensor | int | None
+    #: The added keywords that are not off.
+    given: dict[str, Any]
+    #: Keywords that only the fused loss has a use for.
+    tuning: dict[str, Any]
+
+    @staticmethod
+    def read(model: Any, kwargs: dict[str, Any]) -> "LossRequest":
+        """From a forward's keywords. A `loss_function` of the model's own is left to read the loss's options."""
+        options = {name: kwargs.get(name) for name in (_OPTIONS if _has_stock_loss(model) else _METRIC_OPTIONS)}
+        accum_dtype = kwargs.get("accum_dtype")
+        return LossRequest(
+            kwargs.get("labels"),
+            kwargs.get("shift_labels"),
+            kwargs.get("ignore_index", -100),
+            kwargs.get("num_items_in_batch"),
+            {name: value for name, value in options.items() if isinstance(value, Tensor) or value},
+            {} if accum_dtype is None else {"accum_dtype": accum_dtype},
+        )
+
+    @property
+    def has_labels(self) -> bool:
+        return self.labels is not None or self.shift_labels is not None
+
+    @property
+    def changes_loss(self) -> bool:
+        return any(name in _LOSS_OPTIONS for name in self.given)
+
+    @property
+    def wants_metrics(self) -> bool:
+        return any(name in _METRIC_OPTIONS for name in self.given)
+
+    def _arguments(self, like: Tensor) -> dict[str, Any]:
+        target = self.shift_labels
+        if target is None:
+            target = F.pad(self.labels[..., 1:], (0, 1), value=self.ignore_index)
+        return {
+            "target": target.to(like.device).flatten(),
+            "ignore_index": self.ignore_index,
+            "reduction": "mean" if self.items is None else "sum",
+            **{_OPTIONS[name]: value for name, value in self.given.items()},
+        }
+
+    def _fields(self, result: Any) -> Fields:
+        if not self.wants_metrics:
+            return {"loss": result}
+        return {name: getattr(result, name) for name in ("loss", *METRICS)}
+
+    def of_hidden(self, hidden: Tensor, head: Any, **options: Any) -> Fields:
+        """The loss and the metrics, without the logits. `options` go to `linear_cross_entropy`."""
+        options = {**self._arguments(hidden), **self.tuning, **options}
+        hidden = hidden.flatten(0, -2)
+        return self._fields(
+            linear_cross_entropy(hidden, head.weight, bias=head.bias, divisor=self.items, **options)
+        )
+
+    def of_logits(self, logits: Tensor) -> Fields:
+        """The same from the logits, which are widened as in the stock loss."""
+        fields = self._fields(cross_entropy(logits.flatten(0, -2).float(), **self._arguments(logits)))
+        if self.items is not None:
+            items = self.items.to(logits.device) if isinstance(self.items, Tensor) else self.items
+            fields["loss"] = fields["loss"] / items
+        return fields
+
+
+def _head_owner(model: Any) -> tuple[Any, str]:
+    """The parent and the name of the module that makes the logits. PEFT's `modules_to_save` keeps several."""
+    head = model.lm_head
+    is_wrapper = (type(head).__module__, type(head).__name__) == ("peft.utils.other", "ModulesToSaveWrapper")
+    if not is_wrapper or guards.skip_obstacle(head):
+        return model, "lm_head"
+    active = head.active_adapters
+    if head.disable_adapters or not active or any(name not in head.modules_to_save for name in active):
+        return head, "original_module"
+    return head.modules_to_save, active[0]
+
+
+def active_head(model: Any) -> Any:
+    owner, name = _head_owner(model)
+    return getattr(owner, name)
+
+
+def _has_stock_loss(model: Any) -> bool:
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    return model.loss_function is ForCausalLMLoss
+
+
+def loss_obstacle(model: Any) -> str | None:
+    if not _has_stock_loss(model):
+        return "the model has a loss_function of its own"
+    return guards.linear_obstacle(*_head_owner(model))

@@ -1,0 +1,30 @@
+"""transformers' output classes, with two more fields."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith.hf.forwards.loss import METRICS
+
+
+def _rebuild(stock: type, values: dict[str, Any]) -> Any:
+    return with_metrics(stock)(**values)
+
+
+@functools.cache
+def _subclass(stock: type) -> type:
+    return dataclasses.make_dataclass(
+        f"{stock.__name__}AndMetrics",
+        [(name, Tensor | None, None) for name in METRICS],
+        bases=(stock,),
+        namespace={"__module__": __name__, "__reduce__": lambda self: (_rebuild, (stock, dict(self)))},
+    )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def with_metrics(stock: type) -> type:
+    """A subclass of `stock` whose last fields are `METRICS`."""
+    return _subclass(stock)
