@@ -5,27 +5,17 @@ after `patch`, and `patch_report` shows what they return.
 """
 
 import functools
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from warpsmith.hf.binding import PatchedForward
 from warpsmith.ops.tensors import KERNEL_DTYPES, is_autocasting
 
 #: The attribute of a module that `patch` was asked to leave.
 LEFT_MARK = "_warpsmith_left"
-
-
-class PatchedForward(functools.partial[Any]):
-    """A forward that `patch` has set on one module. It survives `copy.deepcopy` and pickling."""
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        """The stock forward's. Trainer and `generate` read it to decide what to pass."""
-        module = self.args[0]
-        return inspect.signature(type(module).forward.__get__(module))
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -109,11 +99,3 @@ def activation_obstacle(mlp: Any) -> str | None:
         return f"act_fn is {type(mlp.act_fn).__name__}, not SiLU"
     obstacle = skip_obstacle(mlp.act_fn)
     return obstacle and f"act_fn {obstacle}"
-
-
-def loss_obstacle(model: Any) -> str | None:
-    from transformers.loss.loss_utils import ForCausalLMLoss
-
-    if model.loss_function is not ForCausalLMLoss:
-        return "the model has a loss_function of its own"
-    return linear_obstacle(model, "lm_head")

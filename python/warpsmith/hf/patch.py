@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from warpsmith.hf import guards
+from warpsmith.hf import binding, guards
 from warpsmith.hf.families import FAMILIES, Part
 from warpsmith.hf.forwards import attention, causal_lm, decoder, sparse
 from warpsmith.hf.precisions import quantized_modules
@@ -90,7 +90,7 @@ def patch(
         _drop_hub_kernels(modules)
     unpatch(model)
     for module in modules:
-        if "forward" in vars(module):
+        if not binding.is_free(module):
             continue
         if (site := sites.get(module)) and site.part in left:
             vars(module)[guards.LEFT_MARK] = True
@@ -98,9 +98,9 @@ def patch(
             site = dataclasses.replace(
                 site, recipe=recipe if module in quantized else None, rotates="rope" not in leave
             )
-            module.forward = guards.PatchedForward(_FORWARDS[site.part], module, site)
+            binding.install(module, _FORWARDS[site.part], site)
         elif module in quantized and type(module) is nn.Linear:
-            vars(module)["forward"] = guards.PatchedForward(decoder.projection, module, recipe)
+            binding.install(module, decoder.projection, recipe)
     if not any(guards.is_patched(module) or guards.LEFT_MARK in vars(module) for module in modules):
         known = ", ".join(family.prefix for family in FAMILIES)
         message = f"warpsmith.patch left all of this {type(model).__name__} as it is; it knows {known}"
@@ -112,6 +112,5 @@ def unpatch(model: Model) -> Model:
     """Undoes `patch`. Returns the model."""
     for module in _modules(model):
         vars(module).pop(guards.LEFT_MARK, None)
-        if guards.is_patched(module):
-            del module.forward
+        binding.remove(module)
     return model

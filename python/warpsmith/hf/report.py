@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from warpsmith.hf import guards
+from warpsmith.hf import binding, guards
 from warpsmith.hf.experts import fusion_obstacle
 from warpsmith.hf.families import Part
-from warpsmith.hf.forwards import attention, decoder, sparse
+from warpsmith.hf.forwards import attention, decoder, loss, sparse
 from warpsmith.hf.sites import Site, recognise
 
 
@@ -86,7 +86,7 @@ def _experts_status(module: nn.Module, site: Site) -> _Status:
 
 def _loss_status(module: nn.Module, site: Site) -> _Status:
     balance = ", balance loss" if hasattr(site.family.modeling, "load_balancing_loss_func") else ""
-    return _unless(guards.loss_obstacle(module), _in_recipe("linear_cross_entropy", site) + balance, "lm_head")
+    return _unless(loss.loss_obstacle(module), _in_recipe("linear_cross_entropy", site) + balance, "lm_head")
 
 
 _STATUS: dict[Part, Callable[[nn.Module, Site], _Status]] = {
@@ -116,8 +116,8 @@ def _unpatched_reason(module: nn.Module) -> str | None:
 
 
 def _status(module: Any) -> _Status:
-    if guards.is_patched(module):
-        given = module.forward.args[1]  # A projection's recipe, or a site.
+    if forward := binding.installed(module):
+        given = forward.args[1]  # A projection's recipe, or a site.
         if type(module) is nn.Linear:
             return _unless(guards.weight_obstacle(module), f"linear, in {given}")
         if recognise(module):
@@ -138,4 +138,6 @@ def patch_report(model: nn.Module) -> PatchReport:
             report.replaced[name] = status.replaced
         if status.left:
             report.left[name] = status.left
+        elif status.replaced and guards.has_foreign_forward(module):
+            report.left[name] = "has a forward of its own around the patched one, which it may not call"
     return report
