@@ -1,6 +1,7 @@
 #include "activation/swiglu.hpp"
 
 #include "core/checks.hpp"
+#include "core/registry.hpp"
 
 namespace warpsmith {
 namespace {

@@ -3,7 +3,7 @@
 // What the backends of swiglu receive, and the arithmetic that they share.
 
 #include "core/operands.hpp"
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "formats/fast_math.hpp"
 #include "formats/floats.hpp"
 #include "warpsmith/activation.hpp"

@@ -6,17 +6,11 @@
 #include <string_view>
 #include <vector>
 
-#include "core/device.hpp"
 #include "core/selection.hpp"
+#include "core/target.hpp"
 #include "warpsmith/backend.hpp"
 
 namespace warpsmith {
-
-/// Where a backend is to run a call.
-struct Target {
-  DeviceInfo device;
-  void* stream = nullptr;
-};
 
 /// An op as the registry lists it. Constructing one registers it for the life of the process.
 class RegisteredOp {

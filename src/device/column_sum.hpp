@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/operands.hpp"
-#include "core/registry.hpp"
+#include "core/target.hpp"
 
 namespace warpsmith {
 

@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "core/cuda_error.cuh"
-#include "core/registry.hpp"
+#include "core/target.hpp"
 
 namespace warpsmith {
 

@@ -1,5 +1,6 @@
 #include "gemm/gemm.hpp"
 
+#include "core/registry.hpp"
 #include "gemm/call_builder.hpp"
 
 namespace warpsmith {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "core/operands.hpp"
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "device/tile_schedule.hpp"
 #include "formats/scale_rules.hpp"
 #include "warpsmith/gemm.hpp"

@@ -6,6 +6,7 @@
 
 #include "core/checks.hpp"
 #include "core/host_values.hpp"
+#include "core/registry.hpp"
 
 namespace warpsmith {
 namespace {

@@ -3,7 +3,7 @@
 // What the backends of cross_entropy receive, and the steps that they share.
 
 #include "core/operands.hpp"
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "loss/cross_entropy_math.hpp"
 
 namespace warpsmith {

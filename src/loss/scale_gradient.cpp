@@ -2,6 +2,7 @@
 
 #include "core/checks.hpp"
 #include "core/parallel.hpp"
+#include "core/registry.hpp"
 #include "formats/elements.hpp"
 #include "warpsmith/loss.hpp"
 

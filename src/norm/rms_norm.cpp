@@ -1,6 +1,7 @@
 #include "norm/rms_norm.hpp"
 
 #include "core/checks.hpp"
+#include "core/registry.hpp"
 
 namespace warpsmith {
 namespace {

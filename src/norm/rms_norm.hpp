@@ -3,7 +3,7 @@
 // What the backends of rms_norm and add_rms_norm receive, and the arithmetic that they share.
 
 #include "core/operands.hpp"
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "formats/fast_math.hpp"
 #include "formats/floats.hpp"
 #include "warpsmith/norm.hpp"

@@ -1,6 +1,7 @@
 #include "quant/cast.hpp"
 
 #include "core/host_values.hpp"
+#include "core/registry.hpp"
 #include "quant/lossless.hpp"
 
 namespace warpsmith {

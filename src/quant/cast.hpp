@@ -2,7 +2,7 @@
 
 // What the backends of quantize receive.
 
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "quant/source.hpp"
 
 namespace warpsmith::quant {

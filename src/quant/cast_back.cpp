@@ -1,5 +1,7 @@
 #include "quant/cast_back.hpp"
 
+#include "core/registry.hpp"
+
 namespace warpsmith {
 namespace {
 

@@ -2,7 +2,7 @@
 
 // What the backends of dequantize receive.
 
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "formats/matrix.hpp"
 #include "quant/decode_run.hpp"
 

@@ -1,6 +1,7 @@
 #include "quant/glu_backward.hpp"
 
 #include "activation/glu_checks.hpp"
+#include "core/registry.hpp"
 #include "quant/fp8_blocks.hpp"
 #include "quant/fused_output.hpp"
 #include "warpsmith/glu_backward.hpp"

@@ -1,6 +1,7 @@
 #include "quant/random.hpp"
 
 #include "core/parallel.hpp"
+#include "core/registry.hpp"
 
 namespace warpsmith {
 namespace {

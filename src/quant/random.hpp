@@ -2,7 +2,7 @@
 
 // The two parts of stochastic rounding as ops of their own. Each call is a pass that any backend runs as it is.
 
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "formats/codecs.hpp"
 #include "formats/matrix.hpp"
 #include "formats/philox.hpp"

@@ -1,5 +1,7 @@
 #include "quant/swiglu_backward.hpp"
 
+#include "core/registry.hpp"
+
 namespace warpsmith {
 namespace quant {
 namespace {

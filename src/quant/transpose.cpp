@@ -3,6 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "core/registry.hpp"
+
 namespace warpsmith {
 namespace {
 

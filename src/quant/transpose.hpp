@@ -2,7 +2,7 @@
 
 // What the backends of transpose receive.
 
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "formats/matrix.hpp"
 #include "warpsmith/transpose.hpp"
 

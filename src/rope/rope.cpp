@@ -1,6 +1,7 @@
 #include "rope/rope.hpp"
 
 #include "core/checks.hpp"
+#include "core/registry.hpp"
 
 namespace warpsmith {
 namespace {

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "core/operands.hpp"
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "warpsmith/rope.hpp"
 
 namespace warpsmith {

@@ -2,7 +2,7 @@
 
 // What the backends of expand receive.
 
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "routing/ids.hpp"
 #include "warpsmith/routing.hpp"
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "routing/ranking.hpp"
 #include "routing/shard.hpp"
 

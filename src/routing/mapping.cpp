@@ -1,5 +1,6 @@
 #include "routing/mapping.hpp"
 
+#include "core/registry.hpp"
 #include "routing/arguments.hpp"
 
 namespace warpsmith {

@@ -1,5 +1,6 @@
 #include "routing/reduce.hpp"
 
+#include "core/registry.hpp"
 #include "routing/arguments.hpp"
 
 namespace warpsmith {

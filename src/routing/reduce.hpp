@@ -2,7 +2,7 @@
 
 // What the backends of reduce receive, and the factors that they share.
 
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "formats/fp8.hpp"
 #include "routing/ids.hpp"
 #include "warpsmith/routing.hpp"

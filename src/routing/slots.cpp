@@ -1,5 +1,6 @@
 #include "routing/slots.hpp"
 
+#include "core/registry.hpp"
 #include "routing/arguments.hpp"
 
 namespace warpsmith {

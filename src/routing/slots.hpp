@@ -2,7 +2,7 @@
 
 // The ops that rewrite a token's K slots. Each call does one token at a time, on a thread of either backend.
 
-#include "core/registry.hpp"
+#include "core/target.hpp"
 #include "routing/shard.hpp"
 
 namespace warpsmith {

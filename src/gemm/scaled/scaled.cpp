@@ -1,3 +1,4 @@
+#include "core/registry.hpp"
 #include "gemm/call_builder.hpp"
 #include "gemm/scaled/call.hpp"
 #include "quant/fused_output.hpp"
