@@ -6,11 +6,13 @@ DEFINES ?=
 
 VENV := .venv
 BUILD := build/dev
+NEWEST := build/newest
+NEWEST_TESTS := tests/hf tests/clients
 BIN := $(CURDIR)/$(VENV)/bin
 NATIVE_SOURCES := $(shell find CMakeLists.txt cmake include src tests/cpp examples/cpp)
 export PATH := $(BIN):$(PATH)
 
-.PHONY: train test bench lint build lock clean FORCE
+.PHONY: train test test-newest bench lint build lock clean FORCE
 
 train: build
 	"$(BIN)/warpsmith" train $(ARGS)
@@ -19,6 +21,17 @@ test: build
 	@test -x $(BUILD)/tests/cpp/warpsmith_tests || echo "The C++ unit tests are left out: install GoogleTest and GoogleMock, then make clean."
 	"$(BIN)/ctest" --test-dir $(BUILD) --output-on-failure
 	"$(BIN)/pytest" -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+# The newest transformers and its clients, in an environment that takes everything else from the pinned one.
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+test-newest: build
+	"$(BIN)/python" -m venv --without-pip $(NEWEST)
+	echo "import site; site.addsitedir('$$("$(BIN)/python" $(SITE_PACKAGES))')" \
+		> "$$($(NEWEST)/bin/python $(SITE_PACKAGES))/pinned.pth"
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile --upgrade transformers accelerate peft trl
+	$(NEWEST)/bin/python -m pip freeze --local
+	$(NEWEST)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup -m "not compiles and not pretrained" \
+		$(NEWEST_TESTS) $(ARGS)
 
 bench: build
 	"$(BIN)/warpsmith" bench $(ARGS)
