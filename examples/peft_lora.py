@@ -1,9 +1,9 @@
-"""Trains a LoRA adapter to name the days of the week, merges it into the model, and generates.
+"""Trains a LoRA adapter to spell out dates, merges it into the model, and generates.
 
 python examples/peft_lora.py [--model NAME] [any flag of TrainingArguments]
 """
 
-from datetime import date
+from datetime import date, timedelta
 
 import torch
 import transformers
@@ -21,11 +21,11 @@ transformers.set_seed(args.seed)
 model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
 model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear"))
 ws.patch(model)  # The one line. It may as well come before get_peft_model.
-print(ws.patch_report(model))
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-lines = [f"{date(2000, 1, day):%d %B %Y fell on a %A.}{tokenizer.eos_token}" for day in range(1, 32)]
+days = [date(2000, 1, 1) + timedelta(37 * n) for n in range(160)]
+lines = [f"{day} is {day:%d %B %Y}.{tokenizer.eos_token}" for day in days]
 rows = [{"input_ids": ids, "labels": ids} for ids in tokenizer(lines).input_ids]
 
 trainer = transformers.Trainer(model, args, transformers.DataCollatorForSeq2Seq(tokenizer), train_dataset=rows)
@@ -33,5 +33,5 @@ trainer.train(args.resume_from_checkpoint)
 trainer.save_model()  # The adapter alone.
 
 merged = model.merge_and_unload().eval()  # Still patched.
-prompt = tokenizer("03 January 2000", return_tensors="pt").to(merged.device)
-print(tokenizer.decode(merged.generate(**prompt, max_new_tokens=8, do_sample=False)[0]))
+prompt = tokenizer("1969-07-20 is", return_tensors="pt").to(merged.device)
+print(tokenizer.decode(merged.generate(**prompt, max_new_tokens=12, do_sample=False)[0]))
