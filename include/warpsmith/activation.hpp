@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "warpsmith/backend.hpp"
 #include "warpsmith/tensor.hpp"
 
@@ -32,5 +34,23 @@ struct SwigluBackward {
 
 void swiglu_backward(const SwigluBackward& tensors, const SwigluOptions& options = {},
                      const Execution& execution = {});
+
+enum class Gelu : std::uint8_t {
+  kTanh,  ///< The approximation by tanh.
+  kErf,   ///< The exact form.
+};
+
+struct GegluOptions {
+  Gelu form = Gelu::kTanh;
+};
+
+using GegluForward = SwigluForward;
+using GegluBackward = SwigluBackward;
+
+/// y = gelu(gate) · up, rounded after each product as PyTorch does.
+void geglu_forward(const GegluForward& tensors, const GegluOptions& options = {}, const Execution& execution = {});
+
+void geglu_backward(const GegluBackward& tensors, const GegluOptions& options = {},
+                    const Execution& execution = {});
 
 }  // namespace warpsmith

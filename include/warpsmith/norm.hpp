@@ -53,4 +53,44 @@ struct RmsNormBackward {
 void rms_norm_backward(const RmsNormBackward& tensors, const RmsNormOptions& options = {},
                        const Execution& execution = {});
 
+struct LayerNormOptions {
+  float eps = 1e-5F;
+};
+
+struct LayerNormForward {
+  TensorView x;               ///< [..., N], floating, in M rows.
+  OptionalTensor weight;      ///< [N], any floating dtype.
+  OptionalTensor bias;        ///< [N], any floating dtype.
+  TensorView y;               ///< Output, like x.
+  OptionalTensor statistics;  ///< Output, float32 [M, 2], for the backward pass: mean and 1 / sqrt(variance + eps).
+};
+
+/// y = (x - mean(x)) / sqrt(variance(x) + eps) · weight + bias, with one rounding.
+void layer_norm_forward(const LayerNormForward& tensors, const LayerNormOptions& options = {},
+                        const Execution& execution = {});
+
+struct LayerNormBackward {
+  TensorView grad_y;           ///< Like x.
+  TensorView x;                ///< As in the forward pass.
+  OptionalTensor weight;       ///< As in the forward pass.
+  TensorView statistics;       ///< From the forward pass.
+  TensorView grad_x;           ///< Output, like x.
+  OptionalTensor grad_weight;  ///< Output, [N], any floating dtype.
+  OptionalTensor grad_bias;    ///< Output, [N], any floating dtype.
+  OptionalTensor workspace;    ///< uint8 scratch of layer_norm_workspace_bytes(), for those two.
+};
+
+/// Bytes of scratch that the backward pass needs. `tensors.workspace` is not looked at.
+[[nodiscard]] std::int64_t layer_norm_workspace_bytes(const LayerNormBackward& tensors,
+                                                      const Execution& execution = {});
+
+void layer_norm_backward(const LayerNormBackward& tensors, const Execution& execution = {});
+
+/// y = exp(x) / sum(exp(x)) over the last axis. The output y is like x. A row with nothing above -inf gives NaN.
+void softmax_forward(const TensorView& x, const TensorView& y, const Execution& execution = {});
+
+/// The output grad_x, and grad_y, are like the forward pass's y.
+void softmax_backward(const TensorView& grad_y, const TensorView& y, const TensorView& grad_x,
+                      const Execution& execution = {});
+
 }  // namespace warpsmith

@@ -3,6 +3,7 @@
 // IWYU pragma: begin_exports
 #include "warpsmith/activation.hpp"
 #include "warpsmith/backend.hpp"
+#include "warpsmith/divergence.hpp"
 #include "warpsmith/error.hpp"
 #include "warpsmith/gemm.hpp"
 #include "warpsmith/glu_backward.hpp"

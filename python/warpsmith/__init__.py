@@ -5,16 +5,20 @@ from warpsmith._native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.patch import patch, unpatch
 from warpsmith.hf.report import PatchReport, patch_report
-from warpsmith.ops.activation import swiglu
+from warpsmith.ops.activation import geglu, swiglu
 from warpsmith.ops.cross_entropy import CrossEntropyOutput, cross_entropy
+from warpsmith.ops.divergence import jsd, kl_div
 from warpsmith.ops.glu import Glu
 from warpsmith.ops.grouped_mm import grouped_mm
 from warpsmith.ops.grouped_weight_gradient import ExpertBuffers, grouped_weight_gradient
+from warpsmith.ops.layer_norm import layer_norm
 from warpsmith.ops.linear import linear
 from warpsmith.ops.linear_cross_entropy import linear_cross_entropy
+from warpsmith.ops.linear_jsd import linear_jsd
 from warpsmith.ops.moe import moe
 from warpsmith.ops.norm import add_rms_norm, rms_norm
 from warpsmith.ops.rope import rope
+from warpsmith.ops.softmax import softmax
 from warpsmith.ops.transpose import transpose
 from warpsmith.quant import QuantFormat, QuantizedTensor, quantize
 from warpsmith.recipes.recipe import Recipe
@@ -37,11 +41,16 @@ __all__ = [
     "available_backends",
     "cross_entropy",
     "explain_backend",
+    "geglu",
     "grouped_mm",
     "grouped_weight_gradient",
+    "jsd",
+    "kl_div",
     "last_backend",
+    "layer_norm",
     "linear",
     "linear_cross_entropy",
+    "linear_jsd",
     "moe",
     "nn",
     "patch",
@@ -54,6 +63,7 @@ __all__ = [
     "routing",
     "scaled",
     "set_backend",
+    "softmax",
     "swiglu",
     "topk_gate",
     "transpose",

@@ -5,6 +5,7 @@ a model would otherwise run, and so the eager and torch.compile contenders.
 """
 
 import itertools
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith.ops.glu import Glu
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, offset: float = 0.0) -> Tensor:
@@ -26,6 +31,14 @@ def add_rms_norm(
     return rms_norm(total, weight, eps, offset=offset).to(x.dtype), total
 
 
+def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
 def swiglu(
     gate: Tensor, up: Tensor | None = None, *, gate_multiplier: float = 1.0, down_multiplier: float = 1.0
 ) -> Tensor:
@@ -33,6 +46,12 @@ def swiglu(
         gate, up = gate.tensor_split(2, dim=-1)
     y = F.silu(gate if gate_multiplier == 1 else gate * gate_multiplier) * up
     return y if down_multiplier == 1 else y * down_multiplier
+
+
+def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh") -> Tensor:
+    if up is None:
+        gate, up = gate.tensor_split(2, dim=-1)
+    return F.gelu(gate, approximate=approximate) * up
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +77,7 @@ def cross_entropy(
     z_loss: float = 0.0,
     use_token_scaling: bool = False,
 ) -> Tensor:
-    z = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    z = _widened(logits)
     if softcap is not None:
         z = softcap * torch.tanh(z / softcap)
     kept = target != ignore_index
@@ -82,6 +101,51 @@ def linear_cross_entropy(
 ) -> Tensor:
     loss = cross_entropy(F.linear(hidden, head_weight, bias).flatten(0, -2), target.flatten(), **options)
     return loss if loss.dim() == 0 else loss.view(target.shape)
+
+
+def kl_div(
+    log_q: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False, eps: float = 1e-10
+) -> Tensor:
+    """For finite log-probabilities."""
+    terms = target.exp() * (target - log_q) if log_target else target * (_widened(target).clamp(eps).log() - log_q)
+    if reduction == "none":
+        return _widened(terms)
+    counted = {"mean": terms.shape, "batchmean": terms.shape[:1], "sum": ()}[reduction]
+    return terms.sum(dtype=torch.promote_types(terms.dtype, torch.float32)) / max(math.prod(counted), 1)
+
+
+def jsd(
+    log_q: Tensor, log_p: Tensor, *, beta: float = 0.5, labels: Tensor | None = None, ignore_index: int = -100
+) -> Tensor:
+    """For finite log-probabilities."""
+    x, y = _widened(log_q), _widened(log_p)
+    if beta in (0, 1):
+        terms = y.exp() * (y - x) if beta == 0 else x.exp() * (x - y)
+    else:
+        log_m = torch.logaddexp(y + math.log(beta), x + math.log1p(-beta))
+        terms = beta * y.exp() * (y - log_m) + (1 - beta) * x.exp() * (x - log_m)
+    rows = terms.sum(-1)
+    if labels is None:
+        return (rows.sum() / max(rows.numel(), 1)).to(log_q.dtype)
+    kept = labels != ignore_index
+    return (rows.where(kept, 0).sum() / kept.sum().clamp(min=1)).to(log_q.dtype)
+
+
+def linear_jsd(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    *,
+    temperature: float = 1.0,
+    **options: Any,
+) -> Tensor:
+    def log_probabilities(hidden: Tensor, weight: Tensor) -> Tensor:
+        logits = _widened(F.linear(hidden, weight))
+        return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+    log_q = log_probabilities(student_hidden, student_weight)
+    return jsd(log_q, log_probabilities(teacher_hidden, teacher_weight), **options)
 
 
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor, *, bias: Tensor | None = None) -> Tensor:

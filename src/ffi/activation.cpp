@@ -1,3 +1,4 @@
+#include "core/base.hpp"
 #include "ffi/export.hpp"
 
 namespace warpsmith::ffi {
@@ -15,9 +16,28 @@ void backward(const TensorView& grad_y, const TensorView& gate, const TensorView
                   execution_on(gate, backend));
 }
 
+Gelu to_gelu(std::string_view approximate) {
+  if (approximate == "tanh") return Gelu::kTanh;
+  if (approximate == "none") return Gelu::kErf;
+  fail(ErrorKind::kValue, "geglu: approximate is '", approximate, "', expected 'tanh' or 'none'");
+}
+
+void gelu_forward(const TensorView& gate, const TensorView& up, const TensorView& y, std::string_view approximate,
+                  std::string_view backend) {
+  geglu_forward({gate, up, y}, {to_gelu(approximate)}, execution_on(gate, backend));
+}
+
+void gelu_backward(const TensorView& grad_y, const TensorView& gate, const TensorView& up,
+                   const TensorView& grad_gate, const TensorView& grad_up, const OptionalTensor& y,
+                   std::string_view approximate, std::string_view backend) {
+  geglu_backward({grad_y, gate, up, grad_gate, grad_up, y}, {to_gelu(approximate)}, execution_on(gate, backend));
+}
+
 }  // namespace
 
 WS_EXPORT(swiglu_forward, forward)
 WS_EXPORT(swiglu_backward, backward)
+WS_EXPORT(geglu_forward, gelu_forward)
+WS_EXPORT(geglu_backward, gelu_backward)
 
 }  // namespace warpsmith::ffi

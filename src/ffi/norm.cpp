@@ -32,10 +32,44 @@ void backward(const TensorView& grad_y, const OptionalTensor& grad_sum, const Te
                     {eps, offset, to_casting(casting)}, execution_on(grad_y, backend));
 }
 
+void layer_forward(const TensorView& x, const OptionalTensor& weight, const OptionalTensor& bias,
+                   const TensorView& y, const OptionalTensor& statistics, float eps, std::string_view backend) {
+  layer_norm_forward({x, weight, bias, y, statistics}, {eps}, execution_on(x, backend));
+}
+
+Index layer_workspace_bytes(const TensorView& grad_y, const TensorView& x, const OptionalTensor& weight,
+                            const TensorView& statistics, const TensorView& grad_x,
+                            const OptionalTensor& grad_weight, const OptionalTensor& grad_bias,
+                            std::string_view backend) {
+  return layer_norm_workspace_bytes({grad_y, x, weight, statistics, grad_x, grad_weight, grad_bias},
+                                    execution_on(x, backend));
+}
+
+void layer_backward(const TensorView& grad_y, const TensorView& x, const OptionalTensor& weight,
+                    const TensorView& statistics, const TensorView& grad_x, const OptionalTensor& grad_weight,
+                    const OptionalTensor& grad_bias, const OptionalTensor& workspace, std::string_view backend) {
+  layer_norm_backward({grad_y, x, weight, statistics, grad_x, grad_weight, grad_bias, workspace},
+                      execution_on(x, backend));
+}
+
+void soft_forward(const TensorView& x, const TensorView& y, std::string_view backend) {
+  softmax_forward(x, y, execution_on(x, backend));
+}
+
+void soft_backward(const TensorView& grad_y, const TensorView& y, const TensorView& grad_x,
+                   std::string_view backend) {
+  softmax_backward(grad_y, y, grad_x, execution_on(y, backend));
+}
+
 }  // namespace
 
 WS_EXPORT(rms_norm_forward, forward)
 WS_EXPORT(rms_norm_workspace_bytes, workspace_bytes)
 WS_EXPORT(rms_norm_backward, backward)
+WS_EXPORT(layer_norm_forward, layer_forward)
+WS_EXPORT(layer_norm_workspace_bytes, layer_workspace_bytes)
+WS_EXPORT(layer_norm_backward, layer_backward)
+WS_EXPORT(softmax_forward, soft_forward)
+WS_EXPORT(softmax_backward, soft_backward)
 
 }  // namespace warpsmith::ffi

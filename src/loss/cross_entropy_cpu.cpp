@@ -2,15 +2,14 @@
 
 #include "core/parallel.hpp"
 #include "loss/cross_entropy.hpp"
+#include "loss/total_cpu.hpp"
 
 namespace warpsmith {
 namespace {
 
 template <class Call>
 void total(const Call& call, const Target& /*target*/) {
-  typename Call::Sums sums;
-  for (Index index = 0; index < call.count(); ++index) sums = sums + call.terms(index);
-  call.finish(sums);
+  total_on_cpu(call);
 }
 
 template <class T>

@@ -1,8 +1,8 @@
 #include <algorithm>
-#include <array>
 
 #include "core/parallel.hpp"
 #include "formats/elements.hpp"
+#include "norm/column_sum_cpu.hpp"
 #include "norm/rms_norm.hpp"
 
 namespace warpsmith {
@@ -73,25 +73,15 @@ void input_gradient_row(const RmsNormBackwardCall& call, Index row) {
   }
 }
 
-// Threads take bands of columns, so each sum runs over the rows in order whatever their number.
 template <class T, class S>
 void weight_gradient(const RmsNormBackwardCall& call) {
-  constexpr Index kBand = 64;
   const RmsNormRounding<S> rounding{call.options};
-  parallel_for(ceil_div(call.input.width, kBand), call.input.count * kBand, [&](Index band) {
-    const Index first = band * kBand;
-    const Index columns = std::min(kBand, call.input.width - first);
-    std::array<double, kBand> sums{};
-    for (Index row = 0; row < call.input.count; ++row) {
-      const float rstd = static_cast<const float*>(call.workspace)[row];
-      const Vector input = call.input.row(row);
-      const Vector grad_y = call.grad_y.row(row);
-      for (Index j = 0; j < columns; ++j) {
-        const double normalised = rounding.weighed(to_float(input.at<S>(first + j)) * rstd);
-        sums[j] += normalised * to_float(grad_y.at<T>(first + j));
-      }
-    }
-    for (Index j = 0; j < columns; ++j) store_float(call.grad_weight, first + j, static_cast<float>(sums[j]));
+  sum_columns(call.input, call.grad_weight, [&](Index row) {
+    const float rstd = static_cast<const float*>(call.workspace)[row];
+    return [&rounding, rstd, input = call.input.row(row), grad_y = call.grad_y.row(row)](Index j) {
+      const double normalised = rounding.weighed(to_float(input.at<S>(j)) * rstd);
+      return normalised * to_float(grad_y.at<T>(j));
+    };
   });
 }
 

@@ -1,5 +1,6 @@
-"""SwiGLU. An absent `up` means that `gate` is packed: the gate in its first half and up in its second."""
+"""SwiGLU and GeGLU. An absent `up` means that `gate` is packed: the gate in its first half and up in its second."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -15,18 +16,6 @@ def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor | None, Tensor | No
     return as_rows(gate), as_rows(up)
 
 
-def _allocate(gate: Tensor, up: Tensor | None, *_: Any) -> Tensor:
-    if up is not None:
-        return dense_like(gate)
-    if gate.dim() == 0 or gate.shape[-1] % 2 != 0:
-        raise ValueError(f"swiglu: a packed gate has shape {list(gate.shape)}, expected an even last axis")
-    return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2))
-
-
-def _launch(y: Tensor, gate: Tensor, up: Tensor | None, *options: Any) -> None:
-    native.swiglu_forward(*_halves(gate, up), y, *options)
-
-
 _Gradients = tuple[Tensor, Tensor | None, Tensor | None]
 
 
@@ -34,38 +23,49 @@ def _allocate_gradients(grad_y: Tensor, gate: Tensor, up: Tensor | None, wants_y
     return dense_like(gate), None if up is None else dense_like(up), dense_like(grad_y) if wants_y else None
 
 
-def _launch_backward(
-    outputs: _Gradients, grad_y: Tensor, gate: Tensor, up: Tensor | None, _wants_y: bool, *options: Any
-) -> None:
-    grad_gate, grad_up, y = outputs
-    native.swiglu_backward(as_rows(grad_y), *_halves(gate, up), *_halves(grad_gate, grad_up), y, *options)
-
-
-swiglu_backward_op = define(
-    "swiglu_backward(Tensor grad_y, Tensor gate, Tensor? up, bool wants_y, float gate_multiplier,"
-    " float down_multiplier, str backend) -> (Tensor, Tensor?, Tensor?)",
-    _allocate_gradients,
-    _launch_backward,
-)
-
-
 def _save(ctx: Any, _y: Tensor, gate: Tensor, up: Tensor | None, *options: Any) -> None:
     ctx.save_for_backward(gate, up)
     ctx.options = options
 
 
-def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    grad_gate, grad_up, _ = swiglu_backward_op(grad_y, *ctx.saved_tensors, False, *ctx.options)
-    return grad_gate, grad_up
+def _define_gated(name: str, options_schema: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The operator, and that of its backward pass, which can write y again."""
+    forward_name, backward_name = f"{name}_forward", f"{name}_backward"
+
+    def allocate(gate: Tensor, up: Tensor | None, *_: Any) -> Tensor:
+        if up is not None:
+            return dense_like(gate)
+        if gate.dim() == 0 or gate.shape[-1] % 2 != 0:
+            raise ValueError(f"{name}: a packed gate has shape {list(gate.shape)}, expected an even last axis")
+        return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2))
+
+    def launch(y: Tensor, gate: Tensor, up: Tensor | None, *options: Any) -> None:
+        getattr(native, forward_name)(*_halves(gate, up), y, *options)
+
+    def launch_backward(
+        outputs: _Gradients, grad_y: Tensor, gate: Tensor, up: Tensor | None, _wants_y: bool, *options: Any
+    ) -> None:
+        grad_gate, grad_up, y = outputs
+        tensors = as_rows(grad_y), *_halves(gate, up), *_halves(grad_gate, grad_up), y
+        getattr(native, backward_name)(*tensors, *options)
+
+    backward_op = define(
+        f"{backward_name}(Tensor grad_y, Tensor gate, Tensor? up, bool wants_y, {options_schema}, str backend)"
+        " -> (Tensor, Tensor?, Tensor?)",
+        _allocate_gradients,
+        launch_backward,
+    )
+
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        grad_gate, grad_up, _ = backward_op(grad_y, *ctx.saved_tensors, False, *ctx.options)
+        return grad_gate, grad_up
+
+    schema = f"{name}(Tensor gate, Tensor? up, {options_schema}, str backend) -> Tensor"
+    return define(schema, allocate, launch, _save, backward), backward_op
 
 
-swiglu_op = define(
-    "swiglu(Tensor gate, Tensor? up, float gate_multiplier, float down_multiplier, str backend) -> Tensor",
-    _allocate,
-    _launch,
-    _save,
-    _backward,
-)
+swiglu_op, swiglu_backward_op = _define_gated("swiglu", "float gate_multiplier, float down_multiplier")
+geglu_op, geglu_backward_op = _define_gated("geglu", "str approximate")
 
 
 def swiglu(
@@ -81,4 +81,15 @@ def swiglu(
     Without `up`, `gate` is a packed `[..., 2F]` tensor with the gate in its first half.
     """
     y: Tensor = swiglu_op(gate, up, gate_multiplier, down_multiplier, backend or "")
+    return y
+
+
+def geglu(
+    gate: Tensor, up: Tensor | None = None, *, approximate: str = "tanh", backend: str | None = None
+) -> Tensor:
+    """`F.gelu(gate, approximate=approximate) * up`, where "none" is the exact form, by erf.
+
+    Without `up`, `gate` is a packed `[..., 2F]` tensor with the gate in its first half.
+    """
+    y: Tensor = geglu_op(gate, up, approximate, backend or "")
     return y

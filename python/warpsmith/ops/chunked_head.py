@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import dense_like, round_up
+from warpsmith.ops.tensors import KERNEL_DTYPES, dense_like, require_operand, round_up
 from warpsmith.recipes.head import QuantizedHead
 
 # Enough tokens for the weight gradient's matmul to hide the reading and writing of its accumulator.
@@ -19,6 +19,26 @@ _FEWEST_CHUNKS = 3
 # cuBLAS is fastest on whole multiples of the first, and needs the second.
 _GOOD_TOKENS, _TILE_TOKENS = 1024, 128
 _ROW_ALIGNMENT = 64  # Elements. Keeps cuBLAS on its fast kernels at any vocabulary size.
+# A band of classes takes this many bytes, unless that would leave its products too few tiles to fill a GPU.
+_BAND_BYTES, _FEWEST_BAND_CLASSES = 1 << 26, 1024
+
+#: In FP16 the logits' gradient is lifted until its largest values are near this power of two.
+FP16_PEAK_EXPONENT = 7
+
+
+def check_head(op: str, hidden_name: str, hidden: Tensor, head_name: str, head: Tensor) -> None:
+    if hidden.dtype not in KERNEL_DTYPES:
+        raise TypeError(f"{op}: {hidden_name} has dtype {hidden.dtype}, expected float32, bfloat16 or float16")
+    if hidden.dim() == 0:
+        raise ValueError(f"{op}: {hidden_name} has shape [], expected [..., width]")
+    if head.dim() != 2 or head.shape[1] != hidden.shape[-1]:
+        raise ValueError(f"{op}: {head_name} has shape {list(head.shape)}, expected [classes, {hidden.shape[-1]}]")
+    require_operand(op, head_name, head, head.shape, (hidden.dtype,), hidden)
+
+
+def check_chunk_tokens(op: str, chunk_tokens: int | None) -> None:
+    if chunk_tokens is not None and chunk_tokens < 1:
+        raise ValueError(f"{op}: chunk_tokens is {chunk_tokens}, expected 1 or more, or None")
 
 
 def default_chunk_tokens(tokens: int, row_bytes: int, on_gpu: bool) -> int:
@@ -37,6 +57,23 @@ def logit_chunks(hidden: Tensor, classes: int, chunk_tokens: int | None) -> Iter
     for start in range(0, tokens, size):
         rows = slice(start, min(start + size, tokens))
         yield rows, buffer[: rows.stop - start, :classes]
+
+
+def logit_bands(hidden: Tensor, classes: int, chunk_tokens: int | None) -> Iterator[tuple[slice, Tensor]]:
+    """Yields bands of classes, and the place for all tokens' logits in each. All bands share one buffer.
+
+    With `chunk_tokens` a band has about as many logits as such a chunk.
+    """
+    tokens = max(len(hidden), 1)
+    if chunk_tokens is None:
+        size = min(_BAND_BYTES // (tokens * hidden.element_size()), -(-classes // _FEWEST_CHUNKS))
+        size = round_up(max(size, _FEWEST_BAND_CLASSES), 2 * _TILE_TOKENS)
+    else:
+        size = round_up(-(-classes * chunk_tokens // tokens), _ROW_ALIGNMENT)
+    buffer = hidden.new_empty(len(hidden), min(size, round_up(classes, _ROW_ALIGNMENT)))
+    for start in range(0, classes, size):
+        band = slice(start, min(start + size, classes))
+        yield band, buffer[:, : band.stop - start]
 
 
 def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
@@ -76,6 +113,13 @@ _scale_into = define(
     lambda *_: None,
     lambda _, out, source, factor: native.scale_gradient(out if source is None else source, factor, out),
 )
+
+
+def write_scaled_product(out: Tensor, a: Tensor, b: Tensor, factor: Tensor) -> None:
+    """`out = a @ b * factor`, with one rounding."""
+    product = dense_like(out, torch.float32)
+    _accumulate_product(product, a, b, first=True)
+    _scale_into(out, product, factor)
 
 
 class HeadGradients(NamedTuple):

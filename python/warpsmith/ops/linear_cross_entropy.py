@@ -9,7 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpsmith.ops.chunked_head import Head, HeadGradients, finish_gradients, logit_chunks
+from warpsmith.ops.chunked_head import (
+    FP16_PEAK_EXPONENT,
+    Head,
+    HeadGradients,
+    check_chunk_tokens,
+    check_head,
+    finish_gradients,
+    logit_chunks,
+)
 from warpsmith.ops.loss_steps import (
     LOSS_SCALE,
     OPTIONS_SCHEMA,
@@ -23,12 +31,11 @@ from warpsmith.ops.loss_steps import (
     public_results,
 )
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import KERNEL_DTYPES, autocast_operand
+from warpsmith.ops.tensors import autocast_operand, require_operand
 from warpsmith.recipes.head import QuantizedHead
 from warpsmith.recipes.recipe import Recipe, parse, resolve
 
 _TENSOR_ARGUMENTS = 7
-_FP16_PEAK_EXPONENT = 7
 
 
 def _allocate(hidden: Tensor, head: Tensor, *args: Any) -> tuple[Any, ...]:
@@ -49,7 +56,7 @@ def _fp16_boost(totals: Tensor, weight: Tensor | None, upstream: Tensor | None, 
     peak = peak + abs(z_loss) * 64 * totals[Z_LOSS_SCALE]
     if upstream is not None and upstream.numel() > 0:
         peak = peak * upstream.abs().max()
-    exponent = _FP16_PEAK_EXPONENT - torch.frexp(peak.nan_to_num(1.0, 1.0)).exponent
+    exponent = FP16_PEAK_EXPONENT - torch.frexp(peak.nan_to_num(1.0, 1.0)).exponent
     return torch.exp2(exponent.clamp(-100, 100).float())
 
 
@@ -122,24 +129,11 @@ _op = define(
 
 
 def _check_operands(hidden: Tensor, head: Tensor, bias: Tensor | None, target: Tensor) -> None:
-    def wrong(name: str, came: object, expected: object) -> str:
-        return f"linear_cross_entropy: {name} {came}, expected {expected}"
-
-    if hidden.dtype not in KERNEL_DTYPES:
-        raise TypeError(wrong("hidden has dtype", hidden.dtype, "float32, bfloat16 or float16"))
-    if hidden.dim() == 0:
-        raise ValueError(wrong("hidden has shape", [], "[..., width]"))
-    if head.dim() != 2 or head.shape[1] != hidden.shape[-1]:
-        raise ValueError(wrong("head_weight has shape", list(head.shape), f"[classes, {hidden.shape[-1]}]"))
-    if bias is not None and bias.shape != head.shape[:1]:
-        raise ValueError(wrong("bias has shape", list(bias.shape), list(head.shape[:1])))
+    op = "linear_cross_entropy"
+    check_head(op, "hidden", hidden, "head_weight", head)
+    require_operand(op, "bias", bias, head.shape[:1], (hidden.dtype,), hidden)
     if target.shape != hidden.shape[:-1]:
-        raise ValueError(wrong("target has shape", list(target.shape), list(hidden.shape[:-1])))
-    for name, operand in (("head_weight", head), ("bias", bias)):
-        if operand is not None and operand.dtype != hidden.dtype:
-            raise TypeError(wrong(f"{name} has dtype", operand.dtype, hidden.dtype))
-        if operand is not None and operand.device != hidden.device:
-            raise ValueError(wrong(f"{name} is on", operand.device, hidden.device))
+        raise ValueError(f"{op}: target has shape {list(target.shape)}, expected {list(hidden.shape[:-1])}")
 
 
 def _divisor_tensor(divisor: Tensor | float | None, reduction: str, hidden: Tensor) -> Tensor | None:
@@ -196,8 +190,7 @@ def linear_cross_entropy(
         )
     if recipe is not None and (accum_dtype or hidden.dtype) != torch.float32:
         raise TypeError(f"linear_cross_entropy: accum_dtype is {accum_dtype}, expected float32 with {recipe}")
-    if chunk_tokens is not None and chunk_tokens < 1:
-        raise ValueError(f"linear_cross_entropy: chunk_tokens is {chunk_tokens}, expected 1 or more, or None")
+    check_chunk_tokens("linear_cross_entropy", chunk_tokens)
 
     wants = (return_z_loss, return_token_accuracy, return_predicted_tokens)
     options = LossOptions(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.ops.tensors import require_operand
 
 _WORKSPACE_BYTES: int = native.cross_entropy_workspace_bytes()
 
@@ -62,6 +63,17 @@ def kernel_target(target: Tensor) -> Tensor:
     """`target` in an integer dtype that the kernels read."""
     narrow = isinstance(target, Tensor) and target.dtype in (torch.uint8, torch.int8, torch.int16)
     return target.long() if narrow else target
+
+
+def flat_labels(op: str, labels: Tensor | None, rows: Tensor) -> Tensor | None:
+    """`labels`, one for each of the `rows` `[..., N]`, as a vector that the kernels read."""
+    if labels is None:
+        return None
+    if not isinstance(labels, Tensor):
+        raise TypeError(f"{op}: labels is {type(labels).__name__}, expected a tensor or None")
+    labels = kernel_target(labels)
+    require_operand(op, "labels", labels, rows.shape[:-1], (torch.int64, torch.int32), rows)
+    return labels.reshape(-1)
 
 
 def public_results(

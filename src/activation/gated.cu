@@ -1,17 +1,17 @@
-#include "activation/swiglu.hpp"
+#include "activation/gated.hpp"
 #include "device/elementwise.cuh"
 
 namespace warpsmith {
 namespace {
 
 // The inputs are gate, up and, if Backward, grad_y.
-template <class T, bool Backward>
-struct Swiglu {
+template <class T, class Element, class Options, bool Backward>
+struct Gated {
   static constexpr int kLanes = kLanesOf<T>;
   using In = std::conditional_t<Backward, Inputs<kLanes, T, T, T>, Inputs<kLanes, T, T>>;
 
   In inputs;
-  SwigluCall call;
+  GatedCall<Options> call;
 
   __device__ __forceinline__ void emit(Index row, const In::Values& values, const Slice<kLanes>& slice) const {
     Floats<kLanes> y;
@@ -19,7 +19,7 @@ struct Swiglu {
     [[maybe_unused]] Floats<kLanes> grad_up;
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
-      const SwigluElement<T> element(values[0][lane], values[1][lane], call.options);
+      const Element element(values[0][lane], values[1][lane], call.options);
       y[lane] = element.y();
       if constexpr (Backward) {
         grad_gate[lane] = element.grad_gate(values[2][lane]);
@@ -34,21 +34,23 @@ struct Swiglu {
   }
 };
 
-template <bool Backward>
-void swiglu(const SwigluCall& given, const Target& target) {
-  SwigluCall call = given;
+template <bool Backward, class Options>
+void gated(const GatedCall<Options>& given, const Target& target) {
+  GatedCall<Options> call = given;
   flatten_if_dense({&call.gate, &call.up, &call.y, &call.grad_y, &call.grad_gate, &call.grad_up});
-  with_float_type(call.gate.dtype, [&]<class T>(T) {
+  with_gated_element(call.gate.dtype, call.options, [&]<class T, class Element>(T, std::type_identity<Element>) {
+    const Gated<T, Element, Options, Backward> op{.call = call};
     if constexpr (Backward) {
-      launch_elementwise(target, Swiglu<T, true>{.call = call}, call.grad_gate, call.gate, call.up, call.grad_y);
+      launch_elementwise(target, op, call.grad_gate, call.gate, call.up, call.grad_y);
     } else {
-      launch_elementwise(target, Swiglu<T, false>{.call = call}, call.y, call.gate, call.up);
+      launch_elementwise(target, op, call.y, call.gate, call.up);
     }
   });
 }
 
 }  // namespace
 
-const SwigluKernels kSwigluCuda{swiglu<false>, swiglu<true>};
+const SwigluKernels kSwigluCuda{gated<false>, gated<true>};
+const GegluKernels kGegluCuda{gated<false>, gated<true>};
 
 }  // namespace warpsmith

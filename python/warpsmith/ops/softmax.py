@@ -1,0 +1,35 @@
+"""Softmax over the last axis."""
+
+from typing import Any
+
+from torch import Tensor
+
+from warpsmith._native import native
+from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import as_rows, dense_like
+
+_backward_op = define(
+    "softmax_backward(Tensor grad_y, Tensor y, str backend) -> Tensor",
+    lambda _grad_y, y, _backend: dense_like(y),
+    lambda grad_x, grad_y, y, backend: native.softmax_backward(as_rows(grad_y), as_rows(y), grad_x, backend),
+)
+
+
+def _save(ctx: Any, y: Tensor, _x: Tensor, backend: str) -> None:
+    ctx.save_for_backward(y)
+    ctx.backend = backend
+
+
+_op = define(
+    "softmax(Tensor x, str backend) -> Tensor",
+    lambda x, _backend: dense_like(x),
+    lambda y, x, backend: native.softmax_forward(as_rows(x), y, backend),
+    _save,
+    lambda ctx, grad_y: (_backward_op(grad_y, *ctx.saved_tensors, ctx.backend),),
+)
+
+
+def softmax(x: Tensor, *, backend: str | None = None) -> Tensor:
+    """`torch.softmax(x, -1)`, in x's dtype. Only the result is kept for the backward pass."""
+    y: Tensor = _op(x, backend or "")
+    return y
