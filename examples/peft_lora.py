@@ -33,5 +33,5 @@ trainer.train(args.resume_from_checkpoint)
 trainer.save_model()  # The adapter alone.
 
 merged = model.merge_and_unload().eval()  # Still patched.
-prompt = tokenizer("1969-07-20 is", return_tensors="pt").to(merged.device)
+prompt = tokenizer("2012-07-20 is", return_tensors="pt").to(merged.device)
 print(tokenizer.decode(merged.generate(**prompt, max_new_tokens=12, do_sample=False)[0]))
