@@ -84,7 +84,8 @@ def test_torch_compile_in_mixed_precision(tmp_path, monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda model, **_: compile_(model, backend=backend, dynamic=True))
-    compiled = make_trainer(ws.patch(model), tmp_path, bf16=True, torch_compile=True)
+    monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "eager")  # torch_compile=True would turn TF32 on for good.
+    compiled = make_trainer(ws.patch(model), tmp_path, bf16=True)
     compiled.train()
     assert_same_logs(compiled, eager)
     assert any("add_rms_norm" in code and "linear_cross_entropy" in code for code in graphs)
