@@ -270,8 +270,8 @@ def test_a_head_bias_is_used():
 
 
 def test_another_activation_is_left():
-    report = assert_patch_changes_nothing(small_model(hidden_act="gelu"))
-    assert "not SiLU" in report.left["model.layers.0.mlp"]
+    report = assert_patch_changes_nothing(small_model(hidden_act="relu"))
+    assert "not SiLU or GELU" in report.left["model.layers.0.mlp"]
 
 
 def test_a_custom_loss_is_left():
@@ -316,8 +316,8 @@ def test_hub_kernels_give_way():
 
 
 def test_an_unknown_family_is_left_with_a_warning():
-    model = small_model("gemma", head_dim=16)
-    with pytest.warns(UserWarning, match="left all of this GemmaForCausalLM as it is"):
+    model = small_model("cohere", logit_scale=0.3, eos_token_id=2)
+    with pytest.warns(UserWarning, match="left all of this CohereForCausalLM as it is"):
         report = assert_patch_changes_nothing(model)
     assert not report.replaced
 

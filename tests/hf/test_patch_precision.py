@@ -8,12 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpsmith as ws
 from support.compare import assert_identical, relative_error
-from support.models import EXPERTS, FAMILY_OPTIONS, loss_and_gradients, small_batch, small_model
-
-# Twelve bits leave so little noise that a mistake in the wiring shows.
-_ROWS = ws.QuantFormat("e5m6", (1, 16), amax_floor=1e-20)
-_PAIR = _ROWS, _ROWS.columnwise(transposed_data=True)
-FINE = ws.Recipe(_PAIR, _PAIR, _PAIR, _ROWS)
+from support.models import EXPERTS, FAMILY_OPTIONS, FINE, loss_and_gradients, small_batch, small_model
 
 
 class QuantizedWeights(TorchDispatchMode):

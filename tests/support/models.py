@@ -1,4 +1,4 @@
-"""Small random models of each family that `patch` knows, with options off their defaults."""
+"""Small random models of nine families, with options off their defaults. families.py has all the others."""
 
 import copy
 
@@ -35,17 +35,29 @@ SPARSE_OPTIONS = {
 }  # fmt: skip
 FAMILY_OPTIONS = DENSE_OPTIONS | SPARSE_OPTIONS
 VOCABULARY = 101
+SHAPE = {"hidden_size": 64, "intermediate_size": 88, "num_attention_heads": 4, "num_key_value_heads": 2}
+SHAPE |= {"num_hidden_layers": 2, "rms_norm_eps": 1e-3}
+# Twelve bits leave so little noise that a mistake in the wiring shows.
+_ROWS = ws.QuantFormat("e5m6", (1, 16), amax_floor=1e-20)
+_PAIR = _ROWS, _ROWS.columnwise(transposed_data=True)
+FINE = ws.Recipe(_PAIR, _PAIR, _PAIR, _ROWS)
+
+
+@torch.no_grad()
+def randomized(model):
+    """Zero biases and unit norms would hide mistakes."""
+    buffers = dict(model.named_buffers())
+    for tensor in (*model.parameters(), *(buffers[name] for name in buffers if name.endswith("correction_bias"))):
+        tensor.add_(torch.randn_like(tensor), alpha=0.1)
+    for name in (name for name in buffers if name.endswith("tid2eid")):  # Each token's experts, by its id.
+        buffers[name].copy_(torch.rand(len(buffers[name]), EXPERTS).topk(buffers[name].shape[1]).indices)
+    return model
 
 
 def small_model(family="llama", device="cpu", dtype=torch.float32, **options):
-    shape = {"hidden_size": 64, "intermediate_size": 88, "num_attention_heads": 4, "num_key_value_heads": 2}
-    options = shape | {"num_hidden_layers": 2, "rms_norm_eps": 1e-3} | FAMILY_OPTIONS.get(family, {}) | options
+    options = SHAPE | FAMILY_OPTIONS.get(family, {}) | options
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, vocab_size=VOCABULARY, **options))
-    with torch.no_grad():
-        choice_biases = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
-        for parameter in (*model.parameters(), *choice_biases):  # Zero biases and unit norms would hide mistakes.
-            parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    return model.to(device, dtype).train()
+    return randomized(model).to(device, dtype).train()
 
 
 def small_batch(device="cpu", tokens=13):
@@ -62,11 +74,15 @@ def loss_and_gradients(model, **batch):
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
-def assert_same_training(stock, patched, **batch):
-    expected, actual = loss_and_gradients(stock, **batch), loss_and_gradients(patched, **batch)
+def assert_same_results(actual, expected):
     assert actual.keys() == expected.keys()
     for name in expected:
         assert_close(actual[name], expected[name], ulps=32, floor=1e-3, name=name)
+
+
+def assert_same_training(stock, patched, **batch):
+    expected = loss_and_gradients(stock, **batch)
+    assert_same_results(loss_and_gradients(patched, **batch), expected)
 
 
 def assert_patch_changes_nothing(model, **batch):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from warpsmith import routing
 from warpsmith.hf import guards
+from warpsmith.hf.activations import SWIGLU, Gate, gate_for
 from warpsmith.ops.glu import Glu
 from warpsmith.ops.grouped_mm import grouped_mm
 from warpsmith.ops.moe import moe
@@ -14,6 +15,7 @@ from warpsmith.recipes.recipe import Recipe
 
 _SPLIT_GATE = "transformers.integrations.moe._default_apply_gate"
 _CLAMPED_GATE = "transformers.models.gpt_oss.modeling_gpt_oss._apply_gate"
+_CLAMPED_SPLIT_GATE = "transformers.models.deepseek_v4.modeling_deepseek_v4._apply_gate"
 
 
 def _gate_name(module: Any) -> str | None:
@@ -27,14 +29,27 @@ def _normalises_outputs(module: Any) -> bool:
     return getattr(module, "has_post_expert_norm", False)
 
 
+def own_gate(module: Any) -> Gate | None:
+    """The kernel that does what the module's `_apply_gate` does, between two products."""
+    is_split = _gate_name(module) == _SPLIT_GATE and not guards.skip_obstacle(module.act_fn)
+    return gate_for(module.act_fn) if is_split else None
+
+
+def silu_obstacle(module: Any) -> str | None:
+    if gate_for(module.act_fn) != SWIGLU:
+        return f"act_fn is {type(module.act_fn).__name__}, not SiLU"
+    obstacle = guards.skip_obstacle(module.act_fn)
+    return obstacle and f"act_fn {obstacle}"
+
+
 def fusion_obstacle(module: Any) -> str | None:
     """Why `moe` cannot do the module's activation."""
     if not module.has_gate:
         return "the experts have no gate"
     if _normalises_outputs(module):
         return "each expert's output is normalised"
-    if _gate_name(module) == _SPLIT_GATE:
-        return guards.activation_obstacle(module)
+    if _gate_name(module) in (_SPLIT_GATE, _CLAMPED_SPLIT_GATE):
+        return silu_obstacle(module)
     return None if _gate_name(module) == _CLAMPED_GATE else "_apply_gate is not one that warpsmith knows"
 
 
@@ -48,6 +63,8 @@ def _fused(module: Any, precision: str | Recipe, x: Tensor, ids: Tensor, weights
     glu = Glu()
     if _gate_name(module) == _CLAMPED_GATE:
         glu = Glu(interleaved=True, alpha=module.alpha, limit=module.limit, up_offset=1.0)
+    elif _gate_name(module) == _CLAMPED_SPLIT_GATE:
+        glu = Glu(limit=module.limit)
     options = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "transposed": module.is_transposed}
     return moe(x, gate_up, down, ids, weights, precision=precision, glu=glu, **options)
 
@@ -61,7 +78,7 @@ def _unfused(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
 
     rows = routing.expand(x, mapping.token_topk_to_pos, mapping.pos_to_expert)
     if module.has_gate:
-        rows = module._apply_gate(project(rows, "gate_up_proj"))
+        rows = (own_gate(module) or module._apply_gate)(project(rows, "gate_up_proj"))
     else:
         rows = module.act_fn(project(rows, "up_proj"))
     rows = project(rows, "down_proj")

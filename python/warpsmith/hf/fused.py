@@ -11,13 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpsmith.ops.activation import swiglu_backward_op, swiglu_op
+from warpsmith.hf.activations import Gate
 from warpsmith.ops.norm import rms_norm_backward_op, rms_norm_op
 from warpsmith.ops.operator import refuse_double_backward
 from warpsmith.ops.rope import rope_into_packed_op, rope_op, split_heads
 from warpsmith.ops.tensors import autocast_operand
-
-_SWIGLU_OPTIONS = (1.0, 1.0, "")
 
 
 def linear_parameters(*linears: Any) -> list[Any]:
@@ -27,12 +25,19 @@ def linear_parameters(*linears: Any) -> list[Any]:
 
 def joined_bias(*linears: Any) -> Tensor | None:
     """As autocast would hand it to a matmul."""
-    biases = [linear.bias for linear in linears]
-    return autocast_operand(biases[0] if biases[0] is None or len(biases) == 1 else torch.cat(biases))
+    bias: Tensor | None = _joined([linear.bias for linear in linears])
+    return autocast_operand(bias)
 
 
-def _project(x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...]) -> Tensor:
-    return F.linear(x, torch.cat(weights), None if biases[0] is None else torch.cat(biases))
+def _joined(parts: Sequence[Any]) -> Any:
+    """Weights, or biases that may be None."""
+    return parts[0] if parts[0] is None or len(parts) == 1 else torch.cat(tuple(parts))
+
+
+def _project(x: Tensor, parameters: Sequence[Any]) -> tuple[Tensor, Sequence[Tensor]]:
+    """The result and the weights, from `linear_parameters`."""
+    count = len(parameters) // 2
+    return F.linear(x, _joined(parameters[:count]), _joined(parameters[count:])), parameters[:count]
 
 
 def _parameter_gradients(
@@ -49,29 +54,29 @@ def _parameter_gradients(
     return [gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)]
 
 
-class SwigluMlp(torch.autograd.Function):
-    """A whole SwiGLU MLP: `apply(x, w_gate, w_up, b_gate, b_up, w_down, b_down)`.
+class GatedMlp(torch.autograd.Function):
+    """A whole MLP: `apply(x, gate, w_down, b_down, w_gate, w_up, b_gate, b_up)`. Up may lie in the gate's.
 
     The activation is not kept: the backward kernel reads what it is made from anyway, and writes it again.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters: Any) -> Tensor:
-        w_gate, w_up, b_gate, b_up, w_down, b_down = parameters
-        packed = _project(x, (w_gate, w_up), (b_gate, b_up))
-        ctx.save_for_backward(x, packed, w_gate, w_up, w_down)
-        return F.linear(swiglu_op(packed, None, *_SWIGLU_OPTIONS), w_down, b_down)
+    def forward(ctx: Any, x: Tensor, gate: Gate, w_down: Tensor, b_down: Any, *parameters: Any) -> Tensor:
+        packed, weights = _project(x, parameters)
+        ctx.save_for_backward(x, packed, w_down, *weights)
+        ctx.gate = gate
+        return F.linear(gate(packed), w_down, b_down)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        x, packed, w_gate, w_up, w_down = ctx.saved_tensors
+        x, packed, w_down, *weights = ctx.saved_tensors
         needs = ctx.needs_input_grad
-        grad_packed, _, activation = swiglu_backward_op(grad @ w_down, packed, None, needs[5], *_SWIGLU_OPTIONS)
-        down = _parameter_gradients(grad, activation, (w_down,), needs[5:])
+        grad_packed, _, activation = ctx.gate.backward(grad @ w_down, packed, needs[2])
+        down = _parameter_gradients(grad, activation, (w_down,), needs[2:4])
         del activation
-        grad_x = grad_packed @ torch.cat((w_gate, w_up)) if needs[0] else None
-        return grad_x, *_parameter_gradients(grad_packed, x, (w_gate, w_up), needs[1:5]), *down
+        grad_x = grad_packed @ _joined(weights) if needs[0] else None
+        return grad_x, None, *down, *_parameter_gradients(grad_packed, x, weights, needs[4:])
 
 
 def _packed_gradient(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -103,16 +108,15 @@ class RotatedHeads(torch.autograd.Function):
 class QkvProjection(torch.autograd.Function):
     """q, k and v as `[B, H, T, d]` views of one matmul's result, with q and k rotated where they lie.
 
-    `apply(x, cos, sin, head_dim, w_q, w_k, w_v, b_q, b_k, b_v)`.
+    `apply(x, cos, sin, head_dim, q_heads, k_heads, w_q, w_k, w_v, b_q, b_k, b_v)`, or with one weight and bias.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, *parameters: Any
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, head_dim: int, q_heads: int, k_heads: int, *parameters: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        weights = parameters[:3]
-        heads = (weights[0].shape[0] // head_dim, weights[1].shape[0] // head_dim)
-        packed = _project(x, weights, parameters[3:]).unflatten(-1, (-1, head_dim))
+        heads, (packed, weights) = (q_heads, k_heads), _project(x, parameters)
+        packed = packed.unflatten(-1, (-1, head_dim))
         rope_into_packed_op(packed, *heads, None, None, cos, sin, False)
         ctx.save_for_backward(x, cos, sin, *weights)
         return split_heads(packed, *heads)
@@ -122,8 +126,8 @@ class QkvProjection(torch.autograd.Function):
         refuse_double_backward()
         x, cos, sin, *weights = ctx.saved_tensors
         grad = _packed_gradient(grad_q, grad_k, grad_v, cos, sin)
-        grad_x = grad @ torch.cat(weights) if ctx.needs_input_grad[0] else None
-        return grad_x, None, None, None, *_parameter_gradients(grad, x, weights, ctx.needs_input_grad[4:])
+        grad_x = grad @ _joined(weights) if ctx.needs_input_grad[0] else None
+        return grad_x, *[None] * 5, *_parameter_gradients(grad, x, weights, ctx.needs_input_grad[6:])
 
 
 class _LinearAndInput(torch.autograd.Function):
@@ -152,12 +156,14 @@ def linear_and_input(x: Tensor, linear: Any) -> Any:
 
 
 class NormAndResidual(torch.autograd.Function):
-    """`apply(x, weight, eps, casting)` gives `(rms_norm(x), x)`, so that one kernel adds x's two gradients."""
+    """`apply(x, weight, eps, offset, casting)` gives `(rms_norm(x), x)`, so one kernel adds x's two gradients."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, casting: str) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float, casting: str
+    ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight)
-        ctx.options = (eps, 0.0, casting, "")
+        ctx.options = (eps, offset, casting, "")
         return rms_norm_op(x, weight, *ctx.options), x.view_as(x)
 
     @staticmethod
@@ -165,4 +171,4 @@ class NormAndResidual(torch.autograd.Function):
         refuse_double_backward()
         options = (ctx.needs_input_grad[1], *ctx.options)
         grad_x, _, grad_weight = rms_norm_backward_op(grad_y, grad_residual, *ctx.saved_tensors, *options)
-        return grad_x, grad_weight, None, None
+        return grad_x, grad_weight, None, None, None

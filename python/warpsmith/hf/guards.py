@@ -64,6 +64,13 @@ def skip_obstacle(module: nn.Module, is_called: bool = False) -> str | None:
     return "has a forward of its own" if has_foreign_forward(module) else None
 
 
+def only_records(module: nn.Module) -> bool:
+    """Whether all hooks on its output are those by which transformers records it."""
+    return all(
+        getattr(hook, "__module__", "").startswith("transformers.") for hook in module._forward_hooks.values()
+    )
+
+
 def weight_obstacle(module: Any, name: str = "weight") -> str | None:
     obstacle = tensor_obstacle(getattr(module, name))
     return obstacle and f"has a {name} that {obstacle}"
@@ -83,19 +90,12 @@ def linear_obstacle(parent: nn.Module, *names: str) -> str | None:
     return None
 
 
-def child_obstacle(parent: nn.Module, name: str, weight: str = "weight", is_called: bool = False) -> str | None:
+def child_obstacle(
+    parent: nn.Module, name: str, weight: str | None = "weight", is_called: bool = False
+) -> str | None:
     """Why the named child, which `patch` knows too, cannot be fused with its neighbours."""
     child = getattr(parent, name)
     if not is_patched(child):
         return f"{name} is not patched"
-    obstacle = skip_obstacle(child, is_called) or weight_obstacle(child, weight)
+    obstacle = skip_obstacle(child, is_called) or (weight and weight_obstacle(child, weight))
     return obstacle and f"{name} {obstacle}"
-
-
-def activation_obstacle(mlp: Any) -> str | None:
-    from transformers.activations import SiLUActivation
-
-    if type(mlp.act_fn) not in (nn.SiLU, SiLUActivation):
-        return f"act_fn is {type(mlp.act_fn).__name__}, not SiLU"
-    obstacle = skip_obstacle(mlp.act_fn)
-    return obstacle and f"act_fn {obstacle}"

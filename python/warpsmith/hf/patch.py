@@ -7,32 +7,34 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from warpsmith.hf import binding, guards
-from warpsmith.hf.families import FAMILIES, Part
-from warpsmith.hf.forwards import attention, causal_lm, decoder, sparse
+from warpsmith.hf import binding, guards, parts
+from warpsmith.hf.forwards import attention, balance, causal_lm, decoder, norms, sparse
+from warpsmith.hf.parts import Part
 from warpsmith.hf.precisions import quantized_modules
-from warpsmith.hf.sites import recognise
+from warpsmith.hf.sites import Site, is_of_known_family, recognise
 from warpsmith.recipes.recipe import Recipe, resolve
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FORWARDS: dict[Part, Callable[..., Any]] = {
-    Part.NORM: decoder.norm,
-    Part.MLP: decoder.mlp,
-    Part.ATTENTION: attention.attention,
-    Part.ROUTER: sparse.router,
-    Part.EXPERTS: sparse.experts,
-    Part.SPARSE_BLOCK: sparse.block,
-    Part.LAYER: decoder.layer,
-    Part.CAUSAL_LM: causal_lm.causal_lm,
+_FORWARDS: dict[type[parts.Kind], Callable[..., Any]] = {
+    parts.Norm: norms.norm,
+    parts.LayerNorm: norms.layer_norm,
+    parts.Mlp: decoder.mlp,
+    parts.Attention: attention.attention,
+    parts.Rotating: attention.rotating,
+    parts.Router: sparse.router,
+    parts.Experts: sparse.experts,
+    parts.Block: sparse.block,
+    parts.InputWeightedBlock: sparse.input_weighted_block,
+    parts.Layer: decoder.layer,
+    parts.Loss: causal_lm.causal_lm,
 }
 
-
-#: What each name in `leave` keeps stock. The rotation is no module of its own.
+#: What each name in `leave` keeps stock.
 _LEAVES = {
     "rms_norm": (Part.NORM,),
-    "layer_norm": (),
-    "rope": (),
+    "layer_norm": (Part.LAYER_NORM,),
+    "rope": (Part.ATTENTION,),
     "mlp": (Part.MLP,),
     "experts": (Part.EXPERTS, Part.ROUTER, Part.SPARSE_BLOCK),
     "loss": (Part.CAUSAL_LM,),
@@ -52,6 +54,16 @@ def _modules(model: nn.Module) -> list[nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
     return list(model.modules())
+
+
+def _sites(modules: list[nn.Module]) -> dict[nn.Module, Site]:
+    """Those with a replacement. PyTorch's own layer norm counts only within a module of a known family."""
+    within: set[nn.Module] = set()
+    for module in modules:
+        if module not in within and is_of_known_family(module):
+            within.update(module.modules())
+    sites = {module: site for module in modules if module in within and (site := recognise(module))}
+    return {module: site for module, site in sites.items() if type(site.kind) in _FORWARDS}
 
 
 def _drop_hub_kernels(modules: list[Any]) -> None:
@@ -85,25 +97,25 @@ def patch(
     recipe, modules = resolve("patch", precision), _modules(model)
     left = _parts_to_leave(leave)
     quantized = quantized_modules(modules, recipe, bf16_layers, quantize_head)
-    sites = {module: site for module in modules if (site := recognise(module))}
+    sites = _sites(modules)
     if sites:
         _drop_hub_kernels(modules)
     unpatch(model)
     for module in modules:
         if not binding.is_free(module):
             continue
-        if (site := sites.get(module)) and site.part in left:
+        if (site := sites.get(module)) and site.kind.part in left:
             vars(module)[guards.LEFT_MARK] = True
         elif site:
-            site = dataclasses.replace(
-                site, recipe=recipe if module in quantized else None, rotates="rope" not in leave
-            )
-            binding.install(module, _FORWARDS[site.part], site)
+            site = dataclasses.replace(site, recipe=recipe if module in quantized else None)
+            binding.install(module, _FORWARDS[type(site.kind)], site)
+            if site.kind.part is Part.CAUSAL_LM:
+                balance.balanced_forward(module, site)  # Ready for torch.compile.
         elif module in quantized and type(module) is nn.Linear:
             binding.install(module, decoder.projection, recipe)
     if not any(guards.is_patched(module) or guards.LEFT_MARK in vars(module) for module in modules):
-        known = ", ".join(family.prefix for family in FAMILIES)
-        message = f"warpsmith.patch left all of this {type(model).__name__} as it is; it knows {known}"
+        known = "warpsmith.hf.families.FAMILIES lists the families that it knows"
+        message = f"warpsmith.patch left all of this {type(model).__name__} as it is; {known}"
         warnings.warn(message, stacklevel=2)
     return model
 

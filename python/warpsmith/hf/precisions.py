@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import nn
 
-from warpsmith.hf.families import Part
+from warpsmith.hf.parts import Part
 from warpsmith.hf.sites import inherited_part
 from warpsmith.recipes.recipe import Recipe
 
@@ -22,9 +22,7 @@ def _layers_left(count: int, recipe: Recipe | None, chosen: Iterable[int] | None
 
 
 def _projections(module: nn.Module, part: Part | None) -> Iterable[nn.Module]:
-    if part is Part.LAYER:  # Its attention may be one that `patch` leaves.
-        module = getattr(module, "self_attn", nn.Identity())
-    elif part not in (Part.ATTENTION, Part.MLP):
+    if part not in (Part.ATTENTION, Part.MLP):
         return ()
     bases = (getattr(child, "base_layer", child) for child in module.children())  # Under an adapter.
     return (base for base in bases if type(base) is nn.Linear)
@@ -33,7 +31,10 @@ def _projections(module: nn.Module, part: Part | None) -> Iterable[nn.Module]:
 def quantized_modules(
     modules: Sequence[nn.Module], recipe: Recipe | None, bf16_layers: Iterable[int] | None, head: bool
 ) -> set[nn.Module]:
-    """Attentions, MLPs and their projections, experts, and with `head` the whole model."""
+    """Attentions, MLPs and their projections, experts, and with `head` the whole model.
+
+    Of a model with decoder layers, only what is in those: a vision tower is not quantized.
+    """
     parts = {module: inherited_part(module) for module in modules}
     layers = [module for module in modules if parts[module] is Part.LAYER]
     left = {
@@ -41,6 +42,10 @@ def quantized_modules(
     }
     if recipe is None:
         return set()
-    kinds = (Part.ATTENTION, Part.MLP, Part.EXPERTS, *([Part.CAUSAL_LM] if head else []))
-    chosen = {module for module in modules if parts[module] in kinds}
-    return chosen.union(*(_projections(module, part) for module, part in parts.items())) - left
+    inside = {module for layer in layers for module in layer.modules()} if layers else set(modules)
+    kinds = (Part.ATTENTION, Part.MLP, Part.EXPERTS, Part.SPARSE_BLOCK)
+    chosen = {module for module in inside if parts[module] in kinds}
+    attentions = [getattr(layer, "self_attn", nn.Identity()) for layer in layers]  # Of any class.
+    chosen.update(*(_projections(module, parts[module]) for module in inside))
+    chosen.update(*(_projections(module, Part.ATTENTION) for module in attentions))
+    return (chosen - left) | {module for module in modules if head and parts[module] is Part.CAUSAL_LM}

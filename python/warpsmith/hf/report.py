@@ -8,10 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from warpsmith.hf import binding, guards
-from warpsmith.hf.experts import fusion_obstacle
-from warpsmith.hf.families import Part
-from warpsmith.hf.forwards import attention, decoder, loss, sparse
+from warpsmith.hf import binding, guards, parts
+from warpsmith.hf.experts import fusion_obstacle, own_gate
+from warpsmith.hf.forwards import attention, balance, causal_lm, decoder, norms, sparse
 from warpsmith.hf.sites import Site, recognise
 
 
@@ -49,64 +48,79 @@ def _in_recipe(text: str, site: Site) -> str:
 
 
 def _mlp_status(module: nn.Module, site: Site) -> _Status:
-    if obstacle := guards.activation_obstacle(module):
-        return _Status(None, obstacle)
-    if obstacle := decoder.mlp_obstacle(module):
-        return _Status("swiglu", f"separate matmuls, since {obstacle}", ("act_fn",))
-    return _Status(
-        _in_recipe("one gate-and-up matmul, swiglu", site), None, ("gate_proj", "up_proj", "down_proj", "act_fn")
-    )
+    kind, gate = site.kind, decoder.mlp_gate(module, site.kind)
+    if isinstance(gate, str):
+        return _Status(None, gate)
+    if obstacle := decoder.mlp_obstacle(module, kind):
+        return _Status(gate.name, f"separate matmuls, since {obstacle}", (kind.activation,))
+    text = _in_recipe(f"one gate-and-up matmul, {gate.name}", site)
+    return _Status(text, None, (*kind.inputs, "down_proj", kind.activation))
 
 
 def _attention_status(module: nn.Module, site: Site) -> _Status:
-    if not site.rotates:
-        return _Status(None, "rope is left on request")
-    if obstacle := attention.attention_obstacle(module):
+    if obstacle := attention.attention_obstacle(module, site):
+        return _Status(None, obstacle)
+    if obstacle := guards.linear_obstacle(module, *site.kind.inputs):
         return _Status("rope", f"separate matmuls, since {obstacle}")
     text = (
-        "QKV matmuls that share one input gradient, rope"
-        if site.family.qk_norm
-        else "one QKV matmul, rope in place"
+        "QKV matmuls that share one input gradient, rope" if site.kind.qk_norm else "one QKV matmul, rope in place"
     )
     return _Status(
-        text if site.recipe is None else f"one QKV matmul in {site.recipe}, rope",
-        None,
-        ("q_proj", "k_proj", "v_proj"),
+        text if site.recipe is None else f"one QKV matmul in {site.recipe}, rope", None, site.kind.inputs
     )
+
+
+def _rotating_status(module: nn.Module, site: Site) -> _Status:
+    obstacle = attention.rotation_obstacle(site) if getattr(module, "use_rope", True) else "has no rotation"
+    return _unless(obstacle, "rope")
 
 
 def _experts_status(module: nn.Module, site: Site) -> _Status:
     if obstacle := sparse.experts_obstacle(module):
         return _Status(None, obstacle)
-    if obstacle := fusion_obstacle(module):
-        lost = "its own activation" if site.recipe is None else "its own activation and no quantization"
-        return _Status("expand, grouped_mm, reduce", f"{lost}, since {obstacle}")
-    return _Status(_in_recipe("moe", site), None, ("act_fn",) if hasattr(module, "act_fn") else ())
+    if not (obstacle := fusion_obstacle(module)):
+        return _Status(_in_recipe("moe", site), None, ("act_fn",) if hasattr(module, "act_fn") else ())
+    if module.has_gate and (gate := own_gate(module)):
+        lost = None if site.recipe is None else f"no quantization, since {obstacle}"
+        return _Status(f"expand, grouped_mm, {gate.name}, reduce", lost, ("act_fn",))
+    lost = "its own activation" if site.recipe is None else "its own activation and no quantization"
+    return _Status("expand, grouped_mm, reduce", f"{lost}, since {obstacle}")
 
 
 def _loss_status(module: nn.Module, site: Site) -> _Status:
-    balance = ", balance loss" if hasattr(site.family.modeling, "load_balancing_loss_func") else ""
-    return _unless(loss.loss_obstacle(module), _in_recipe("linear_cross_entropy", site) + balance, "lm_head")
+    text = _in_recipe("linear_cross_entropy", site) + (
+        ", balance loss" if balance.has_stock_balance_loss(site) else ""
+    )
+    return _unless(causal_lm.loss_obstacle(module, site), text, *([] if site.kind.inner else ["lm_head"]))
 
 
-_STATUS: dict[Part, Callable[[nn.Module, Site], _Status]] = {
-    Part.NORM: lambda module, _: _unless(guards.weight_obstacle(module), "rms_norm"),
-    Part.MLP: _mlp_status,
-    Part.ATTENTION: _attention_status,
-    Part.ROUTER: lambda module, site: _unless(sparse.router_obstacle(module, site), "routing.gate"),
-    Part.EXPERTS: _experts_status,
-    Part.SPARSE_BLOCK: lambda module, site: _unless(
+_STATUS: dict[type[parts.Kind], Callable[[nn.Module, Site], _Status]] = {
+    parts.Norm: lambda module, _: _unless(norms.weight_obstacle(module), "rms_norm"),
+    parts.LayerNorm: lambda module, _: _unless(norms.layer_norm_obstacle(module), "layer_norm"),
+    parts.Mlp: _mlp_status,
+    parts.Attention: _attention_status,
+    parts.Rotating: _rotating_status,
+    parts.Router: lambda module, site: _unless(sparse.router_obstacle(module, site), "routing.gate"),
+    parts.Experts: _experts_status,
+    parts.Block: lambda module, site: _unless(
         sparse.block_obstacle(module, site), "input gradients added in the router's matmul"
     ),
-    Part.LAYER: lambda module, _: _unless(decoder.layer_obstacle(module), "residual adds fused with the norms"),
-    Part.CAUSAL_LM: _loss_status,
+    parts.InputWeightedBlock: lambda module, site: _unless(
+        sparse.input_weighted_obstacle(module, site), _in_recipe("moe", site), "experts", "experts.act_fn"
+    ),
+    parts.Layer: lambda module, site: _unless(
+        decoder.layer_obstacle(module, site.kind), "residual adds fused with the norms"
+    ),
+    parts.Loss: _loss_status,
 }
 
 
 def _unpatched_reason(module: nn.Module) -> str | None:
     if guards.LEFT_MARK in vars(module):
         return "left on request"
-    if recognise(module):
+    if site := recognise(module):
+        if isinstance(site.kind, parts.Stock):
+            return site.kind.reason
         return "has a forward of its own" if guards.has_foreign_forward(module) else "is not patched"
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return None
@@ -121,8 +135,15 @@ def _status(module: Any) -> _Status:
         if type(module) is nn.Linear:
             return _unless(guards.weight_obstacle(module), f"linear, in {given}")
         if recognise(module):
-            return _STATUS[given.part](module, given)
+            return _STATUS[type(given.kind)](module, given)
     return _Status(None, _unpatched_reason(module))
+
+
+def _adapter_parts(module: nn.Module) -> list[nn.Module]:
+    """What is inside one of PEFT's layers and not patched. It would only lengthen the report."""
+    if not (type(module).__module__.startswith("peft.") and "base_layer" in module._modules):
+        return []
+    return [part for part in module.modules() if not binding.installed(part)]
 
 
 def patch_report(model: nn.Module) -> PatchReport:
@@ -132,8 +153,9 @@ def patch_report(model: nn.Module) -> PatchReport:
     for name, module in model.named_modules():
         if module in absorbed:
             continue
+        absorbed.update(_adapter_parts(module))
         status = _status(module)
-        absorbed.update(getattr(module, child) for child in status.absorbed)
+        absorbed.update(module.get_submodule(child) for child in status.absorbed)
         if status.replaced:
             report.replaced[name] = status.replaced
         if status.left:

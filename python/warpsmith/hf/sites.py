@@ -1,54 +1,51 @@
 """Recognises a module as a part of a known family."""
 
+import dataclasses
+import functools
 import inspect
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from warpsmith.hf.families import FAMILIES, Family, Part
+from warpsmith.hf.families import FAMILIES
+from warpsmith.hf.parts import Kind, LayerNorm, Norm, Part
 from warpsmith.recipes.recipe import Recipe
 
-_PARTS = {
-    (family.module_name, family.prefix + name): (family, part)
-    for family in FAMILIES
-    for part in Part
-    if (name := family.class_names.get(part, part.value))
-}
-
-_DECODER = "attention_mask position_ids cache"
-_CAUSAL_LM = f"input_ids {_DECODER} inputs_embeds labels use_cache"
-# The parameters of each part's stock forwards, after self. A forward with others may compute something else.
-_PARAMETERS = {
-    Part.NORM: ["hidden_states"],
-    Part.MLP: ["x"],
-    Part.ATTENTION: ["hidden_states position_embeddings attention_mask cache kwargs"],
-    Part.ROUTER: ["hidden_states"],
-    Part.EXPERTS: ["hidden_states top_k_index top_k_weights", "hidden_states router_indices routing_weights"],
-    Part.SPARSE_BLOCK: ["hidden_states"],
-    Part.LAYER: [
-        f"hidden_states {_DECODER} use_cache position_embeddings kwargs",
-        f"hidden_states position_embeddings {_DECODER} kwargs",
-    ],
-    Part.CAUSAL_LM: [
-        f"{_CAUSAL_LM} logits_to_keep kwargs",
-        f"{_CAUSAL_LM} output_router_logits logits_to_keep kwargs",
-    ],
-}
+_KINDS: dict[tuple[str, str], Kind] = {
+    (family.module_name, name): kind for family in FAMILIES for name, kind in family.classes.items()
+} | {(nn.LayerNorm.__module__, nn.LayerNorm.__name__): LayerNorm()}
+_FAMILY_MODULES = {family.module_name for family in FAMILIES}
 
 
 @dataclass(frozen=True)
 class Site:
     """A module that is recognised."""
 
-    family: Family
-    part: Part
+    #: That of the Python module that defines it.
+    module_name: str
+    kind: Any
     #: Those of its stock forward. Earlier releases of transformers call the cache `past_key_values`.
     parameters: tuple[str, ...]
     #: That of its matmuls, if they are quantized.
     recipe: Recipe | None = None
-    #: Whether `rope` may stand in for the stock rotation.
-    rotates: bool = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also opens pickles whose sites name a family and a part."""
+        if family := state.get("family"):
+            part = state["part"]
+            kind = _KINDS[family.module_name, family.prefix + family.class_names.get(part, part.value)]
+            kind = dataclasses.replace(kind, casting=family.casting) if isinstance(kind, Norm) else kind
+            state = vars(Site(family.module_name, kind, state["parameters"], state.get("recipe")))
+        vars(self).update(state)
+
+    @property
+    def modeling(self) -> ModuleType:
+        return sys.modules[self.module_name]
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """All of a call's arguments as keywords, since their order differs between families and releases."""
@@ -57,21 +54,61 @@ class Site:
             raise TypeError(f"forward() got {len(args)} positional arguments, expected at most {len(names)}")
         return dict(**{names[index]: value for index, value in enumerate(args)}, **kwargs)
 
+    def only_argument(self, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
+        if len(args) == 1 and not kwargs:
+            return args[0]
+        if args or tuple(kwargs) != self.parameters:
+            given = f"{len(args)} positional arguments and {list(kwargs)}"
+            raise TypeError(f"forward() got {given}, expected {self.parameters[0]} alone")
+        return kwargs[self.parameters[0]]
+
+
+def is_of_known_family(module: nn.Module) -> bool:
+    return any(cls.__module__ in _FAMILY_MODULES for cls in type(module).__mro__)
+
 
 def inherited_part(module: nn.Module) -> Part | None:
     """The part that the module is or derives from, whatever its `forward`."""
-    found = (_PARTS.get((cls.__module__, cls.__name__)) for cls in type(module).__mro__)
-    return next((pair[1] for pair in found if pair), None)
+    found = (_KINDS.get((cls.__module__, cls.__name__)) for cls in type(module).__mro__)
+    return next((kind.part for kind in found if kind), None)
+
+
+@functools.cache
+def _measured_norm(cls: Any, methods: tuple[Callable[..., Any], ...], kind: Norm) -> Norm | None:
+    """A norm's offset, rounding and name for epsilon, from what it makes of one row. None if it is no RMS norm.
+
+    A norm that rounds before its weight multiplies returns the weight's wider dtype.
+    """
+    # With an epsilon of 11, the row's root mean square is 4.
+    row = torch.tensor([[1.0, 3.0]], dtype=torch.bfloat16, device="cpu")
+    weight = torch.tensor([4.0, 8.0], dtype=torch.float32, device="cpu")
+    for eps_name in ("variance_epsilon", "eps"):
+        bare = object.__new__(cls)
+        vars(bare).update({eps_name: 11.0}, weight=weight, with_scale=True)
+        try:
+            result = methods[0](bare, row)
+        except AttributeError:
+            continue
+        # The last is a norm with no weight.
+        for offset, expected in ((0.0, [1.0, 6.0]), (1.0, [1.25, 6.75]), (0.0, [0.25, 0.75])):
+            if result.tolist() == [expected]:
+                casting = "gemma" if result.dtype == row.dtype else "llama"
+                return dataclasses.replace(kind, offset=offset, casting=casting, eps_name=eps_name)
+    return None
 
 
 def recognise(module: nn.Module) -> Site | None:
     """Goes by the class that defines the module's `forward`, so a subclass with its own is not recognised."""
     owner: Any = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
-    found = _PARTS.get((owner.__module__, owner.__name__))
+    kind = _KINDS.get((owner.__module__, owner.__name__))
     # Another library may have replaced the class's forward.
-    if found is None or getattr(owner.forward, "__module__", None) != owner.__module__:
+    if kind is None or getattr(owner.forward, "__module__", None) != owner.__module__:
         return None
-    family, part = found
     parameters = tuple(inspect.signature(owner.forward).parameters)[1:]
-    known = " ".join(parameters).replace("past_key_values", "cache") in _PARAMETERS[part]
-    return Site(family, part, parameters) if known else None
+    if not kind.knows({name.replace("past_key_values", "cache") for name in parameters}):
+        return None
+    if isinstance(kind, Norm):
+        helper: Any = getattr(owner, "_norm", None)
+        is_inherited = getattr(type(module), "_norm", None) is helper
+        kind = _measured_norm(owner, (owner.forward, helper), kind) if is_inherited else None
+    return None if kind is None else Site(owner.__module__, kind, parameters)

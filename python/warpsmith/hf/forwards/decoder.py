@@ -1,31 +1,22 @@
-"""The norm, a projection, the dense MLP and the decoder layer."""
+"""A projection, the dense MLP and the decoder layer."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from warpsmith.hf import guards
-from warpsmith.hf.families import Family
-from warpsmith.hf.fused import NormAndResidual, SwigluMlp, joined_bias, linear_parameters
+from warpsmith.hf.activations import SWIGLU, Gate, gate_for, scaled_swiglu
+from warpsmith.hf.forwards import norms
+from warpsmith.hf.forwards.norms import norm as norm  # Pickles of patched models name it here.
+from warpsmith.hf.fused import GatedMlp, NormAndResidual, joined_bias, linear_parameters
+from warpsmith.hf.parts import Layer, Mlp
 from warpsmith.hf.sites import Site
-from warpsmith.ops.activation import swiglu
-from warpsmith.ops.norm import add_rms_norm, rms_norm
-from warpsmith.ops.tensors import autocast_operand, is_autocasting
+from warpsmith.ops.norm import add_rms_norm
+from warpsmith.ops.tensors import autocast_operand
 from warpsmith.recipes.mlp import gated_mlp
 from warpsmith.recipes.projection import project
 from warpsmith.recipes.recipe import Recipe
-
-
-def _norm_fits(norm: Any, family: Family, x: Tensor) -> bool:
-    # Llama's norm promotes to a wider weight's dtype. Under autocast the next matmul narrows that again.
-    keeps_dtype = family.casting == "gemma" or norm.weight.dtype == x.dtype
-    return (keeps_dtype or (is_autocasting(x) and not family.caches_norms)) and not guards.tensor_obstacle(x)
-
-
-def norm(self: Any, site: Site, hidden_states: Tensor) -> Any:
-    if guards.weight_obstacle(self) or not _norm_fits(self, site.family, hidden_states):
-        return type(self).forward(self, hidden_states)
-    return rms_norm(hidden_states, self.weight, self.variance_epsilon, casting_mode=site.family.casting)
 
 
 def projection(self: Any, recipe: Recipe, input: Tensor) -> Any:
@@ -34,40 +25,82 @@ def projection(self: Any, recipe: Recipe, input: Tensor) -> Any:
     return project(autocast_operand(input), (self.weight,), joined_bias(self), recipe)
 
 
-def mlp_obstacle(self: Any) -> str | None:
-    return guards.linear_obstacle(self, "gate_proj", "up_proj") or guards.linear_obstacle(self, "down_proj")
+def mlp_gate(self: Any, kind: Mlp) -> Gate | str:
+    """The kernel for its activation, or the obstacle."""
+    activation = getattr(self, kind.activation)
+    gate = gate_for(activation)
+    if gate is None or (kind.is_scaled and gate.name != "swiglu"):
+        return f"{kind.activation} is {type(activation).__name__}, not SiLU{'' if kind.is_scaled else ' or GELU'}"
+    if obstacle := guards.skip_obstacle(activation):
+        return f"{kind.activation} {obstacle}"
+    return scaled_swiglu(self.gate_multiplier) if kind.is_scaled else gate
 
 
-def mlp(self: Any, site: Site, x: Tensor) -> Any:
-    if guards.activation_obstacle(self):
-        return type(self).forward(self, x)
+def mlp_obstacle(self: Any, kind: Mlp) -> str | None:
+    return guards.linear_obstacle(self, *kind.inputs) or guards.linear_obstacle(self, "down_proj")
+
+
+def _quantized_mlp(x: Tensor, inputs: list[Any], down: Any, gate: Gate, recipe: Recipe) -> Any:
+    weights, bias = [linear.weight for linear in inputs], joined_bias(*inputs)
+    if gate != SWIGLU:  # The casts fuse no other.
+        return down(gate(project(x, weights, bias, recipe)))
+    up = weights[1] if len(weights) > 1 else None
+    return gated_mlp(x, (weights[0], up, down.weight), (bias, joined_bias(down)), recipe)
+
+
+def _unscaled_mlp(self: Any, site: Site, gate: Gate, x: Tensor) -> Any:
+    kind, down = site.kind, self.down_proj
+    inputs = [getattr(self, name) for name in kind.inputs]
     if site.recipe is not None:
-        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
-        if not mlp_obstacle(self) and guards.quantizes(x, gate, down):
-            weights, biases = (gate.weight, up.weight, down.weight), (joined_bias(gate, up), joined_bias(down))
-            return gated_mlp(autocast_operand(x), weights, biases, site.recipe)
-    elif guards.trains(x) and not mlp_obstacle(self):
-        parameters = (*linear_parameters(self.gate_proj, self.up_proj), *linear_parameters(self.down_proj))
-        return SwigluMlp.apply(autocast_operand(x), *parameters)
-    gate, up = self.gate_proj(x), self.up_proj(x)
-    fits = gate.dtype == up.dtype and not (guards.tensor_obstacle(gate) or guards.tensor_obstacle(up))
-    return self.down_proj(swiglu(gate, up) if fits else self.act_fn(gate) * up)
+        if not mlp_obstacle(self, kind) and guards.quantizes(x, inputs[0], down):
+            return _quantized_mlp(autocast_operand(x), inputs, down, gate, site.recipe)
+    elif torch.is_grad_enabled() and x.dim() > 1 and not (guards.tensor_obstacle(x) or mlp_obstacle(self, kind)):
+        return GatedMlp.apply(autocast_operand(x), gate, *linear_parameters(down), *linear_parameters(*inputs))
+    halves = [linear(x) for linear in inputs]
+    if halves[0].dtype == halves[-1].dtype and not any(map(guards.tensor_obstacle, halves)):
+        return down(gate(*halves))
+    first, up = halves if len(halves) > 1 else halves[0].chunk(2, -1)
+    return down(getattr(self, kind.activation)(first * self.gate_multiplier if kind.is_scaled else first) * up)
 
 
-def layer_obstacle(self: Any) -> str | None:
-    return guards.child_obstacle(self, "input_layernorm") or guards.child_obstacle(self, "post_attention_layernorm")
+def mlp(self: Any, site: Site, /, *args: Tensor, **kwargs: Tensor) -> Any:
+    x, gate = site.only_argument(args, kwargs), mlp_gate(self, site.kind)
+    if isinstance(gate, str):
+        return type(self).forward(self, x)
+    output = _unscaled_mlp(self, site, gate, x)
+    return output * self.down_multiplier if site.kind.is_scaled else output
+
+
+def layer_obstacle(self: Any, kind: Layer) -> str | None:
+    if "self_attn" not in self._modules:
+        return "has another mixer than attention"
+    return guards.child_obstacle(self, "input_layernorm") or guards.child_obstacle(self, kind.second_norm)
+
+
+def _norm_operands(module: Any, x: Tensor) -> Any:
+    return norms.operands(module, module.forward.args[1].kind, x)
+
+
+def _branch(self: Any, kind: Layer, index: int, output: Any) -> Any:
+    if isinstance(output, tuple):  # With the attention's or the router's weights.
+        output = output[0]
+    if kind.ends:
+        output = getattr(self, kind.ends[index])(output)
+    return output * self.residual_multiplier if kind.is_scaled else output
 
 
 def layer(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     kwargs = {"attention_mask": None, **site.by_name(args, kwargs)}
-    x, family = kwargs.pop("hidden_states"), site.family
-    first, second = self.input_layernorm, self.post_attention_layernorm
-    if layer_obstacle(self) or not (_norm_fits(first, family, x) and _norm_fits(second, family, x)):
+    x, kind = kwargs.pop("hidden_states"), site.kind
+    first = second = None
+    if not layer_obstacle(self, kind):
+        first, second = _norm_operands(self.input_layernorm, x), _norm_operands(getattr(self, kind.second_norm), x)
+    if first is None or second is None:
         return type(self).forward(self, x, **kwargs)
-    normed, residual = NormAndResidual.apply(x, first.weight, first.variance_epsilon, family.casting)
-    attended, _ = self.self_attn(hidden_states=normed, **kwargs)
-    normed, residual = add_rms_norm(
-        attended, residual, second.weight, second.variance_epsilon, casting_mode=family.casting
-    )
-    output = self.mlp(normed)
-    return residual + (output[0] if family.returns_weights else output)
+    for name in kind.withholds:
+        kwargs.pop(name, None)
+    normed, residual = NormAndResidual.apply(x, *first)
+    attended = _branch(self, kind, 0, self.self_attn(hidden_states=normed, **kwargs))
+    normed, residual = add_rms_norm(attended, residual, *second[:2], offset=second[2], casting_mode=second[3])
+    output = _branch(self, kind, 1, getattr(self, kind.mlp)(normed))
+    return residual + (output if output.dim() == residual.dim() else output.view(residual.shape))

@@ -39,7 +39,7 @@ class LossRequest:
     @staticmethod
     def read(model: Any, kwargs: dict[str, Any]) -> "LossRequest":
         """From a forward's keywords. A `loss_function` of the model's own is left to read the loss's options."""
-        options = {name: kwargs.get(name) for name in (_OPTIONS if _has_stock_loss(model) else _METRIC_OPTIONS)}
+        options = {name: kwargs.get(name) for name in (_OPTIONS if has_stock_loss(model) else _METRIC_OPTIONS)}
         accum_dtype = kwargs.get("accum_dtype")
         return LossRequest(
             kwargs.get("labels"),
@@ -78,13 +78,11 @@ class LossRequest:
             return {"loss": result}
         return {name: getattr(result, name) for name in ("loss", *METRICS)}
 
-    def of_hidden(self, hidden: Tensor, head: Any, **options: Any) -> Fields:
+    def of_hidden(self, hidden: Tensor, head_weight: Tensor, bias: Tensor | None, **options: Any) -> Fields:
         """The loss and the metrics, without the logits. `options` go to `linear_cross_entropy`."""
         options = {**self._arguments(hidden), **self.tuning, **options}
         hidden = hidden.flatten(0, -2)
-        return self._fields(
-            linear_cross_entropy(hidden, head.weight, bias=head.bias, divisor=self.items, **options)
-        )
+        return self._fields(linear_cross_entropy(hidden, head_weight, bias=bias, divisor=self.items, **options))
 
     def of_logits(self, logits: Tensor) -> Fields:
         """The same from the logits, which are widened as in the stock loss."""
@@ -112,13 +110,11 @@ def active_head(model: Any) -> Any:
     return getattr(owner, name)
 
 
-def _has_stock_loss(model: Any) -> bool:
+def has_stock_loss(model: Any) -> bool:
     from transformers.loss.loss_utils import ForCausalLMLoss
 
     return model.loss_function is ForCausalLMLoss
 
 
-def loss_obstacle(model: Any) -> str | None:
-    if not _has_stock_loss(model):
-        return "the model has a loss_function of its own"
+def head_obstacle(model: Any) -> str | None:
     return guards.linear_obstacle(*_head_owner(model))

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from warpsmith import routing
 from warpsmith.hf import guards
-from warpsmith.hf.experts import run_experts
+from warpsmith.hf.experts import run_experts, silu_obstacle
 from warpsmith.hf.fused import linear_and_input
 from warpsmith.hf.sites import Site
+from warpsmith.ops.moe import moe
 from warpsmith.ops.tensors import autocast_operand
 
 
 def router_obstacle(self: Any, site: Site) -> str | None:
-    options = site.family.router.gate_options(self)
+    options = site.kind.gate_options(self)
     if options.get("groups") and self.top_k * options["groups"] > options["top_groups"] * self.num_experts:
         return "takes more experts than its chosen groups hold"
     return guards.weight_obstacle(self)
@@ -25,7 +26,7 @@ def router(self: Any, site: Site, hidden_states: Tensor, *, logits: Tensor | Non
     """The stock forward. A patched block has made the `logits` already."""
     if router_obstacle(self, site) or guards.tensor_obstacle(hidden_states):
         return type(self).forward(self, hidden_states)
-    kind = site.family.router
+    kind = site.kind
     if logits is None:
         x, weight = hidden_states.reshape(-1, self.hidden_dim), self.weight
         if kind.fp32_logits:
@@ -52,15 +53,43 @@ def block_obstacle(self: Any, site: Site) -> str | None:
     if self.training and getattr(self, "jitter_noise", 0) > 0:
         return "adds jitter to its input"
     # The router is still called, so the hook by which transformers records its logits is no obstacle.
-    obstacle = guards.child_obstacle(self, site.family.router.name, is_called=True)
+    obstacle = guards.child_obstacle(self, site.kind.router, is_called=True)
     return obstacle or guards.child_obstacle(self, "experts", weight="down_proj")
 
 
 def block(self: Any, site: Site, hidden_states: Tensor) -> Any:
     if not guards.trains(hidden_states) or block_obstacle(self, site):
         return type(self).forward(self, hidden_states)
-    gate, tokens = getattr(self, site.family.router.name), hidden_states.flatten(0, -2)
+    gate, tokens = getattr(self, site.kind.router), hidden_states.flatten(0, -2)
     logits, x = linear_and_input(autocast_operand(tokens), gate)
     _, weights, ids = gate(tokens, logits=logits)
     output = self.experts(x, ids, weights).view(hidden_states.shape).to(hidden_states.dtype)
-    return (output, weights) if site.family.returns_weights else output
+    return (output, weights) if site.kind.returns_weights else output
+
+
+def _is_stock_child(child: Any, site: Site) -> bool:
+    return getattr(type(child).forward, "__module__", None) == site.module_name
+
+
+def input_weighted_obstacle(self: Any, site: Site) -> str | None:
+    """The experts are not called, and the router must score no more than its `top_k`."""
+    for name in ("router", "experts"):
+        if not _is_stock_child(child := getattr(self, name), site):
+            return f"{name} is a {type(child).__name__}"
+        only_records = name == "router" and guards.only_records(child)
+        if obstacle := guards.skip_obstacle(child, is_called=only_records):
+            return f"{name} {obstacle}"
+    obstacle = experts_obstacle(self.experts) or silu_obstacle(self.experts)
+    return obstacle and f"experts: {obstacle}"
+
+
+def input_weighted_block(self: Any, site: Site, hidden_states: Tensor) -> Any:
+    """An expert makes 0 of a token that it scores 0, so only the chosen ones run."""
+    if guards.tensor_obstacle(hidden_states) or input_weighted_obstacle(self, site):
+        return type(self).forward(self, hidden_states)
+    x, experts = hidden_states.reshape(-1, self.hidden_dim), self.experts
+    scores, logits = self.router(x)
+    weights, ids = (chosen[..., None] for chosen in scores.topk(self.router.top_k))
+    operands = x[:, None] * weights, experts.gate_up_proj, experts.down_proj, ids, torch.ones_like(weights)
+    routed = moe(*operands, transposed=True, precision=site.recipe or "bf16")
+    return self.shared_expert(x) + (routed.sum(1) if routed.shape[1] > 1 else routed.squeeze(1)), logits

@@ -1,0 +1,98 @@
+"""What lets a model's stock forward run to its loss without making the logits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class StandIn:
+    """Takes a model's place as `self` in its forward, with a few attributes of its own."""
+
+    _stands_for: Any = None  # torch.compile looks at an instance before `__init__`.
+
+    def __init__(self, model: Any, own: dict[str, Any]) -> None:
+        object.__setattr__(self, "_stands_for", model)
+        for name, value in own.items():
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stands_for, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._stands_for, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return type(self._stands_for)
+
+
+def _real(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_real(item) for item in value)
+    return value.tensor() if isinstance(value, DeferredLogits) else value
+
+
+@dataclass(eq=False)
+class DeferredLogits:
+    """`head(hidden) * scale`, or with a `cap`, `tanh(head(hidden) * scale) * cap`.
+
+    It follows the forward's own scaling and capping, so no table has to say what those are. Any other use makes
+    the logits after all.
+    """
+
+    head: Any
+    hidden: Tensor
+    scale: float = 1.0
+    cap: float | None = None
+
+    def tensor(self) -> Any:
+        logits = self.head(self.hidden) * self.scale
+        return logits if self.cap is None else logits.tanh() * self.cap
+
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The hidden states, weight and bias that make the logits which `softcap=self.cap` takes."""
+        scale, bias = self.scale * (self.cap or 1.0), self.head.bias
+        if math.isclose(scale, 1.0, rel_tol=1e-12):
+            return self.hidden, self.head.weight, bias
+        return self.hidden * scale, self.head.weight, None if bias is None else bias * scale
+
+    def __mul__(self, factor: Any) -> Any:
+        if not (isinstance(factor, int | float) and factor > 0):
+            return self.tensor() * factor
+        if self.cap is None:
+            return DeferredLogits(self.head, self.hidden, self.scale * factor)
+        return DeferredLogits(self.head, self.hidden, self.scale, self.cap * factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return self * (1 / divisor) if isinstance(divisor, int | float) and divisor else self.tensor() / divisor
+
+    def __add__(self, other: Any) -> Any:
+        return self.tensor() + other
+
+    def __sub__(self, other: Any) -> Any:
+        return self.tensor() - other
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.tensor()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.tensor(), name)
+
+    def tanh(self) -> Any:
+        return DeferredLogits(self.head, self.hidden, self.scale, 1.0) if self.cap is None else self.tensor().tanh()
+
+    def float(self) -> Any:
+        return self  # The loss is FP32 anyway.
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.tanh and not kwargs:
+            return args[0].tanh()
+        return function(*_real(args), **{name: _real(value) for name, value in (kwargs or {}).items()})

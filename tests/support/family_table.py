@@ -1,0 +1,40 @@
+"""The table in docs/families.md. `PYTHONPATH=tests python -m support.family_table` rewrites it."""
+
+from pathlib import Path
+
+import warpsmith as ws
+from support.families import SPECIMENS, specimen
+
+PAGE = Path(__file__).parents[2] / "docs" / "families.md"
+_COLUMNS = {
+    "Norms": {"rms_norm": "RMS", "layer_norm": "layer"},
+    "Residual adds": {"residual adds": "yes"},
+    "QKV": {"one QKV matmul": "one matmul", "share one input gradient": "one gradient"},
+    "Rotation": {"rope": "yes"},
+    "MLP": {"matmul, swiglu": "SwiGLU", "matmul, geglu": "GeGLU"},
+    "Router": {"routing.gate": "yes"},
+    "Experts": {"moe": "`moe`", "grouped_mm": "`grouped_mm`"},
+    "Loss": {"linear_cross_entropy": "yes"},
+}
+
+
+def _row(cells):
+    return "| " + " | ".join(cells) + " |"
+
+
+def _cells(name):
+    texts = "\n".join(ws.patch_report(ws.patch(specimen(name)[0])).replaced.values())
+    return [", ".join(cell for key, cell in column.items() if key in texts) for column in _COLUMNS.values()]
+
+
+def fresh_page():
+    lines = PAGE.read_text().splitlines()
+    start = next(index for index, line in enumerate(lines) if line.startswith("| Family |"))
+    end = lines.index("", start)
+    head = [_row(["Family", *_COLUMNS]), _row(["---"] * (1 + len(_COLUMNS)))]
+    lines[start:end] = head + [_row([f"`{name}`", *_cells(name)]) for name in sorted(SPECIMENS)]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(fresh_page())
