@@ -1,6 +1,6 @@
 """Fused C++ and CUDA kernels for training language models in PyTorch."""
 
-from warpsmith import nn, quant, routing, scaled
+from warpsmith import nn, plugins, quant, routing, scaled
 from warpsmith._native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.patch import patch, unpatch
@@ -55,6 +55,7 @@ __all__ = [
     "nn",
     "patch",
     "patch_report",
+    "plugins",
     "quant",
     "quantize",
     "reuse_weight_casts",

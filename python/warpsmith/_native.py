@@ -30,5 +30,6 @@ def _load() -> Any:
 
 
 tvm_ffi.register_error("WarpsmithBackendError", BackendError)
+tvm_ffi.register_error("WarpsmithFallbackWarning", FallbackWarning)  # For when warnings are errors.
 native = _load()
 native.on_warning(lambda message: warnings.warn(str(message), FallbackWarning, stacklevel=2))

@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 
 import warpsmith
-from warpsmith import backends
+from warpsmith import backends, plugins
 from warpsmith.usage import UsageError
 
 
@@ -25,8 +25,17 @@ def versions() -> dict[str, str]:
     return found
 
 
-def add_arguments(_parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="first run this file or module, which registers plug-ins",
+    )
+    parser.add_argument(
+        "--entries", action="store_true", help="list the arguments that plug-ins get, and nothing else"
+    )
 
 
 def _choice(op: str, device: torch.device) -> str:
@@ -37,7 +46,15 @@ def _choice(op: str, device: torch.device) -> str:
     return f"{backend:<5} {reason}"
 
 
-def run(_arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.entries:
+        print(*plugins.entries().values(), sep="\n")
+        return
+    for source in arguments.plugin:
+        try:
+            plugins.load(source)
+        except (ImportError, OSError) as error:
+            raise UsageError(f"--plugin {source}: {error}") from None
     print(", ".join(f"{name} {version}" for name, version in versions().items()))
     if not backends.built_with_cuda():
         print("Built with the cpu backend alone. For GPUs, install again with CUDA 13's nvcc on the PATH.")
@@ -45,6 +62,10 @@ def run(_arguments: argparse.Namespace) -> None:
         print("Built with the cpu, cuda and sm90 backends. No GPU with a driver for CUDA 13 was found.")
     for name in sorted(name for name in os.environ if name.startswith("WARPSMITH_")):
         print(f"{name}={os.environ[name]}")
+    for plugin in plugins.registered():
+        print(
+            f"plug-in {plugin.name}: {plugin.op} on {plugin.device}, rank {plugin.rank} ({', '.join(plugin.calls)})"
+        )
     width = max(map(len, backends.op_names()))
     try:
         for device in backends.devices():

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <initializer_list>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "core/selection.hpp"
@@ -11,6 +13,11 @@
 #include "warpsmith/backend.hpp"
 
 namespace warpsmith {
+
+/// Plug-ins are offered work. Questions, such as the size of a workspace, are for the built-in backends.
+enum class Purpose : std::uint8_t { kWork, kQuestion };
+
+struct Registration;
 
 /// An op as the registry lists it. Constructing one registers it for the life of the process.
 class RegisteredOp {
@@ -28,15 +35,26 @@ class RegisteredOp {
   [[nodiscard]] Request request(std::string_view argument) const;
 
  protected:
-  /// Selects, gives any warning and records the choice.
-  const Backend& choose(const DeviceInfo& device, std::string_view argument, const DeclineFunction& declines) const;
+  /// Selects, gives any warning and records the choice. Returns null if the call is a plug-in's, and so is done.
+  const Backend* choose(const DeviceInfo& device, std::string_view argument, Purpose purpose,
+                        const DeclineFunction& declines) const;
 
  private:
+  const Backend* choose_with(std::span<const Registration> plugins, const DeviceInfo& device, Request request,
+                             Purpose purpose, const DeclineFunction& declines) const;
+  const Backend* record(std::span<const Backend* const> candidates, const Selection& selection) const;
+
   std::string_view name_;
   std::string variable_;
   std::vector<const Backend*> backends_;
   mutable std::atomic<const Backend*> last_ = nullptr;
 };
+
+/// Throws with the known names if there is no such op.
+const RegisteredOp& require_op(std::string_view name);
+
+/// Clears a pin on a backend that is gone, and lets the warnings about it be given again.
+void forget_backend(std::string_view name);
 
 /// An op with a table of functions, `Kernels`, for each backend that implements it.
 template <class Kernels>
@@ -54,9 +72,12 @@ class Op : public RegisteredOp {
   ///
   /// Where `Kernels` has a member `decline(call, device_info)`, a backend that returns a reason from it is
   /// passed over. It may be generic, or overloaded for each kind of call.
+  ///
+  /// A member that returns something is taken to be a question. The result is 0 where a plug-in has the call.
   template <class Result, class Call>
   Result run(Result (*Kernels::*entry)(const Call&, const Target&), const Call& call, Device device,
-             const Execution& execution) const {
+             const Execution& execution,
+             Purpose purpose = std::is_void_v<Result> ? Purpose::kWork : Purpose::kQuestion) const {
     const Target target{device_info(device), execution.stream};
     const auto declines = [&](std::size_t index) -> std::string {
       if constexpr (requires(const Kernels& kernels) { kernels.decline(call, target.device); }) {
@@ -65,9 +86,10 @@ class Op : public RegisteredOp {
         return {};
       }
     };
-    const Backend& backend = choose(target.device, execution.backend, std::cref(declines));
+    const Backend* backend = choose(target.device, execution.backend, purpose, std::cref(declines));
+    if (backend == nullptr) return Result();
     const DeviceGuard guard(device);
-    return (kernels_of(backend).*entry)(call, target);
+    return (kernels_of(*backend).*entry)(call, target);
   }
 
  private:

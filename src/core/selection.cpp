@@ -8,6 +8,7 @@ namespace warpsmith {
 namespace {
 
 std::string mismatch(const Capability& needs, const DeviceInfo& device) {
+  if (!needs.missing.empty()) return concat("it needs the module ", needs.missing, ", which is not installed");
   if (device.device.type != needs.device) {
     return concat("it needs ", needs.device == DeviceType::kCpu ? "CPU" : "GPU", " tensors and these are on ",
                   to_string(device.device));
@@ -15,6 +16,17 @@ std::string mismatch(const Capability& needs, const DeviceInfo& device) {
   const bool too_old = device.compute_capability < needs.lowest;
   return concat("it needs sm_", too_old ? needs.lowest : needs.highest, too_old ? " at least" : " at most", " and ",
                 to_string(device.device), " is sm_", device.compute_capability);
+}
+
+// What a requested name stands for: the op's own backend, or else one of that name that runs here, if any does.
+const Backend& requested(std::span<const Backend* const> candidates, std::span<const Backend* const> known,
+                         const DeviceInfo& device, const Request& request) {
+  const std::size_t index = find_backend(candidates, request.backend);
+  if (index < candidates.size()) return *candidates[index];
+  for (const Backend* backend : known) {
+    if (backend->name == request.backend && backend->capability.holds(device)) return *backend;
+  }
+  return require_backend(known, request.backend, request.source);
 }
 
 }  // namespace
@@ -28,7 +40,9 @@ const Backend& require_backend(std::span<const Backend* const> known, std::strin
   const std::size_t index = find_backend(known, name);
   if (index < known.size()) return *known[index];
   std::string names;
-  for (const Backend* backend : known) names += concat(names.empty() ? "" : ", ", backend->name);
+  for (std::size_t i = 0; i < known.size(); ++i) {
+    if (find_backend(known, known[i]->name) == i) names += concat(i == 0 ? "" : ", ", known[i]->name);
+  }
   fail(ErrorKind::kBackend, source, " asks for backend '", name, "', but this build has only: ", names);
 }
 
@@ -36,8 +50,9 @@ Selection select_backend(std::string_view op, std::span<const Backend* const> ca
                          std::span<const Backend* const> known, const DeviceInfo& device, const Request& request,
                          const DeclineFunction& declines) {
   std::string passed_over;
+  std::string reasons;
   if (!request.backend.empty()) {
-    const Backend& wanted = require_backend(known, request.backend, request.source);
+    const Backend& wanted = requested(candidates, known, device, request);
     const auto refusal = [&](const std::string& reason) {
       return concat(op, ": ", request.source, " asks for backend '", wanted.name, "', but ", reason);
     };
@@ -49,12 +64,12 @@ Selection select_backend(std::string_view op, std::span<const Backend* const> ca
     passed_over = refusal(reason);
     if (!implemented && request.names_op) fail(ErrorKind::kBackend, passed_over);
     if (request.strict) fail(ErrorKind::kBackend, passed_over, ", and WARPSMITH_STRICT forbids a fall-back");
+    reasons = concat("; '", wanted.name, "': ", reason);
   }
 
-  std::string reasons;
   for (std::size_t index = 0; index < candidates.size(); ++index) {
     const Backend& backend = *candidates[index];
-    if (!backend.capability.holds(device)) continue;
+    if (!backend.capability.holds(device) || backend.name == request.backend) continue;
     const std::string reason = declines(index);
     if (reason.empty()) {
       return {index, passed_over.empty() ? "" : concat(passed_over, "; using '", backend.name, "'")};

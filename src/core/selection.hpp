@@ -16,9 +16,11 @@ struct Capability {
   DeviceType device = DeviceType::kCpu;
   int lowest = 0;  ///< Compute capability, both ends included.
   int highest = 0;
+  std::string_view missing;  ///< A module that it needs and that is not installed. Then it runs nowhere.
 
   [[nodiscard]] bool holds(const DeviceInfo& info) const {
-    return info.device.type == device && info.compute_capability >= lowest && info.compute_capability <= highest;
+    return missing.empty() && info.device.type == device && info.compute_capability >= lowest &&
+           info.compute_capability <= highest;
   }
 };
 
@@ -49,10 +51,12 @@ struct Selection {
   std::string warning;    ///< Why the requested backend was passed over, if it was.
 };
 
-/// Says why the candidate at an index declines the call; empty if it accepts.
+/// Says why the candidate at an index declines the call; empty if it accepts. Each is asked at most once, and the
+/// first to accept is chosen, so a candidate may run the call as its answer.
 using DeclineFunction = std::function<std::string(std::size_t)>;
 
-/// Chooses among `candidates`, the backends that implement `op` in order of rank. `known` is all backends.
+/// Chooses among `candidates`, the backends that implement `op` in order of rank. `known` is all backends,
+/// among which a plug-in's name comes once for each of its ops.
 ///
 /// A requested backend that is unknown or cannot run on the device is an error, and so is one requested for
 /// this op that does not implement it. One that declines, or that was requested for all ops and lacks this

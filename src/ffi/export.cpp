@@ -49,6 +49,15 @@ Execution execution_on(const TensorView& tensor, std::string_view backend) {
   return {device.type == DeviceType::kCuda ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr, backend};
 }
 
+int call_entry(std::string_view name, const tvm::ffi::Function& typed, const TVMFFIAny* arguments, int count,
+               TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  EntryCall call(name, arguments, count);
+  typed.CallPacked(reinterpret_cast<const tvm::ffi::AnyView*>(arguments), count,
+                   reinterpret_cast<tvm::ffi::Any*>(result));
+  TVM_FFI_SAFE_CALL_END();
+}
+
 const char* exception_name(ErrorKind kind) {
   switch (kind) {
     case ErrorKind::kValue:

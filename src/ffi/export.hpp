@@ -2,6 +2,9 @@
 
 // WS_EXPORT(name, function) exports a function written in the library's own types through TVM FFI. Only
 // views, scalars and strings cross, since only TVM FFI's C ABI is stable.
+//
+// A function that takes tensors is an entry, which plug-ins may stand in for, unless its name ends in `_bytes`.
+// They get its arguments by the names that its parameters have, which cmake/list_entries.py reads at build time.
 
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/error.h>
@@ -13,6 +16,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "core/plugin.hpp"
 #include "warpsmith/warpsmith.hpp"
 
 namespace warpsmith::ffi {
@@ -68,6 +72,16 @@ struct Exported<Function> {
   }
 };
 
+/// Calls `typed` by TVM FFI's C convention, with the arguments kept where selection can hand them to a plug-in.
+int call_entry(std::string_view name, const tvm::ffi::Function& typed, const TVMFFIAny* arguments, int count,
+               TVMFFIAny* result);
+
 }  // namespace warpsmith::ffi
 
-#define WS_EXPORT(name, function) TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, ::warpsmith::ffi::Exported<function>::call)
+// The names in it are ones that no exported function would have.
+#define WS_EXPORT(name, function)                                                                                  \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* ws_in, int ws_count,                  \
+                                                     TVMFFIAny* ws_out) {                                          \
+    static const auto kTyped = ::tvm::ffi::Function::FromTyped(::warpsmith::ffi::Exported<function>::call, #name); \
+    return ::warpsmith::ffi::call_entry(#name, kTyped, ws_in, ws_count, ws_out);                                   \
+  }

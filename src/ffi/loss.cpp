@@ -35,10 +35,10 @@ void totals(const Labels& labels, const CrossEntropyOptions& options, const Exec
 }
 
 void rows(const Labels& labels, const CrossEntropyOptions& options, const Execution& execution,
-          const TensorView& logits, const TensorView& loss, const OptionalTensor& z_loss,
-          const OptionalTensor& accuracy, const OptionalTensor& predicted, const OptionalTensor& statistics,
+          const TensorView& logits, const TensorView& row_loss, const OptionalTensor& row_z_loss,
+          const OptionalTensor& row_accuracy, const OptionalTensor& predicted, const OptionalTensor& statistics,
           const OptionalTensor& upstream, const OptionalTensor& grad_logits) {
-  CrossEntropyRows tensors{logits, {loss, z_loss, accuracy}, predicted, statistics};
+  CrossEntropyRows tensors{logits, {row_loss, row_z_loss, row_accuracy}, predicted, statistics};
   if (grad_logits) tensors.gradient = {upstream, *grad_logits};
   cross_entropy_rows(tensors, labels, options, execution);
 }

@@ -48,25 +48,25 @@ Index scatter(const ScaledProduct& product, const Execution& execution, const Te
 }
 
 Index glu(const ScaledProduct& product, const Execution& execution, const TensorView& y,
-          const OptionalTensor& preactivation, bool interleaved, float alpha, float limit, float up_offset) {
-  return scaled_mm_glu(product, {y, preactivation}, {interleaved, alpha, limit, up_offset}, execution);
+          const OptionalTensor& preactivation, bool interleaved, float glu_alpha, float limit, float up_offset) {
+  return scaled_mm_glu(product, {y, preactivation}, {interleaved, glu_alpha, limit, up_offset}, execution);
 }
 
 Index glu_cast(const ScaledProduct& product, const Execution& execution, Index rows, Index columns,
                const QuantFormat& format, const TensorView& data, const TensorView& scales,
                const OptionalTensor& amax, const OptionalFormat& kept_format, const OptionalTensor& kept_data,
-               const OptionalTensor& kept_scales, const OptionalTensor& kept_amax, bool interleaved, float alpha,
-               float limit, float up_offset) {
+               const OptionalTensor& kept_scales, const OptionalTensor& kept_amax, bool interleaved,
+               float glu_alpha, float limit, float up_offset) {
   QuantizedGlu tensors{{format, rows, columns, data, scales, amax}};
   if (kept_format) tensors.preactivation = {*kept_format, rows, 2 * columns, kept_data, kept_scales, kept_amax};
-  return scaled_mm_glu_quantize(product, tensors, {interleaved, alpha, limit, up_offset}, execution);
+  return scaled_mm_glu_quantize(product, tensors, {interleaved, glu_alpha, limit, up_offset}, execution);
 }
 
 Index glu_backward(const ScaledProduct& product, const Execution& execution, const TensorView& grad_preactivation,
                    const TensorView& scaled_y, const TensorView& row_dots, const TensorView& preactivation,
-                   const TensorView& row_scale, bool interleaved, float alpha, float limit, float up_offset) {
+                   const TensorView& row_scale, bool interleaved, float glu_alpha, float limit, float up_offset) {
   return scaled_mm_glu_backward(product, {preactivation, row_scale, grad_preactivation, scaled_y, row_dots},
-                                {interleaved, alpha, limit, up_offset}, execution);
+                                {interleaved, glu_alpha, limit, up_offset}, execution);
 }
 
 Index weight_gradient(const TensorView& out, const OptionalTensor& out_pointers, bool accumulate,

@@ -167,3 +167,21 @@ def resolve(op: str, name: str, format: str | QuantFormat) -> QuantFormat:
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> QuantFormat:
     return QuantFormat(*ast.literal_eval(text))
+
+
+@functools.lru_cache(maxsize=1024)
+def from_key(key: str) -> QuantFormat:
+    """The inverse of `QuantFormat.key`."""
+    numbers = map(int, key.split())
+
+    def read(name: str) -> Any:
+        number = next(numbers)
+        if name in _NAMES:
+            return _NAMES[name][number]
+        if name == "block":
+            return number or "whole", next(numbers) or "whole"
+        if name == "amax_floor":
+            return struct.unpack("f", struct.pack("I", number))[0] or None
+        return number if name == "hadamard_signs" else bool(number)
+
+    return QuantFormat(*map(read, _DEFAULTS))

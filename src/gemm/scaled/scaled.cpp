@@ -66,8 +66,9 @@ class ScaledBuilder : public CallBuilder {
 
   Index run(const Execution& execution) {
     scaled_.gemm = call;
-    if (scaled_.workspace_bytes >= 0) require_valid_bounds(execution);
-    return kScaledMm.run(&scaled::Kernels::multiply, scaled_, device(), execution);
+    const Purpose purpose = scaled_.workspace_bytes >= 0 ? Purpose::kWork : Purpose::kQuestion;
+    if (purpose == Purpose::kWork) require_valid_bounds(execution);
+    return kScaledMm.run(&scaled::Kernels::multiply, scaled_, device(), execution, purpose);
   }
 
  private:
