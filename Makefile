@@ -9,7 +9,7 @@ BUILD := build/dev
 NEWEST := build/newest
 NEWEST_TESTS := tests/hf tests/clients
 BIN := $(CURDIR)/$(VENV)/bin
-NATIVE_SOURCES := $(shell find CMakeLists.txt cmake include src tests/cpp examples/cpp)
+NATIVE_SOURCES := $(shell find CMakeLists.txt cmake include src tests/cpp examples/cpp examples/plugins/CMakeLists.txt) $(wildcard examples/plugins/*.cpp)
 export PATH := $(BIN):$(PATH)
 
 .PHONY: train test test-newest bench lint build lock clean FORCE

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import warpsmith as ws
 from support.fences import Fences
 from support.host_matmuls import HostMatmuls
+from support.plugin_trial import PluginTrial
 from warpsmith import backends
 
 settings.register_profile(
@@ -29,6 +30,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--host-matmuls", action="store_true", help="run PyTorch's matmuls on the CPU, for racecheck")
+    parser.addoption("--plugin", metavar="FILE", help="test the backend that this file or module registers")
+
+
+def pytest_configure(config):
+    if source := config.getoption("--plugin"):
+        config.pluginmanager.register(PluginTrial(source), "plugin_trial")
 
 
 @pytest.fixture(autouse=True)
@@ -48,30 +55,35 @@ def _isolated(monkeypatch):
     ws.set_backend(None)
 
 
-def _use_backend(name):
+def _use_backend(request):
+    name, trial = request.param, request.config.pluginmanager.get_plugin("plugin_trial")
     if name != "cpu":
         if not backends.built_with_cuda():
             pytest.skip("this build has the cpu backend alone")
         if not torch.cuda.is_available():
             pytest.skip("no GPU")
-        if name not in ws.available_backends("cuda"):
-            pytest.skip(f"{name} does not run on this GPU")
+    device, name = torch.device("cpu" if name == "cpu" else "cuda"), trial.name if trial else name
+    if name not in ws.available_backends(device):
+        pytest.skip(f"{name} does not run on this {'CPU' if device.type == 'cpu' else 'GPU'}")
     ws.set_backend(name)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ws.FallbackWarning)  # For ops that sm90 leaves to cuda.
-        yield torch.device("cpu" if name == "cpu" else "cuda")
+        if trial:
+            trial.filter_warnings()
+        else:
+            warnings.simplefilter("ignore", ws.FallbackWarning)  # For ops that sm90 leaves to cuda.
+        yield device
 
 
 @pytest.fixture(params=["cpu", "cuda", "sm90"])
 def device(request, _isolated):
     """Runs the test once on each backend."""
-    yield from _use_backend(request.param)
+    yield from _use_backend(request)
 
 
 @pytest.fixture(params=["cuda", "sm90"])
 def gpu(request, _isolated):
     """Runs the test once on each GPU backend."""
-    yield from _use_backend(request.param)
+    yield from _use_backend(request)
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])

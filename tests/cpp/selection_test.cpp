@@ -1,8 +1,12 @@
 #include "core/selection.hpp"
 
 #include <cstdlib>
+#include <map>
+#include <memory>
 #include <vector>
 
+#include "core/base.hpp"
+#include "core/plugin.hpp"
 #include "core/registry.hpp"
 #include "support.hpp"
 
@@ -30,6 +34,42 @@ TEST_F(Policy, RankDecidesAmongBackendsThatRunOnTheDevice) {
   EXPECT_EQ(pick({}), "cpu");
   EXPECT_EQ(pick(card(90)), "sm90");
   for (const int capability : {80, 86, 89, 100, 120}) EXPECT_EQ(pick(card(capability)), "cuda") << capability;
+}
+
+TEST_F(Policy, EachCardFromTuringToBlackwellGetsOnlyWhatRunsOnIt) {
+  constexpr Backend kBlackwell{"blackwell", {DeviceType::kCuda, 100, 103}, 10};
+  constexpr Backend kAnyCard{"any", {DeviceType::kCuda, 75, 9999}, 200};
+  known = candidates = {&kBlackwell, &kSm90Backend, &kCudaBackend, &kCpuBackend, &kAnyCard};
+  const std::map<int, std::string_view> best{{75, "any"},   {80, "cuda"}, {86, "cuda"},       {87, "cuda"},
+                                             {89, "cuda"},  {90, "sm90"}, {100, "blackwell"}, {103, "blackwell"},
+                                             {110, "cuda"}, {120, "cuda"}};
+  for (const auto& [capability, name] : best) {
+    const DeviceInfo device = card(capability);
+    EXPECT_EQ(pick(device), name) << capability;
+    EXPECT_EQ(pick(device, {"any", "the call"}), "any") << capability;
+    for (const std::string_view special : {"sm90", "blackwell"}) {
+      if (special == name) continue;
+      EXPECT_THAT([&] { pick(device, {special, "the call"}); }, fails_with(concat("cuda:0 is sm_", capability)));
+    }
+  }
+}
+
+TEST_F(Policy, ABackendWithoutItsModuleRunsNowhere) {
+  constexpr Backend kTile{"tile", {DeviceType::kCuda, 80, 9999, "cuda.tile"}, 10};
+  known = candidates = {&kTile, &kCudaBackend};
+  EXPECT_EQ(pick(card(100)), "cuda");
+  EXPECT_THAT([&] { pick(card(100), {"tile", "the call"}); }, fails_with("needs the module cuda.tile"));
+}
+
+TEST_F(Policy, ANameHasTheCapabilityThatItDeclaredForThisOp) {
+  constexpr Backend kOtherOp{"mine", {DeviceType::kCuda, 100, 100}, 200};
+  constexpr Backend kThisOp{"mine", {DeviceType::kCuda, 90, 90}, 200};
+  known = {&kCudaBackend, &kOtherOp, &kThisOp};
+  candidates = {&kCudaBackend, &kThisOp};
+  EXPECT_EQ(pick(card(90), {"mine", "the pin"}), "mine");
+  EXPECT_THAT([&] { pick(card(100), {"mine", "the pin"}); }, fails_with("needs sm_90 at most"));
+  candidates = {&kCudaBackend};
+  EXPECT_EQ(pick(card(90), {"mine", "the pin"}), "cuda");
 }
 
 TEST_F(Policy, AnOldCardIsRefusedAndNeverSentToTheCpu) {
@@ -125,6 +165,62 @@ TEST_F(Registry, ADeclinedRequestWarnsOnce) {
   EXPECT_THAT(warnings, testing::ElementsAre("probe: the call asks for backend 'c', but no; using 'a'"));
   setenv("WARPSMITH_STRICT", "1", 1);
   EXPECT_THAT([&] { return run("c", 3); }, fails_with("WARPSMITH_STRICT"));
+}
+
+struct Counter final : Plugin {
+  int offers = 0;
+  std::string refusal;
+
+  Answer offer(const EntryCall& /*call*/, Device /*device*/) override {
+    ++offers;
+    return {refusal};
+  }
+  [[nodiscard]] std::vector<Tally> tallies() const override { return {}; }
+};
+
+struct WithPlugin : Registry {
+  std::shared_ptr<Counter> plugin = std::make_shared<Counter>();
+
+  WithPlugin() { add_plugin("probe", {"mine", {}, 1}, plugin); }
+  ~WithPlugin() override { remove_plugin("mine", {}); }
+
+  /// The number of the built-in backend that did it, or 0.
+  [[nodiscard]] int work(std::string_view backend = {}) const {
+    return op.run(&Probe::number, 0, {}, {.backend = backend}, Purpose::kWork);
+  }
+};
+
+TEST_F(WithPlugin, ItStandsInForEveryStepOfAnEntryButNotForQuestions) {
+  setenv("WARPSMITH_STRICT", "1", 1);
+  EntryCall call("probe", nullptr, 0);
+  EXPECT_EQ(run("mine"), 1);
+  EXPECT_EQ(work("mine"), 0);
+  EXPECT_EQ(work("mine"), 0);
+  EXPECT_EQ(plugin->offers, 1);
+  EXPECT_EQ(last_backend("probe"), "mine");
+}
+
+TEST_F(WithPlugin, AnEntryThatItDeclinedIsNotOfferedAgain) {
+  set_warning_handler([](const std::string&) {});
+  plugin->refusal = "no";
+  EntryCall call("probe", nullptr, 0);
+  EXPECT_EQ(work("mine"), 1);
+  EXPECT_EQ(work("mine"), 1);
+  EXPECT_EQ(plugin->offers, 1);
+}
+
+TEST_F(WithPlugin, ACallStraightToTheLibraryPassesItOver) {
+  EXPECT_EQ(work(), 1);
+  setenv("WARPSMITH_STRICT", "1", 1);
+  EXPECT_THAT([&] { return work("mine"); }, fails_with("only calls that come through TVM FFI"));
+  EXPECT_EQ(plugin->offers, 0);
+}
+
+TEST_F(WithPlugin, WhereOnlyItRunsNoWorkspaceIsNeeded) {
+  const Op<Probe> gpu_only{"gpu_only", {{&kCudaBackend, &kProbe<1>}}};
+  EXPECT_THAT([&] { return gpu_only.run(&Probe::number, 0, {}, {}); }, fails_with("no backend can take"));
+  add_plugin("gpu_only", {"mine", {}, 1}, plugin);
+  EXPECT_EQ(gpu_only.run(&Probe::number, 0, {}, {}), 0);
 }
 
 }  // namespace
