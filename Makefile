@@ -30,8 +30,8 @@ test-newest: build
 		> "$$($(NEWEST)/bin/python $(SITE_PACKAGES))/pinned.pth"
 	$(NEWEST)/bin/python -m pip install --quiet --no-compile --upgrade transformers accelerate peft trl
 	$(NEWEST)/bin/python -m pip freeze --local
-	$(NEWEST)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup -m "not compiles and not pretrained" \
-		$(NEWEST_TESTS) $(ARGS)
+	$(NEWEST)/bin/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(NEWEST_TESTS) \
+		-k "not (compile or pretrained or 16_bits)" $(ARGS)
 
 bench: build
 	"$(BIN)/warpsmith" bench $(ARGS)

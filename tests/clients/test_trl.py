@@ -83,6 +83,16 @@ def test_unpatch_reaches_under_the_trainers_forward(tmp_path):
     assert_identical(loss_and_gradients(ws.unpatch(model), **batch), expected)
 
 
+def test_an_earlier_sft_trainer_gets_the_logits_that_it_reads(monkeypatch):
+    model, batch = ws.patch(small_model()), small_batch()
+    assert trl.SFTTrainer.__module__ == "trl.trainer.sft_trainer"
+    assert model(**batch, use_cache=False).logits is None
+    monkeypatch.delattr("trl.trainer.sft_trainer.add_fused_lm_head")
+    assert model(**batch, use_cache=False).logits is not None
+    assert model(**batch, use_cache=False, skip_logits=True).logits is None
+    assert model(**batch).logits is None
+
+
 def test_dpo_logs_the_stock_metrics(device, tmp_path):
     pairs = [{"prompt": f"{n} is", "chosen": " a number" * n, "rejected": " no word"} for n in range(1, 5)]
 
