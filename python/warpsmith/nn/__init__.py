@@ -1,6 +1,26 @@
 """Modules built on the ops."""
 
+from warpsmith.nn.activation import GeGLU, SwiGLU
 from warpsmith.nn.linear import Linear
+from warpsmith.nn.loss import CrossEntropyLoss, JSDLoss, KLDivLoss, LinearCrossEntropyLoss, LinearJSDLoss
 from warpsmith.nn.moe import Experts, MoE
+from warpsmith.nn.norm import AddRMSNorm, LayerNorm, RMSNorm, Softmax
+from warpsmith.nn.rope import RoPE
 
-__all__ = ["Experts", "Linear", "MoE"]
+__all__ = [
+    "AddRMSNorm",
+    "CrossEntropyLoss",
+    "Experts",
+    "GeGLU",
+    "JSDLoss",
+    "KLDivLoss",
+    "LayerNorm",
+    "Linear",
+    "LinearCrossEntropyLoss",
+    "LinearJSDLoss",
+    "MoE",
+    "RMSNorm",
+    "RoPE",
+    "Softmax",
+    "SwiGLU",
+]
