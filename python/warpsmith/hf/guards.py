@@ -16,6 +16,7 @@ from warpsmith.ops.tensors import KERNEL_DTYPES, is_autocasting
 
 #: The attribute of a module that `patch` was asked to leave.
 LEFT_MARK = "_warpsmith_left"
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -30,7 +31,7 @@ def has_foreign_forward(module: nn.Module) -> bool:
 
 
 def tensor_obstacle(x: Tensor) -> str | None:
-    if not torch.compiler.is_compiling() and type(x) not in (Tensor, nn.Parameter):
+    if type(x) not in _PLAIN_TYPES and not torch.compiler.is_compiling():
         return f"is a {type(x).__name__}"
     if x.dtype not in KERNEL_DTYPES:
         return f"is {x.dtype}"
@@ -78,14 +79,17 @@ def weight_obstacle(module: Any, name: str = "weight") -> str | None:
 
 def linear_obstacle(parent: nn.Module, *names: str) -> str | None:
     """Why the named children cannot be used as plain weights and biases in one matmul."""
-    first = getattr(parent, names[0])
+    first = None
     for name in names:
         linear = getattr(parent, name)
         if type(linear) is not nn.Linear:
             return f"{name} is a {type(linear).__module__}.{type(linear).__name__}, not a plain nn.Linear"
-        if obstacle := skip_obstacle(linear) or weight_obstacle(linear):
+        if obstacle := skip_obstacle(linear):
             return f"{name} {obstacle}"
-        if (linear.bias is None) != (first.bias is None) or linear.weight.dtype != first.weight.dtype:
+        if obstacle := tensor_obstacle(weight := linear.weight):
+            return f"{name} has a weight that {obstacle}"
+        traits = linear.bias is None, weight.dtype
+        if traits != (first := first or traits):
             return f"{name} differs from {names[0]} in bias or dtype"
     return None
 

@@ -18,7 +18,7 @@ def weight_obstacle(self: Any) -> str | None:
 
 def operands(self: Any, kind: Norm, x: Tensor) -> tuple[Any, float, float, str] | None:
     """The weight, eps, offset and casting mode, or None where `rms_norm` would not give the stock result."""
-    weight = getattr(self, "weight", None) if getattr(self, "with_scale", True) else None
+    weight = getattr(self, "weight", None) if self.__dict__.get("with_scale", True) else None
     if guards.tensor_obstacle(x) or (weight is not None and guards.tensor_obstacle(weight)):
         return None
     # Llama's norm promotes to a wider weight's dtype. Under autocast the next matmul narrows that again.
