@@ -1,6 +1,7 @@
 """What `patch` leaves in the families that depart from Llama: on request, or because a user has changed it."""
 
 import copy
+import functools
 import pickle
 import sys
 from types import SimpleNamespace
@@ -187,3 +188,10 @@ def test_sites_that_name_a_family_and_a_part_still_unpickle():
     family = SimpleNamespace(module_name=site.module_name, prefix="GptOss", class_names={}, casting="gemma")
     vars(stored).update(family=family, part=Part.NORM, parameters=site.parameters, recipe=None)
     assert pickle.loads(pickle.dumps(stored)) == site
+
+
+@pytest.mark.filterwarnings("error")
+def test_patching_again_under_a_wrapper_does_not_warn():
+    norm = ws.patch(specimen("llama")[0].model.norm)
+    norm.forward = functools.partial(lambda inner, x: inner(x), norm.forward)
+    assert ws.patch_report(ws.patch(norm)).replaced == {"": "rms_norm"}

@@ -113,7 +113,7 @@ def patch(
                 balance.balanced_forward(module, site)  # Ready for torch.compile.
         elif module in quantized and type(module) is nn.Linear:
             binding.install(module, decoder.projection, recipe)
-    if not any(guards.is_patched(module) or guards.LEFT_MARK in vars(module) for module in modules):
+    if not any(binding.installed(module) or guards.LEFT_MARK in vars(module) for module in modules):
         known = "warpsmith.hf.families.FAMILIES lists the families that it knows"
         message = f"warpsmith.patch left all of this {type(model).__name__} as it is; {known}"
         warnings.warn(message, stacklevel=2)
