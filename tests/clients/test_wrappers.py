@@ -6,11 +6,12 @@ import pickle
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import warpsmith as ws
-from support.clients import make_trainer
+from support.clients import OpCounts, make_trainer
 from support.compare import assert_identical
-from support.models import loss_and_gradients, small_batch, small_model
+from support.models import assert_same_training, loss_and_gradients, small_batch, small_model
 
 
 def prepared(model, folder):
@@ -59,6 +60,29 @@ def test_unpatch_and_patch_reach_under_the_wrapper(tmp_path):
 
     model = ws.unpatch(accelerator.unwrap_model(ws.unpatch(model), keep_fp32_wrapper=False))
     assert not [name for name in vars(model) if "forward" in name.split("_")[-1] or "replicate" in name]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
+def test_patch_reaches_under_the_hooks_of_a_device_map(family, tmp_path):
+    """The disk stands in for a second GPU. Its layer's weights exist only while their own module runs."""
+    hooks = pytest.importorskip("accelerate.hooks")
+    small_model(family).save_pretrained(tmp_path)
+    places = dict.fromkeys(
+        ["lm_head", *(f"model.{x}" for x in ("embed_tokens", "layers.0", "norm", "rotary_emb"))], "cpu"
+    )
+    options = {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path / "offloaded"}
+    stock, model = (AutoModelForCausalLM.from_pretrained(tmp_path, **options).train() for _ in range(2))
+    for each in (stock, model):
+        each.model.layers[1].requires_grad_(False)
+    batch = small_batch()
+    with OpCounts() as counts:
+        assert_same_training(stock, ws.patch(model), **batch)
+    assert counts.calls["rms_norm"] >= 5
+    assert counts.calls["rope"] > 0
+
+    hooks.remove_hook_from_module(model.model.norm)
+    assert "model.norm" in ws.patch_report(model).replaced.keys() - ws.patch_report(model).left.keys()
+    assert_identical(loss_and_gradients(ws.unpatch(model), **batch), loss_and_gradients(stock, **batch))
 
 
 def test_a_data_parallel_replica_runs_on_its_own_weights(monkeypatch):

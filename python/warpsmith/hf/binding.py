@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,8 @@ from torch import nn
 # Keeps the forward within reach after another library has wrapped it.
 _FORWARD = "_warpsmith_forward"
 _REPLICATE = "_replicate_for_data_parallel"
+# What the hooks of a `device_map` call, once the module's inputs and weights are on its device.
+_HOOKED = "_old_forward"
 
 
 class _Unbound:
@@ -67,9 +70,14 @@ def _replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
+def _hooks_stock_forward(module: nn.Module) -> bool:
+    attributes = vars(module)
+    return "_hf_hook" in attributes and attributes.get(_HOOKED) == MethodType(type(module).forward, module)
+
+
 def is_free(module: nn.Module) -> bool:
-    """Whether `install` would take effect: any forward that the instance has is ours, or wraps ours."""
-    return "forward" not in vars(module) or _FORWARD in vars(module)
+    """Whether `install` would take effect: any forward that the instance has is ours, or would call ours."""
+    return "forward" not in vars(module) or _FORWARD in vars(module) or _hooks_stock_forward(module)
 
 
 def installed(module: nn.Module) -> PatchedForward | None:
@@ -81,10 +89,11 @@ def installed(module: nn.Module) -> PatchedForward | None:
 def install(module: nn.Module, function: Callable[..., Any], *args: Any) -> None:
     """Makes `function(module, *args, ...)` the forward of a module that `is_free`."""
     attributes = vars(module)
-    if "forward" in attributes:
+    if "forward" in attributes and _FORWARD in attributes:
         _become(attributes[_FORWARD], PatchedForward, function, module, *args)
     else:
-        attributes["forward"] = attributes[_FORWARD] = PatchedForward(function, module, *args)
+        name = _HOOKED if "forward" in attributes else "forward"
+        attributes[name] = attributes[_FORWARD] = PatchedForward(function, module, *args)
         attributes[_REPLICATE] = functools.partial(_replicate, module)
 
 
