@@ -51,7 +51,7 @@ def resolve(*, x: Tensor, format: ws.QuantFormat, second_format: ws.QuantFormat 
 
 
 # The conversions to and from E4M3 are instructions from Ada on.
-ws.plugins.register("cute", "quantize", {"quantize": resolve}, min_sm=89, requires=["cutlass.cute"])
+ws.plugins.register("cute", "quantize", {"quantize": resolve}, min_sm=89, requires=["cutlass"])
 
 if __name__ == "__main__":
     values = torch.randn(1024, 4096, dtype=torch.bfloat16, device="cuda")

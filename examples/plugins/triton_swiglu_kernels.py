@@ -6,75 +6,87 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-Matrix = tuple[Tensor, int, int]
+from warpsmith.plugins import Decline
+
+BLOCK = tl.constexpr(1024)
 
 
 @triton.jit
-def _place(width: int, block: tl.constexpr) -> tuple:
+def _place(width: tl.int64) -> tuple:
     """This program's row, its columns, and which of those exist. Offsets may pass 2^31."""
-    program, pieces = tl.program_id(0).to(tl.int64), tl.cdiv(width, block)
-    columns = program % pieces * block + tl.arange(0, block)
+    program, pieces = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK)
+    columns = program % pieces * BLOCK + tl.arange(0, BLOCK)
     return program // pieces, columns, columns < width
 
 
 @triton.jit
-def _load(matrix: tuple, place: tuple) -> tl.tensor:
-    return tl.load(matrix[0] + place[0] * matrix[1] + place[1] * matrix[2], place[2]).to(tl.float32)
-
-
-@triton.jit
-def _store(matrix: tuple, place: tuple, values: tl.tensor) -> None:
-    tl.store(matrix[0] + place[0] * matrix[1] + place[1], values, place[2])
+def _gated(gate: tl.tensor, up: tl.tensor, offsets: tl.tensor, live: tl.tensor, gate_by: float) -> tuple:
+    scaled = tl.load(gate + offsets, live).to(tl.float32) * gate_by
+    sigmoid = tl.div_rn(tl.full(scaled.shape, 1, tl.float32), 1 + tl.exp(-scaled))
+    return scaled, sigmoid, tl.load(up + offsets, live).to(tl.float32)
 
 
 @triton.jit
 def _forward(
-    gate: tuple, up: tuple, y: tuple, gate_by: float, down_by: float, width: int, block: tl.constexpr
+    gate: tl.tensor, up: tl.tensor, y: tl.tensor, pitch: tl.int64, width: tl.int64, gate_by: float, down_by: float
 ) -> None:
-    place = _place(width, block)
-    scaled = _load(gate, place) * gate_by
-    _store(y, place, scaled * tl.sigmoid(scaled) * _load(up, place) * down_by)
+    row, columns, live = _place(width)
+    scaled, sigmoid, ups = _gated(gate, up, row * pitch + columns, live, gate_by)
+    tl.store(y + row * width + columns, scaled * sigmoid * ups * down_by, live)
 
 
 @triton.jit
 def _backward(
-    grad_y: tuple,
-    gate: tuple,
-    up: tuple,
-    grad_gate: tuple,
-    grad_up: tuple,
-    y: tuple | None,
+    gate: tl.tensor,
+    up: tl.tensor,
+    grad_y: tl.tensor,
+    grad_gate: tl.tensor,
+    grad_up: tl.tensor,
+    y: tl.tensor,
+    pitch: tl.int64,
+    grad_pitch: tl.int64,
+    width: tl.int64,
     gate_by: float,
     down_by: float,
-    width: int,
-    block: tl.constexpr,
 ) -> None:
-    place = _place(width, block)
-    scaled, ups, upstream = _load(gate, place) * gate_by, _load(up, place), _load(grad_y, place) * down_by
-    sigmoid = tl.sigmoid(scaled)
-    _store(grad_gate, place, upstream * ups * sigmoid * (1 + scaled * (1 - sigmoid)) * gate_by)
-    _store(grad_up, place, upstream * scaled * sigmoid)
+    row, columns, live = _place(width)
+    scaled, sigmoid, ups = _gated(gate, up, row * pitch + columns, live, gate_by)
+    upstream = tl.load(grad_y + row * width + columns, live).to(tl.float32) * down_by
+    slope = sigmoid * (1 + scaled * (1 - sigmoid)) * gate_by
+    tl.store(grad_gate + row * grad_pitch + columns, upstream * ups * slope, live)
+    tl.store(grad_up + row * grad_pitch + columns, upstream * scaled * sigmoid, live)
     if y is not None:
-        _store(y, place, scaled * sigmoid * ups * down_by)
+        tl.store(y + row * width + columns, scaled * sigmoid * ups * down_by, live)
 
 
-def _launch(kernel: triton.JITFunction, tensors: list[Tensor | None], *multipliers: float) -> None:
-    *leading, width = tensors[0].shape or (1,)
-    rows = math.prod(leading)
-    if rows * width == 0:
-        return
+def _matrix(x: Tensor) -> Tensor:
+    """Never a copy of an output, whose rows are evenly spaced."""
+    *leading, width = x.shape or (1,)
+    return x.reshape(math.prod(leading), width)
 
-    def matrix(x: Tensor) -> Matrix:
-        x = x.reshape(rows, width)  # Never a copy of an output, whose rows are evenly spaced.
-        return x, *x.stride()
 
-    block = 1024
-    matrices = [None if x is None else matrix(x) for x in tensors]
-    kernel[(rows * triton.cdiv(width, block),)](*matrices, *multipliers, width, block)
+def _halves(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """With contiguous rows at one pitch, as the halves of a packed tensor have. Other layouts are copied."""
+    gate, up = _matrix(gate), _matrix(up)
+    return (
+        (gate, up) if gate.stride() == up.stride() and gate.stride(1) == 1 else (gate.contiguous(), up.contiguous())
+    )
+
+
+def _require_dense(y: Tensor | None) -> None:
+    if y is not None and not y.is_contiguous():
+        raise Decline("y has gaps between its rows")
+
+
+def _grid(matrix: Tensor) -> tuple[int]:
+    return (matrix.shape[0] * triton.cdiv(matrix.shape[1], BLOCK.value),)
 
 
 def forward(*, gate: Tensor, up: Tensor, y: Tensor, gate_multiplier: float, down_multiplier: float) -> None:
-    _launch(_forward, [gate, up, y], gate_multiplier, down_multiplier)
+    _require_dense(y)
+    gate, up = _halves(gate, up)
+    if gate.numel():
+        _forward[_grid(gate)](gate, up, y, gate.stride(0), gate.shape[1], gate_multiplier, down_multiplier)
 
 
 def backward(
@@ -88,4 +100,11 @@ def backward(
     gate_multiplier: float,
     down_multiplier: float,
 ) -> None:
-    _launch(_backward, [grad_y, gate, up, grad_gate, grad_up, y], gate_multiplier, down_multiplier)
+    _require_dense(y)
+    if grad_gate.stride() != grad_up.stride():
+        raise Decline("the gradients have different strides")
+    gate, up = _halves(gate, up)
+    if gate.numel():
+        tensors = gate, up, grad_y.contiguous(), grad_gate, grad_up, y
+        sizes = gate.stride(0), _matrix(grad_gate).stride(0), gate.shape[1]
+        _backward[_grid(gate)](*tensors, *sizes, gate_multiplier, down_multiplier)
