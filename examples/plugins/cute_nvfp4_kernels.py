@@ -61,8 +61,8 @@ def to_e2m1(x: Float32) -> Int32:
 
 
 def floats(values: cute.TensorSSA) -> list[Float32]:
-    widened = values.to(Float32)
-    return [widened[i] for i in range(cute.size(values.shape))]
+    """One at a time: version 4.2 loses the conversion of a whole vector that it has loaded from shared memory."""
+    return [values[i].to(Float32) for i in range(cute.size(values.shape))]
 
 
 def amax_of(values: list[Float32], start: Float32 | float = 0.0) -> Float32:

@@ -1,4 +1,4 @@
-"""Registers SwiGLU in Triton as the backend "triton". With TRITON_INTERPRET=1 it takes CPU tensors, slowly.
+"""Registers SwiGLU in Triton as the backend "triton". With TRITON_INTERPRET=1 it runs on the CPU, truncating bf16.
 
 python examples/plugins/triton_swiglu.py
 pytest tests/ops --plugin examples/plugins/triton_swiglu.py

@@ -27,12 +27,19 @@ def _gated(gate: tl.tensor, up: tl.tensor, offsets: tl.tensor, live: tl.tensor, 
 
 
 @triton.jit
+def _store_y(y: tl.tensor, silu: tl.tensor, ups: tl.tensor, down_by: float, live: tl.tensor) -> None:
+    """Rounds after each step, as PyTorch and the built-in backends do."""
+    dtype = y.dtype.element_ty
+    tl.store(y, (silu.to(dtype).to(tl.float32) * ups).to(dtype).to(tl.float32) * down_by, live)
+
+
+@triton.jit
 def _forward(
     gate: tl.tensor, up: tl.tensor, y: tl.tensor, pitch: tl.int64, width: tl.int64, gate_by: float, down_by: float
 ) -> None:
     row, columns, live = _place(width)
     scaled, sigmoid, ups = _gated(gate, up, row * pitch + columns, live, gate_by)
-    tl.store(y + row * width + columns, scaled * sigmoid * ups * down_by, live)
+    _store_y(y + row * width + columns, scaled * sigmoid, ups, down_by, live)
 
 
 @triton.jit
@@ -56,7 +63,7 @@ def _backward(
     tl.store(grad_gate + row * grad_pitch + columns, upstream * ups * slope, live)
     tl.store(grad_up + row * grad_pitch + columns, upstream * scaled * sigmoid, live)
     if y is not None:
-        tl.store(y + row * width + columns, scaled * sigmoid * ups * down_by, live)
+        _store_y(y + row * width + columns, scaled * sigmoid, ups, down_by, live)
 
 
 def _matrix(x: Tensor) -> Tensor:
