@@ -10,7 +10,7 @@
 namespace warpsmith {
 
 /// The uint8 scratch that a forward pass needs for its sum, whatever the shape.
-inline constexpr std::int64_t kDivergenceWorkspaceBytes = 272 << 10;
+inline constexpr std::int64_t kDivergenceWorkspaceBytes = 72 << 10;
 
 enum class KlReduction : std::uint8_t {
   kMean,       ///< Over the elements.

@@ -58,11 +58,10 @@ struct LayerNormOptions {
 };
 
 struct LayerNormForward {
-  TensorView x;               ///< [..., N], floating, in M rows.
-  OptionalTensor weight;      ///< [N], any floating dtype.
-  OptionalTensor bias;        ///< [N], any floating dtype.
-  TensorView y;               ///< Output, like x.
-  OptionalTensor statistics;  ///< Output, float32 [M, 2], for the backward pass: mean and 1 / sqrt(variance + eps).
+  TensorView x;           ///< [..., N], floating.
+  OptionalTensor weight;  ///< [N], any floating dtype.
+  OptionalTensor bias;    ///< [N], any floating dtype.
+  TensorView y;           ///< Output, like x.
 };
 
 /// y = (x - mean(x)) / sqrt(variance(x) + eps) · weight + bias, with one rounding.
@@ -73,7 +72,6 @@ struct LayerNormBackward {
   TensorView grad_y;           ///< Like x.
   TensorView x;                ///< As in the forward pass.
   OptionalTensor weight;       ///< As in the forward pass.
-  TensorView statistics;       ///< From the forward pass.
   TensorView grad_x;           ///< Output, like x.
   OptionalTensor grad_weight;  ///< Output, [N], any floating dtype.
   OptionalTensor grad_bias;    ///< Output, [N], any floating dtype.
@@ -84,7 +82,9 @@ struct LayerNormBackward {
 [[nodiscard]] std::int64_t layer_norm_workspace_bytes(const LayerNormBackward& tensors,
                                                       const Execution& execution = {});
 
-void layer_norm_backward(const LayerNormBackward& tensors, const Execution& execution = {});
+/// Takes the forward pass's options, and works each row's mean and variance out again.
+void layer_norm_backward(const LayerNormBackward& tensors, const LayerNormOptions& options = {},
+                         const Execution& execution = {});
 
 /// y = exp(x) / sum(exp(x)) over the last axis. The output y is like x. A row with nothing above -inf gives NaN.
 void softmax_forward(const TensorView& x, const TensorView& y, const Execution& execution = {});

@@ -59,8 +59,11 @@ class GegluElement {
       constexpr float kLinear = 4 * kPeakDensity;
       constexpr float kCubic = 0.044715F * kLinear;
       const float square = fminf(gate * gate, 1e4F);  // Saturated long before, and never infinite.
-      share = sigmoid_for<T>(gate * (kLinear + (kCubic * square)));
-      density = share * (1.0F - share) * (kLinear + (3 * kCubic * square));
+      const float odds = exp_for<T>(-fabsf(gate) * (kLinear + (kCubic * square)));
+      const float larger = reciprocal_for<T>(1.0F + odds);
+      const float smaller = odds * larger;
+      share = gate > 0 ? larger : smaller;
+      density = larger * smaller * (kLinear + (3 * kCubic * square));
     }
     gelu_ = gate * share;
     slope_ = share + (gate * density);

@@ -14,7 +14,8 @@ constexpr int kRowsPerThread = 8;
 
 // A block is `bands` bands of threads, each summing every bands-th row of the block's columns.
 __global__ void __launch_bounds__(kThreads)
-    column_sum_kernel(const float* partials, Index rows, Index width, int bands, Vector out) {
+    column_sum_kernel(const float* partials, Index rows, Index width, int bands, Index split, Vector first_out,
+                      Vector second_out) {
   __shared__ cuda::std::array<float, kThreads> sums;
   const int thread = static_cast<int>(threadIdx.x);
   const int columns = kThreads / bands;
@@ -40,16 +41,27 @@ __global__ void __launch_bounds__(kThreads)
     __syncthreads();
     if (band < half) sum += sums[thread + (half * columns)];
   }
-  if (band == 0 && column < width) store_float(out, column, sum);
+  const Vector out = column < split ? first_out : second_out;
+  if (band == 0 && column < width && out) store_float(out, column < split ? column : column - split, sum);
+}
+
+void launch_split(const Target& target, const float* partials, Index rows, Index width, Index split,
+                  const Vector& first, const Vector& second) {
+  const auto wanted = static_cast<unsigned>(std::clamp<Index>(ceil_div(rows, kRowsPerThread), 1, kMaxBands));
+  const auto bands = static_cast<int>(std::bit_ceil(wanted));
+  launch<column_sum_kernel>(target, {ceil_div(width, kThreads / bands), kThreads}, partials, rows, width, bands,
+                            split, first, second);
 }
 
 }  // namespace
 
 void launch_column_sum(const Target& target, const float* partials, Index rows, Index width, const Vector& out) {
-  const auto wanted = static_cast<unsigned>(std::clamp<Index>(ceil_div(rows, kRowsPerThread), 1, kMaxBands));
-  const auto bands = static_cast<int>(std::bit_ceil(wanted));
-  launch<column_sum_kernel>(target, {ceil_div(width, kThreads / bands), kThreads}, partials, rows, width, bands,
-                            out);
+  launch_split(target, partials, rows, width, width, out, {});
+}
+
+void launch_column_sums(const Target& target, const float* partials, Index rows, Index width, const Vector& first,
+                        const Vector& second) {
+  launch_split(target, partials, rows, 2 * width, width, first, second);
 }
 
 }  // namespace warpsmith

@@ -30,12 +30,25 @@ struct Sum {
   }
 };
 
-/// `Stat` is trivially copyable, a whole number of 32-bit words and the identity when value-initialised.
+struct SumPair {
+  float first = 0.0F;
+  float second = 0.0F;
+
+  template <class Group>
+  [[nodiscard]] __device__ __forceinline__ SumPair across(const Group& lanes) const {
+    return {lanes.sum(first), lanes.sum(second)};
+  }
+};
+
+/// A `Stat` is trivially copyable, a whole number of 32-bit words and the identity when value-initialised.
 /// `stat.across(lane_group)` combines the lanes' values. The plan fixes the order, so results repeat exactly.
-template <class Stat>
+template <class Largest>
 class GroupReducer {
+  template <class Stat>
   static constexpr int kWords = sizeof(Stat) / sizeof(unsigned);
-  using Words = cuda::std::array<unsigned, kWords>;
+  template <class Stat>
+  using WordsOf = cuda::std::array<unsigned, kWords<Stat>>;
+  using Words = WordsOf<Largest>;
 
   struct Slots {
     cuda::std::array<Words, kRowBlockThreads / kWarpSize> warps;
@@ -66,7 +79,9 @@ class GroupReducer {
   }
 
   /// The group's total, in each of its threads.
+  template <class Stat = Largest>
   __device__ __forceinline__ Stat operator()(Stat stat) {
+    static_assert(sizeof(Stat) <= sizeof(Largest));
     if (row_threads_ < kWarpSize) return across_lanes(stat, row_threads_);
     stat = stat.across(LaneGroup<kWarpSize>{});
     if (row_threads_ == kWarpSize) return stat;
@@ -74,15 +89,27 @@ class GroupReducer {
     const unsigned warp = threadIdx.x / kWarpSize;
     const unsigned warps = static_cast<unsigned>(row_threads_) / kWarpSize;
     Slots& slots = sets_[round_ % 2];
-    if (threadIdx.x % kWarpSize == 0) slots.warps[warp] = cuda::std::bit_cast<Words>(stat);
+    if (threadIdx.x % kWarpSize == 0) {
+      const auto words = cuda::std::bit_cast<WordsOf<Stat>>(stat);
+#pragma unroll
+      for (int word = 0; word < kWords<Stat>; ++word) slots.warps[warp][word] = words[word];
+    }
     __syncthreads();
     const unsigned source = (warp & ~(warps - 1)) | (threadIdx.x & (warps - 1));
-    stat = across_lanes(cuda::std::bit_cast<Stat>(slots.warps[source]), static_cast<int>(warps));
+    stat = across_lanes(stat_in<Stat>(slots.warps[source]), static_cast<int>(warps));
 #if __CUDA_ARCH__ >= 900
     if (cluster_size_ > 1) stat = across_blocks(stat, slots);
 #endif
     ++round_;
     return stat;
+  }
+
+  /// Whether `holds`, which must be the same across each group, is true for any group that has to make its calls
+  /// together with this one.
+  [[nodiscard]] __device__ __forceinline__ bool any(bool holds) const {
+    if (row_threads_ <= kWarpSize) return __any_sync(kWholeWarp, static_cast<int>(holds)) != 0;
+    return static_cast<unsigned>(row_threads_) == blockDim.x ? holds
+                                                             : __syncthreads_or(static_cast<int>(holds)) != 0;
   }
 
   /// Keeps each block alive until its last sends have landed.
@@ -93,7 +120,16 @@ class GroupReducer {
   }
 
  private:
+  template <class Stat>
+  static __device__ __forceinline__ Stat stat_in(const Words& slot) {
+    WordsOf<Stat> words;
+#pragma unroll
+    for (int word = 0; word < kWords<Stat>; ++word) words[word] = slot[word];
+    return cuda::std::bit_cast<Stat>(words);
+  }
+
   /// For fewer lanes than a warp.
+  template <class Stat>
   static __device__ __forceinline__ Stat across_lanes(const Stat& stat, int lanes) {
     if (lanes >= 8) return lanes == 8 ? stat.across(LaneGroup<8>{}) : stat.across(LaneGroup<16>{});
     if (lanes == 4) return stat.across(LaneGroup<4>{});
@@ -110,6 +146,7 @@ class GroupReducer {
   // Each block stores its total into every block, counted in bytes by the receiver's barrier. A peer reuses
   // these slots two rounds on, which takes this block's next send, which follows the next __syncthreads and
   // so all reads here.
+  template <class Stat>
   __device__ __forceinline__ Stat across_blocks(const Stat& stat, Slots& slots) const {
     namespace ptx = cuda::ptx;
     const int peer = static_cast<int>(threadIdx.x);
@@ -118,15 +155,15 @@ class GroupReducer {
                                      cluster_size_ * sizeof(Stat));
     }
     if (peer < cluster_size_) {
-      const auto words = cuda::std::bit_cast<Words>(stat);
+      const auto words = cuda::std::bit_cast<WordsOf<Stat>>(stat);
       auto* remote = static_cast<Slots*>(__cluster_map_shared_rank(&slots, peer));
       Words& mine = remote->blocks[blockIdx.x & (cluster_size_ - 1)];
 #pragma unroll
-      for (int word = 0; word < kWords; ++word) ptx::st_async(&mine[word], words[word], &remote->arrivals);
+      for (int word = 0; word < kWords<Stat>; ++word) ptx::st_async(&mine[word], words[word], &remote->arrivals);
     }
     while (!ptx::mbarrier_try_wait_parity(&slots.arrivals, (round_ / 2) % 2)) {
     }
-    return across_lanes(cuda::std::bit_cast<Stat>(slots.blocks[threadIdx.x & (cluster_size_ - 1)]), cluster_size_);
+    return across_lanes(stat_in<Stat>(slots.blocks[threadIdx.x & (cluster_size_ - 1)]), cluster_size_);
   }
 #endif
 

@@ -13,9 +13,14 @@ constexpr int kSystemSharedBytes = 1024;  // The driver takes this from each blo
 constexpr int kPacketsPerLine = 8;        // In 128 bytes.
 
 // Blocks that end after a few rows keep the card's accesses close together, which is worth about 4% on an H100
-// and far more on narrow odd rows. Larger clusters take too long to start for that.
-constexpr int rows_per_group(const RowWork& work) { return work.reduces ? 4 : 2; }
-constexpr int kLargestBriefCluster = 2;
+// and far more on narrow odd rows. The longer one takes to start, the more rows it needs; 0 if no number repays it.
+constexpr int rows_per_brief_group(const RowWork& work, const RowPlan& plan) {
+  constexpr int kLargestQuickCluster = 2;
+  if (work.sums_columns) return 0;
+  if (plan.cluster_size > kLargestQuickCluster) return work.column_inputs == 0 ? 4 : 0;
+  if (!work.reduces || work.column_inputs == 0) return 2;
+  return 4 * work.column_inputs;
+}
 
 // Ops with a single pass stream rows from this width on.
 constexpr Index kStreamedFromPackets = 512;
@@ -44,7 +49,8 @@ Index periodic_clusters(const RowWork& work, const RowPlan& plan, Index wanted) 
 
 std::optional<RowPlan> resident_layout(const DeviceInfo& device, const RowWork& work, int threads) {
   RowPlan plan = spread(work, threads, kRowBlockThreads);
-  if (plan.block_packets * work.frame.lanes > Index{work.thread_columns} * plan.row_threads) return std::nullopt;
+  const Index in_registers = plan.block_packets - (plan.block_rows == 1 ? work.spare_packets : 0);
+  if (in_registers * work.frame.lanes > Index{work.thread_columns} * plan.row_threads) return std::nullopt;
 
   const Index packets = std::max<Index>(plan.block_packets, 1);
   const Index slots = plan.block_rows > 1 ? round_up(packets, plan.row_threads) * plan.block_rows : packets;
@@ -52,9 +58,10 @@ std::optional<RowPlan> resident_layout(const DeviceInfo& device, const RowWork& 
   const int stage_bytes = plan.stage_slots * work.packet_bytes;
   const int blocks_per_sm = work.resident_threads / plan.block_threads();
   const int budget = (device.shared_bytes_per_sm / blocks_per_sm) - kSystemSharedBytes - kReductionSharedBytes;
-  plan.stages = std::min(budget / stage_bytes, 2);
+  const int weight_bytes = plan.stage_slots * work.weight_bytes;
+  plan.stages = std::min((budget - weight_bytes) / stage_bytes, 2);
   if (plan.stages < 1) return std::nullopt;
-  plan.shared_bytes = plan.stages * stage_bytes;
+  plan.shared_bytes = (plan.stages * stage_bytes) + weight_bytes;
   plan.resident = true;
   return plan;
 }
@@ -67,7 +74,8 @@ bool wants_more_threads(const RowWork& work, int threads) {
   // Fewer groups leave fewer partial sums, but an odd row would idle too much of a large block.
   if (work.sums_columns) return !odd || 2 * threads <= kSmallBlockThreads;
   // Narrow odd rows are best written a whole line at a time, unless arithmetic is what limits the op.
-  return odd && threads < kPacketsPerLine && (work.packet_bytes > kPacketBytes || !work.reduces);
+  return odd && threads < kPacketsPerLine &&
+         (work.packet_bytes > kPacketBytes || !work.reduces || work.column_inputs == 0);
 }
 
 std::optional<RowPlan> resident_plan(const DeviceInfo& device, const RowWork& work, int max_threads) {
@@ -83,8 +91,8 @@ std::optional<RowPlan> resident_plan(const DeviceInfo& device, const RowWork& wo
 
   Index clusters =
       Index{device.resident_clusters(plan->cluster_size)} * (work.resident_threads / plan->block_threads());
-  if (!work.sums_columns && plan->cluster_size <= kLargestBriefCluster) {
-    const Index brief = ceil_div(work.rows, Index{plan->block_rows} * rows_per_group(work));
+  if (const int rows = rows_per_brief_group(work, *plan); rows > 0) {
+    const Index brief = ceil_div(work.rows, Index{plan->block_rows} * rows);
     clusters = std::max(clusters, std::min<Index>(brief, std::numeric_limits<int>::max() / kMaxClusterSize));
   }
   plan->clusters = periodic_clusters(work, *plan, clusters);

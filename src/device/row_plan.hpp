@@ -11,7 +11,7 @@ namespace warpsmith {
 inline constexpr int kRowBlockThreads = 512;
 /// Columns for which one thread can hold a weight and a sum in registers.
 inline constexpr int kRegisterColumns = 40;
-/// Room kept in each block for the reduction's static shared memory.
+/// Room kept in each block for static shared memory: the reduction's, and the spare packets' columns.
 inline constexpr int kReductionSharedBytes = 2560;
 
 struct RowWork {
@@ -23,6 +23,9 @@ struct RowWork {
   bool reduces = true;
   bool writes_rows = true;
   bool sums_columns = false;
+  int column_inputs = 1;  ///< Per-column vectors that each block loads before its first row.
+  int spare_packets = 0;  ///< That a block of one row can take beyond its threads' columns.
+  int weight_bytes = 0;   ///< What the resident kernel keeps in shared memory for each packet, beside the stages.
 };
 
 /// A group of `row_threads` threads in each of `cluster_size` blocks shares a row. Each group steps through

@@ -5,6 +5,7 @@
 #include <cuda_pipeline.h>
 
 #include "device/group_reduce.cuh"
+#include "device/row_columns.cuh"
 #include "device/row_share.cuh"
 
 namespace warpsmith::row_kernels {
@@ -79,7 +80,7 @@ class Staging {
 
  private:
   [[nodiscard]] __device__ __forceinline__ uint4* slot(int chunk, int round) const {
-    return slots_ + ((chunk * plan_.stage_slots) + (round * static_cast<int>(blockDim.x)));
+    return slot_at(slots_, plan_, chunk, round);
   }
 
   const RowPlan& plan_;
@@ -89,14 +90,15 @@ class Staging {
 
 /// Writes one row of partial column sums for the block's cluster. `scratch` is the staging area, one stage of
 /// which must hold a float for each of its columns.
-template <class Columns, std::size_t Rounds, int Lanes>
-__device__ __forceinline__ void write_column_sums(const cuda::std::array<Columns, Rounds>& columns,
+template <class Op, int Lanes>
+__device__ __forceinline__ void write_column_sums(HeldColumns<Op>& columns, int which,
                                                   const Share<int, Lanes>& share, const RowPlan& plan, int group,
                                                   int width, float* scratch, float* partial) {
   const bool alone = plan.block_rows == 1;
-  if (!alone) __syncthreads();  // Every thread has finished with its staging slots, which the sums now take.
+  if (!alone) __syncthreads();  // Every thread has finished with the scratch, which these sums now take.
   float* sums = alone ? partial : &scratch[group * Index{width}];
-  for_each_round<Rounds>(share.count, [&](int round) { store(sums, share.slice(round), columns[round].sums); });
+  for_each_round<HeldColumns<Op>::kRounds>(
+      share.count, [&](int round) { store(sums, share.slice(round), columns[round].sums[which]); });
   if (alone) return;
   __syncthreads();  // Every group's sums are in.
   for (int column = static_cast<int>(threadIdx.x); column < width; column += plan.block_threads()) {
@@ -112,7 +114,7 @@ __global__ void __launch_bounds__(kRowBlockThreads, Op::kResidentThreads / kRowB
     resident(const __grid_constant__ Op op, const __grid_constant__ RowPlan plan, const Frame frame,
              const Index rows) {
   using In = Op::In;
-  constexpr int kRounds = Op::kThreadColumns / In::kLanes;
+  constexpr int kRounds = HeldColumns<Op>::kRounds;
   extern __shared__ __align__(128) uint4 staging_area[];  // NOLINT(*-avoid-c-arrays): CUDA's only spelling.
   __shared__ typename GroupReducer<typename Op::Stat>::Storage reduction_area;
 
@@ -127,19 +129,19 @@ __global__ void __launch_bounds__(kRowBlockThreads, Op::kResidentThreads / kRowB
   };
 
   // The small loads go first, or they would queue behind the rows.
-  typename Op::Row next = op.begin_row(min(index, rows - 1));
-  cuda::std::array<ColumnValues<In::kLanes>, kRounds> column_values{};
-  for_each_round<kRounds>(share.count, [&](int round) {
-    column_values[round] = ColumnValues<In::kLanes>::load(op.column_input(), share.slice(round));
-  });
+  typename Op::Row next = begin_row(op, min(index, rows - 1));
+  cuda::std::array<ColumnLoads<Op>, kRounds> column_loads{};
+  for_each_round<kRounds>(share.count,
+                          [&](int round) { column_loads[round] = ColumnLoads<Op>::start(op, share.slice(round)); });
 #pragma unroll 1
   for (int ahead = 0; ahead < plan.stages; ++ahead) prefetch(ahead);
   GroupReducer<typename Op::Stat> reduce(reduction_area, plan.row_threads, plan.cluster_size);
-  cuda::std::array<typename Op::Columns, kRounds> columns;
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    columns[round] = op.begin_columns(column_values[round].floats(op.column_input().dtype));
-  }
+  HeldColumns<Op> columns(op, column_loads, share.count, staging_area, plan);
+  // Calls `body(columns, values, slice)` on each packet of the row in hand.
+  const auto visit = [&](const Share<int, In::kLanes>& pass, const auto& body) {
+    for_each_round<kRounds>(pass.count,
+                            [&](int round) { body(columns[round], staging.read(round), pass.slice(round)); });
+  };
 
   // The trip count is the same for a whole cluster, as the reduction needs. Stages committed past the last row
   // are empty, so no copy outlives the loop.
@@ -147,30 +149,30 @@ __global__ void __launch_bounds__(kRowBlockThreads, Op::kResidentThreads / kRowB
     Share<int, In::kLanes> pass = share.opaque();
     if (index >= rows) pass.count = 0;
     typename Op::Row row = next;
-    if (index + plan.row_step < rows) next = op.begin_row(index + plan.row_step);
+    if (index + plan.row_step < rows) next = begin_row(op, index + plan.row_step);
     staging.wait();
 
-    typename Op::Stat stat{};
-    if constexpr (Op::kReduces) {
-      for_each_round<kRounds>(pass.count, [&](int round) {
-        op.accumulate(stat, row, columns[round], staging.read(round), pass.slice(round));
-      });
-      stat = reduce(stat);
-    }
-    op.finish(row, stat, index, place.leads() && index < rows);
+    summarise(op, row, index, place.leads() && index < rows, reduce, [&](auto stat) {
+      visit(pass, [&](const auto&... packet) { op.accumulate(stat, row, packet...); });
+      if constexpr (!std::is_void_v<typename Op::SecondStat>) pass = pass.opaque();
+      return reduce(stat);
+    });
     if constexpr (Op::kWritesRows) {
-      pass = pass.opaque();
-      for_each_round<kRounds>(
-          pass.count, [&](int round) { op.emit(row, columns[round], staging.read(round), pass.slice(round)); });
+      visit(pass.opaque(),
+            [&](auto& packet_columns, const auto&... packet) { op.emit(row, packet_columns, packet...); });
     }
     prefetch(plan.stages);
   }
 
-  if constexpr (Op::kSumsColumns) {
+  if constexpr (Op::kColumnSums > 0) {
     static_assert(In::kChunks * kPacketBytes >= In::kLanes * sizeof(float));
     if (op.partial_sums != nullptr) {
-      write_column_sums(columns, share, plan, place.group, static_cast<int>(frame.width),
-                        reinterpret_cast<float*>(staging_area), op.partial_sums + (place.cluster * frame.width));
+#pragma unroll
+      for (int which = 0; which < Op::kColumnSums; ++which) {
+        write_column_sums(columns, which, share, plan, place.group, static_cast<int>(frame.width),
+                          reinterpret_cast<float*>(staging_area),
+                          op.partial_sums + (((place.cluster * Op::kColumnSums) + which) * frame.width));
+      }
     }
   }
   reduce.close();

@@ -4,6 +4,7 @@
 // describes an Op.
 
 #include "device/group_reduce.cuh"
+#include "device/row_op.cuh"
 #include "device/row_share.cuh"
 
 namespace warpsmith::row_kernels {
@@ -24,25 +25,34 @@ __device__ __forceinline__ void stream_share(const Op& op, const typename Op::In
     for (int k = 0; k < kInFlight; ++k) {
       if (round + k >= share.count) break;
       const Slice<In::kLanes> slice = share.slice(round + k);
-      body(op.begin_columns(load_columns(op.column_input(), slice)), In::unpack(packets[k]), slice);
+      body(ColumnLoads<Op>::start(op, slice).columns(op), In::unpack(packets[k]), slice);
     }
   }
 }
 
-/// Keeps the column sums in the cluster's row of partial sums, which starts at `offset`. The phase never changes,
+/// Keeps the column sums in the cluster's rows of partial sums. The phase never changes,
 /// so this thread alone wrote them for the cluster's earlier rows.
 template <class Op>
 __device__ __forceinline__ void emit_and_sum(const Op& op, const typename Op::Row& row,
                                              typename Op::Columns& columns, const typename Op::In::Values& values,
-                                             const Slice<Op::In::kLanes>& slice, Index offset, bool first_row) {
+                                             const Slice<Op::In::kLanes>& slice, Index cluster, Index width,
+                                             bool first_row) {
   const bool sums = op.partial_sums != nullptr;
-  if (sums && !first_row) columns.sums = load_columns({op.partial_sums + offset, 1}, slice);
+  const auto partial = [&](int which) { return op.partial_sums + (((cluster * Op::kColumnSums) + which) * width); };
+#pragma unroll
+  for (int which = 0; which < Op::kColumnSums; ++which) {
+    if (sums && !first_row) columns.sums[which] = load_columns({partial(which), 1}, slice);
+  }
   op.emit(row, columns, values, slice);
-  if (sums) store(op.partial_sums + offset, slice, columns.sums);
+#pragma unroll
+  for (int which = 0; which < Op::kColumnSums; ++which) {
+    if (sums) store(partial(which), slice, columns.sums[which]);
+  }
 }
 
 template <class Op>
-__global__ void __launch_bounds__(kRowBlockThreads, Op::kSumsColumns ? 1 : 2)
+__global__ void __launch_bounds__(kRowBlockThreads,
+                                  Op::kColumnSums > 0 || !std::is_void_v<typename Op::SecondStat> ? 1 : 2)
     streaming(const __grid_constant__ Op op, const __grid_constant__ RowPlan plan, const Frame frame,
               const Index rows) {
   using In = Op::In;
@@ -57,20 +67,16 @@ __global__ void __launch_bounds__(kRowBlockThreads, Op::kSumsColumns ? 1 : 2)
     auto share = Share<Index, In::kLanes>::of(plan, place, frame, index);
     if (!active) share.count = 0;
     const typename In::Readers readers = op.inputs.readers(index);
-    typename Op::Row row = op.begin_row(index);
+    typename Op::Row row = begin_row(op, index);
 
-    typename Op::Stat stat{};
-    if constexpr (Op::kReduces) {
-      stream_share(op, readers, share, [&](const Columns& columns, const In::Values& values, const auto& slice) {
-        op.accumulate(stat, row, columns, values, slice);
-      });
-      stat = reduce(stat);
-    }
-    op.finish(row, stat, index, active && place.leads());
+    summarise(op, row, index, active && place.leads(), reduce, [&](auto stat) {
+      stream_share(op, readers, share, [&](const auto&... packet) { op.accumulate(stat, row, packet...); });
+      return reduce(stat);
+    });
     if constexpr (Op::kWritesRows) {
       stream_share(op, readers, share, [&](Columns columns, const In::Values& values, const auto& slice) {
-        if constexpr (Op::kSumsColumns) {
-          emit_and_sum(op, row, columns, values, slice, place.cluster * frame.width, block_row == place.block_row);
+        if constexpr (Op::kColumnSums > 0) {
+          emit_and_sum(op, row, columns, values, slice, place.cluster, frame.width, block_row == place.block_row);
         } else {
           op.emit(row, columns, values, slice);
         }

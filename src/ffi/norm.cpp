@@ -33,22 +33,20 @@ void backward(const TensorView& grad_y, const OptionalTensor& grad_sum, const Te
 }
 
 void layer_forward(const TensorView& x, const OptionalTensor& weight, const OptionalTensor& bias,
-                   const TensorView& y, const OptionalTensor& statistics, float eps, std::string_view backend) {
-  layer_norm_forward({x, weight, bias, y, statistics}, {eps}, execution_on(x, backend));
+                   const TensorView& y, float eps, std::string_view backend) {
+  layer_norm_forward({x, weight, bias, y}, {eps}, execution_on(x, backend));
 }
 
 Index layer_workspace_bytes(const TensorView& grad_y, const TensorView& x, const OptionalTensor& weight,
-                            const TensorView& statistics, const TensorView& grad_x,
-                            const OptionalTensor& grad_weight, const OptionalTensor& grad_bias,
-                            std::string_view backend) {
-  return layer_norm_workspace_bytes({grad_y, x, weight, statistics, grad_x, grad_weight, grad_bias},
-                                    execution_on(x, backend));
+                            const TensorView& grad_x, const OptionalTensor& grad_weight,
+                            const OptionalTensor& grad_bias, std::string_view backend) {
+  return layer_norm_workspace_bytes({grad_y, x, weight, grad_x, grad_weight, grad_bias}, execution_on(x, backend));
 }
 
 void layer_backward(const TensorView& grad_y, const TensorView& x, const OptionalTensor& weight,
-                    const TensorView& statistics, const TensorView& grad_x, const OptionalTensor& grad_weight,
-                    const OptionalTensor& grad_bias, const OptionalTensor& workspace, std::string_view backend) {
-  layer_norm_backward({grad_y, x, weight, statistics, grad_x, grad_weight, grad_bias, workspace},
+                    const TensorView& grad_x, const OptionalTensor& grad_weight, const OptionalTensor& grad_bias,
+                    const OptionalTensor& workspace, float eps, std::string_view backend) {
+  layer_norm_backward({grad_y, x, weight, grad_x, grad_weight, grad_bias, workspace}, {eps},
                       execution_on(x, backend));
 }
 

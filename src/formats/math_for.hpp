@@ -24,9 +24,10 @@ WS_HOST_DEVICE float log_for(float x) {
   return logf(x);
 }
 
+/// `x` must be at least 1.
 template <class T>
-WS_HOST_DEVICE float sigmoid_for(float x) {
-  return std::is_same_v<T, float> ? 1.0F / (1.0F + expf(-x)) : fast_sigmoid(x);
+WS_HOST_DEVICE float reciprocal_for(float x) {
+  return std::is_same_v<T, float> ? 1.0F / x : rough_reciprocal(x);
 }
 
 }  // namespace warpsmith

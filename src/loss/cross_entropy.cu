@@ -17,11 +17,11 @@ enum class Pass : std::uint8_t { kForward, kForwardAndGradient, kBackward };
 
 // Full adds the soft cap, label smoothing and the argmax, which the common case does not pay for.
 template <class T, bool Full, Pass Which>
-struct CrossEntropy {
-  static constexpr int kLanes = kLanesOf<T>;
+struct CrossEntropy : RowOp<T> {
+  using RowOp<T>::kLanes;
   static constexpr bool kReduces = Which != Pass::kBackward;
   static constexpr bool kWritesRows = Which != Pass::kForward;
-  static constexpr bool kSumsColumns = false;
+  static constexpr int kColumnInputs = 1;
   // With no class weights to hold, registers are left for twice the threads or for twice the columns.
   static constexpr int kResidentThreads = (Full || !kWritesRows ? 1 : 2) * kRowBlockThreads;
   static constexpr int kThreadColumns = (Full || kWritesRows ? 1 : 2) * kRegisterColumns;
@@ -59,12 +59,12 @@ struct CrossEntropy {
     return row;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Vector column_input() const {
+  [[nodiscard]] __device__ __forceinline__ Vector column_input(int /*index*/) const {
     return smooths() ? call.setting.class_weight : Vector{};
   }
 
   [[nodiscard]] __device__ __forceinline__ Columns begin_columns(Floats<kLanes> weights) const {
-    if (!column_input()) weights.fill(1.0F);
+    if (!column_input(0)) weights.fill(1.0F);
     return {weights};
   }
 

@@ -7,7 +7,7 @@ namespace warpsmith {
 namespace {
 
 Op<DivergenceKernels> make_op(std::string_view name) {
-  return {name, {{&kCpuBackend, &kDivergenceCpu}, /*GPU WS_IF_CUDA({&kCudaBackend, &kDivergenceCuda})*/}};
+  return {name, {{&kCpuBackend, &kDivergenceCpu}, WS_IF_CUDA({&kCudaBackend, &kDivergenceCuda})}};
 }
 
 const Op<DivergenceKernels> kKlDiv = make_op("kl_div");

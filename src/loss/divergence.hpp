@@ -19,7 +19,7 @@ struct DivergenceInputs {
 };
 
 /// A backend leaves up to this many FP64 partial sums at the start of the workspace.
-inline constexpr Index kDivergencePartials = 32768;
+inline constexpr Index kDivergencePartials = 8192;
 
 /// Adds the partial sums and counts the kept rows.
 struct DivergenceTotal {

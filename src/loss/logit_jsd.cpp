@@ -7,8 +7,8 @@ namespace warpsmith {
 namespace {
 
 const Op<LogitJsdKernels> kLinearJsd("linear_jsd", {{&kCpuBackend, &kLogitJsdCpu},
-                                                    /*GPU WS_IF_CUDA({&kCudaBackend, &kLogitJsdCuda},
-                                                               {&kSm90Backend, &kLogitJsdSm90})*/});
+                                                    WS_IF_CUDA({&kCudaBackend, &kLogitJsdCuda},
+                                                               {&kSm90Backend, &kLogitJsdSm90})});
 
 LogitJsdCall checked(const Arguments& check, const LogitJsd& tensors, const LogitJsdOptions& options) {
   check.require(std::isnormal(options.temperature), "temperature is ", options.temperature,

@@ -2,35 +2,17 @@
 
 // Stats for GroupReducer that build a RowSummary in one pass, rescaling their sums as the maximum rises.
 
-#include <cfloat>
-
-#include "device/packet.cuh"
+#include "device/exp_sum.cuh"
 #include "loss/cross_entropy_math.hpp"
 
 namespace warpsmith {
 
-struct SoftmaxStat {
-  float max = -FLT_MAX;  ///< Finite, so that a run of -inf logits adds 0 and not NaN.
-  float sum = 0.0F;
+struct SoftmaxStat : ExpSum {
   float picked = 0.0F;  ///< From the one thread that sees the target.
-
-  /// Lanes off the row must hold -inf.
-  template <std::size_t Lanes>
-  __device__ __forceinline__ void add(const cuda::std::array<float, Lanes>& z) {
-    float raised = max;
-#pragma unroll
-    for (const float value : z) raised = fmaxf(raised, value);
-    float packet = 0.0F;
-#pragma unroll
-    for (const float value : z) packet += fast_exp(value - raised);
-    sum = (sum * fast_exp(max - raised)) + packet;
-    max = raised;
-  }
 
   template <class Group>
   [[nodiscard]] __device__ __forceinline__ SoftmaxStat across(const Group& lanes) const {
-    const float highest = lanes.reduce(max, [](float a, float b) { return fmaxf(a, b); });
-    return {highest, lanes.sum(sum * fast_exp(max - highest)), lanes.sum(picked)};
+    return {ExpSum::across(lanes), lanes.sum(picked)};
   }
 
   [[nodiscard]] __device__ __forceinline__ RowSummary summary() const { return {max, sum, picked}; }

@@ -10,13 +10,15 @@ namespace warpsmith {
 namespace {
 
 const Op<LayerNormKernels> kLayerNorm("layer_norm", {{&kCpuBackend, &kLayerNormCpu},
-                                                     /*GPU WS_IF_CUDA({&kCudaBackend, &kLayerNormCuda},
-                                                                {&kSm90Backend, &kLayerNormSm90})*/});
+                                                     WS_IF_CUDA({&kCudaBackend, &kLayerNormCuda},
+                                                                {&kSm90Backend, &kLayerNormSm90})});
 
 Rows checked_x(Argument x) { return x.floating().rank(1, TensorView::kMaxRank).rows(); }
 
-Rows checked_statistics(Argument statistics, const Rows& x) {
-  return statistics.dtype(DType::kFloat32).shape({x.count, 2}).output().rows();
+float checked_eps(const Arguments& check, const LayerNormOptions& options) {
+  check.require(options.eps >= 0 && std::isfinite(options.eps), "eps is ", options.eps,
+                ", expected a finite number from 0 up");
+  return options.eps;
 }
 
 LayerNormBackwardCall checked(const LayerNormBackward& tensors, const Arguments& check) {
@@ -24,7 +26,6 @@ LayerNormBackwardCall checked(const LayerNormBackward& tensors, const Arguments&
   return {.x = x,
           .grad_y = check("grad_y", tensors.grad_y).like(tensors.x).rows(),
           .weight = check("weight", tensors.weight).floating().shape({x.width}).vector(),
-          .statistics = checked_statistics(check("statistics", tensors.statistics), x),
           .grad_x = check("grad_x", tensors.grad_x).like(tensors.x).output().rows(),
           .grad_weight = check("grad_weight", tensors.grad_weight).floating().shape({x.width}).output().vector(),
           .grad_bias = check("grad_bias", tensors.grad_bias).floating().shape({x.width}).output().vector()};
@@ -36,15 +37,12 @@ void layer_norm_forward(const LayerNormForward& tensors, const LayerNormOptions&
                         const Execution& execution) {
   const Device device = tensors.x.device();
   const Arguments check(kLayerNorm.name(), device);
-  check.require(options.eps >= 0 && std::isfinite(options.eps), "eps is ", options.eps,
-                ", expected a finite number from 0 up");
   const Rows x = checked_x(check("x", tensors.x));
   const LayerNormForwardCall call{.x = x,
                                   .weight = check("weight", tensors.weight).floating().shape({x.width}).vector(),
                                   .bias = check("bias", tensors.bias).floating().shape({x.width}).vector(),
                                   .y = check("y", tensors.y).like(tensors.x).output().rows(),
-                                  .statistics = checked_statistics(check("statistics", tensors.statistics), x),
-                                  .eps = options.eps};
+                                  .eps = checked_eps(check, options)};
   kLayerNorm.run(&LayerNormKernels::forward, call, device, execution);
 }
 
@@ -54,10 +52,12 @@ Index layer_norm_workspace_bytes(const LayerNormBackward& tensors, const Executi
                         execution);
 }
 
-void layer_norm_backward(const LayerNormBackward& tensors, const Execution& execution) {
+void layer_norm_backward(const LayerNormBackward& tensors, const LayerNormOptions& options,
+                         const Execution& execution) {
   const Device device = tensors.x.device();
   const Arguments check(kLayerNorm.name(), device);
   LayerNormBackwardCall call = checked(tensors, check);
+  call.eps = checked_eps(check, options);
   const Index needed = kLayerNorm.run(&LayerNormKernels::workspace_bytes, call, device, execution);
   call.workspace = check("workspace", tensors.workspace).workspace(needed);
   kLayerNorm.run(&LayerNormKernels::backward, call, device, execution);

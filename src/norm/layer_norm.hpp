@@ -7,24 +7,11 @@
 
 namespace warpsmith {
 
-/// A row of the `statistics` tensor.
-struct RowMoments {
-  float mean;
-  float rstd;
-
-  static WS_HOST_DEVICE RowMoments& in(const Rows& statistics, Index row) {
-    return *reinterpret_cast<RowMoments*>(static_cast<float*>(statistics.data) + (row * statistics.row_stride));
-  }
-
-  [[nodiscard]] WS_HOST_DEVICE float normalised(float x) const { return (x - mean) * rstd; }
-};
-
 struct LayerNormForwardCall {
   Rows x;
   Vector weight;
   Vector bias;
   Rows y;
-  Rows statistics;
   float eps = 0;
 };
 
@@ -32,11 +19,13 @@ struct LayerNormBackwardCall {
   Rows x;
   Rows grad_y;
   Vector weight;
-  Rows statistics;
   Rows grad_x;
   Vector grad_weight;
   Vector grad_bias;
+  float eps = 0;
   void* workspace = nullptr;
+
+  [[nodiscard]] bool sums_columns() const { return grad_weight || grad_bias; }
 };
 
 struct LayerNormKernels {

@@ -18,40 +18,46 @@ auto row_of(const Rows& rows, Index row) {
   return [values = rows.row(row)](Index j) { return to_float(values.at<T>(j)); };
 }
 
-template <class T>
-auto normalised_row(const LayerNormBackwardCall& call, Index row) {
-  return [x = row_of<T>(call.x, row), moments = RowMoments::in(call.statistics, row)](Index j) -> double {
-    return moments.normalised(x(j));
-  };
-}
+struct Moments {
+  double mean;
+  double rstd;
+
+  template <class Row>
+  static Moments of(const Row& x, Index width, float eps) {
+    const double mean = mean_of(width, x);
+    const double variance = mean_of(width, [&](Index j) { return (x(j) - mean) * (x(j) - mean); });
+    return {mean, 1 / std::sqrt(variance + eps)};
+  }
+
+  [[nodiscard]] double normalised(float x) const { return (x - mean) * rstd; }
+};
 
 template <class T>
 void forward_row(const LayerNormForwardCall& call, Index row) {
   const auto x = row_of<T>(call.x, row);
-  const double mean = mean_of(call.x.width, x);
-  const double variance = mean_of(call.x.width, [&](Index j) { return (x(j) - mean) * (x(j) - mean); });
-  const double rstd = 1 / std::sqrt(variance + call.eps);
-  if (call.statistics) RowMoments::in(call.statistics, row) = {static_cast<float>(mean), static_cast<float>(rstd)};
+  const Moments moments = Moments::of(x, call.x.width, call.eps);
   const Vector y = call.y.row(row);
   for (Index j = 0; j < call.x.width; ++j) {
-    const double weighed = (x(j) - mean) * rstd * load_float_or(call.weight, j, 1);
+    const double weighed = moments.normalised(x(j)) * load_float_or(call.weight, j, 1);
     y.at<T>(j) = from_float<T>(static_cast<float>(weighed + load_float_or(call.bias, j, 0)));
   }
 }
 
 template <class T>
 void input_gradient_row(const LayerNormBackwardCall& call, Index row) {
-  const auto normalised = normalised_row<T>(call, row);
+  const auto x = row_of<T>(call.x, row);
+  const Moments moments = Moments::of(x, call.x.width, call.eps);
+  if (call.grad_weight) static_cast<Moments*>(call.workspace)[row] = moments;
+  const auto normalised = [&](Index j) { return moments.normalised(x(j)); };
   const auto upstream = [&, grad_y = row_of<T>(call.grad_y, row)](Index j) -> double {
     return grad_y(j) * load_float_or(call.weight, j, 1);
   };
   const double shift = mean_of(call.x.width, upstream);
   const double projection = mean_of(call.x.width, [&](Index j) { return upstream(j) * normalised(j); });
-  const float rstd = RowMoments::in(call.statistics, row).rstd;
   const Vector grad_x = call.grad_x.row(row);
   for (Index j = 0; j < call.x.width; ++j) {
     grad_x.at<T>(j) =
-        from_float<T>(static_cast<float>(rstd * (upstream(j) - shift - (normalised(j) * projection))));
+        from_float<T>(static_cast<float>(moments.rstd * (upstream(j) - shift - (normalised(j) * projection))));
   }
 }
 
@@ -61,7 +67,10 @@ void forward(const LayerNormForwardCall& call, const Target& /*target*/) {
   });
 }
 
-Index workspace_bytes(const LayerNormBackwardCall& /*call*/, const Target& /*target*/) { return 0; }
+// The workspace carries each row's moments from the input's gradient to the weight's.
+Index workspace_bytes(const LayerNormBackwardCall& call, const Target& /*target*/) {
+  return call.grad_weight ? call.x.count * Index{sizeof(Moments)} : 0;
+}
 
 void backward(const LayerNormBackwardCall& call, const Target& /*target*/) {
   with_float_type(call.x.dtype, [&]<class T>(T) {
@@ -70,8 +79,9 @@ void backward(const LayerNormBackwardCall& call, const Target& /*target*/) {
     if (call.grad_bias) sum_columns(call.x, call.grad_bias, grad_y_of);
     if (!call.grad_weight) return;
     sum_columns(call.x, call.grad_weight, [&](Index row) {
-      return [grad_y = grad_y_of(row), normalised = normalised_row<T>(call, row)](Index j) {
-        return grad_y(j) * normalised(j);
+      const Moments moments = static_cast<const Moments*>(call.workspace)[row];
+      return [moments, grad_y = grad_y_of(row), x = row_of<T>(call.x, row)](Index j) {
+        return grad_y(j) * moments.normalised(x(j));
       };
     });
   });

@@ -14,13 +14,9 @@ __device__ __forceinline__ Weights gains_of(Weights weights, const RmsNormRoundi
 
 // T is the type of x and y, S that of the row that is normalised.
 template <class T, class S, bool Adds>
-struct Forward {
-  static constexpr int kLanes = kLanesOf<T>;
-  static constexpr bool kReduces = true;
-  static constexpr bool kWritesRows = true;
-  static constexpr bool kSumsColumns = false;
-  static constexpr int kResidentThreads = kRowBlockThreads;
-  static constexpr int kThreadColumns = kRegisterColumns;
+struct Forward : RowOp<T> {
+  using RowOp<T>::kLanes;
+  static constexpr int kColumnInputs = 1;
   using In = std::conditional_t<Adds, Inputs<kLanes, T, S>, Inputs<kLanes, T>>;
   using Stat = Sum;
   struct Row {
@@ -46,9 +42,7 @@ struct Forward {
     return row;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Row begin_row(Index /*index*/) const { return {}; }
-
-  [[nodiscard]] __device__ __forceinline__ Vector column_input() const { return call.weight; }
+  [[nodiscard]] __device__ __forceinline__ Vector column_input(int /*index*/) const { return call.weight; }
 
   [[nodiscard]] __device__ __forceinline__ Columns begin_columns(const Floats<kLanes>& weights) const {
     return {gains_of(weights, rounding, static_cast<bool>(call.weight))};
@@ -82,13 +76,10 @@ struct Forward {
 
 // The inputs are the normalised row, grad_y and, if Adds, grad_sum.
 template <class T, class S, bool Adds>
-struct Backward {
-  static constexpr int kLanes = kLanesOf<T>;
-  static constexpr bool kReduces = true;
-  static constexpr bool kWritesRows = true;
-  static constexpr bool kSumsColumns = true;
-  static constexpr int kResidentThreads = kRowBlockThreads;
-  static constexpr int kThreadColumns = kRegisterColumns;
+struct Backward : RowOp<T> {
+  using RowOp<T>::kLanes;
+  static constexpr int kColumnInputs = 1;
+  static constexpr int kColumnSums = 1;
   using In = std::conditional_t<Adds, Inputs<kLanes, S, T, S>, Inputs<kLanes, S, T>>;
   struct Stat {
     float squares = 0.0F;
@@ -107,7 +98,7 @@ struct Backward {
   };
   struct Columns {
     Floats<kLanes> gains;
-    Floats<kLanes> sums;
+    array<Floats<kLanes>, kColumnSums> sums;
   };
 
   In inputs;
@@ -116,9 +107,7 @@ struct Backward {
   float inverse_width;
   float* partial_sums;
 
-  [[nodiscard]] __device__ __forceinline__ Row begin_row(Index /*index*/) const { return {}; }
-
-  [[nodiscard]] __device__ __forceinline__ Vector column_input() const { return call.weight; }
+  [[nodiscard]] __device__ __forceinline__ Vector column_input(int /*index*/) const { return call.weight; }
 
   [[nodiscard]] __device__ __forceinline__ Columns begin_columns(const Floats<kLanes>& weights) const {
     return {gains_of(weights, rounding, static_cast<bool>(call.weight)), {}};
@@ -152,7 +141,7 @@ struct Backward {
     for (int lane = 0; lane < kLanes; ++lane) {
       const float normalised = values[0][lane] * row.rstd;
       const float grad_y = values[1][lane];
-      columns.sums[lane] += grad_y * rounding.weighed(normalised);
+      columns.sums[0][lane] += grad_y * rounding.weighed(normalised);
       gradient[lane] = row.rstd * ((grad_y * columns.gains[lane]) - (normalised * row.projection));
       if constexpr (Adds) gradient[lane] += values[2][lane];
     }
@@ -160,8 +149,6 @@ struct Backward {
     if constexpr (!std::is_same_v<T, S>) store(row.grad_residual, slice, gradient);
   }
 };
-
-float inverse_width(const Rows& rows) { return 1.0F / static_cast<float>(std::max<Index>(rows.width, 1)); }
 
 template <int MaxCluster>
 void forward(const RmsNormForwardCall& call, const Target& target) {
@@ -199,9 +186,9 @@ void plan_backward(const RmsNormBackwardCall& call, const Target& target, const 
 
 template <int MaxCluster>
 Index workspace_bytes(const RmsNormBackwardCall& call, const Target& target) {
-  Index clusters = 0;
-  plan_backward<MaxCluster>(call, target, [&](const auto& rows) { clusters = rows.plan.clusters; });
-  return call.grad_weight ? clusters * call.input.width * Index{sizeof(float)} : 0;
+  Index bytes = 0;
+  plan_backward<MaxCluster>(call, target, [&](const auto& rows) { bytes = rows.partial_sum_bytes(); });
+  return call.grad_weight ? bytes : 0;
 }
 
 template <int MaxCluster>

@@ -7,9 +7,9 @@
 namespace warpsmith {
 namespace {
 
-const Op<SoftmaxKernels> kSoftmax(
-    "softmax", {{&kCpuBackend, &kSoftmaxCpu},
-                /*GPU WS_IF_CUDA({&kCudaBackend, &kSoftmaxCuda}, {&kSm90Backend, &kSoftmaxSm90})*/});
+const Op<SoftmaxKernels> kSoftmax("softmax",
+                                  {{&kCpuBackend, &kSoftmaxCpu},
+                                   WS_IF_CUDA({&kCudaBackend, &kSoftmaxCuda}, {&kSm90Backend, &kSoftmaxSm90})});
 
 }  // namespace
 

@@ -38,15 +38,16 @@ def test_every_suite_writes_records_and_a_plot(bench, device):
     assert {record["op"] for record in written if record["suite"] == "ops"} == {
         *WORKLOADS,
         "linear_cross_entropy x4",
+        "linear_jsd x4",
     }
     assert {record["op"] for record in written if record["suite"] == "step"} == {"tiny", "tiny-moe"}
-    assert {record["contender"] for record in written} == {"warpsmith", "eager", "copy"}
+    assert {record["contender"] for record in written} == {"warpsmith", "warpsmith accumulator", "eager", "copy"}
     for record in written:
         assert record["p10_ms"] <= record["median_ms"] <= record["p90_ms"]
         assert record["versions"]["torch"] == torch.__version__
         assert record["device"] in printed
         assert record.get("correct", True)
-        assert bool(record.get("backend")) == (record["contender"] == "warpsmith")
+        assert bool(record.get("backend")) == report.is_ours(record["contender"])
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -257,6 +258,16 @@ def test_overwritten_inputs_are_restored(monkeypatch):
     assert peer["correct"] is False
     assert len(seen) > 3
     assert all(gate.any() and torch.equal(gate, seen[0]) for gate in seen)
+
+
+def test_a_peer_that_refuses_a_call_is_left_out(monkeypatch, capsys):
+    def refusing(x):
+        raise RuntimeError("too wide")
+
+    monkeypatch.setattr(ops, "implementations", lambda *_: {"warpsmith": ws.softmax, "peer": refusing})
+    (race,) = ops.time_op(WORKLOADS["softmax"], (4, 8), Setting(torch.float32, torch.device("cpu"), [], repeats=2))
+    assert [record["contender"] for record in race] == ["warpsmith", "copy"]
+    assert "peer is left out of softmax on (4, 8): RuntimeError (too wide)." in capsys.readouterr().out
 
 
 def test_contenders_take_turns_in_changing_order():

@@ -14,17 +14,22 @@ Frame frame_of(Index width, DType dtype = DType::kBFloat16) {
 }
 
 // The kinds of op: norm forward and backward with their fewest and most inputs, and the loss's three passes.
-constexpr auto kKinds = std::to_array<RowWork>({{.packet_bytes = 16},
-                                                {.packet_bytes = 48},
-                                                {.packet_bytes = 32, .sums_columns = true},
-                                                {.packet_bytes = 80, .sums_columns = true},
-                                                {.resident_threads = 1024},
-                                                {.thread_columns = 80, .writes_rows = false},
-                                                {.resident_threads = 1024, .reduces = false}});
+constexpr auto kKinds = std::to_array<RowWork>(
+    {{.packet_bytes = 16},
+     {.packet_bytes = 48},
+     {.packet_bytes = 32, .sums_columns = true},
+     {.packet_bytes = 80, .sums_columns = true},
+     {.packet_bytes = 32, .thread_columns = 32, .sums_columns = true, .spare_packets = 8, .weight_bytes = 32},
+     {.column_inputs = 2},
+     {.resident_threads = 1024, .column_inputs = 0},
+     {.resident_threads = 1024},
+     {.thread_columns = 80, .writes_rows = false},
+     {.resident_threads = 1024, .reduces = false}});
 
 // What the kernels take for granted.
 testing::AssertionResult is_sound(const DeviceInfo& device, const RowWork& work, const RowPlan& plan) {
-  const Index rounds = ceil_div(plan.block_packets, plan.row_threads);
+  const Index rounds =
+      ceil_div(plan.block_packets - (plan.block_rows == 1 ? work.spare_packets : 0), plan.row_threads);
   const bool keeps_columns = plan.resident || work.sums_columns;
   const auto rules = std::to_array<std::pair<const char*, bool>>({
       {"whole warps", plan.block_threads() % kWarpSize == 0 && plan.block_threads() <= kRowBlockThreads},
@@ -39,6 +44,8 @@ testing::AssertionResult is_sound(const DeviceInfo& device, const RowWork& work,
       {"one owner of streamed sums", plan.resident || !work.sums_columns || plan.block_rows == 1},
       {"columns that fit in registers", !plan.resident || rounds * work.frame.lanes <= work.thread_columns},
       {"a slot for each packet", !plan.resident || plan.stage_slots >= plan.block_packets * plan.block_rows},
+      {"room for the stages and the weights",
+       plan.shared_bytes == plan.stage_slots * ((plan.stages * work.packet_bytes) + work.weight_bytes)},
       {"shared memory that fits", plan.shared_bytes + kReductionSharedBytes + 1024 <= device.shared_bytes_per_sm},
   });
   for (const auto& [rule, holds] : rules) {

@@ -8,7 +8,7 @@ import warpsmith as ws
 from support.cases import swiglu_inputs
 from support.compare import assert_close, assert_matches, evaluate
 from warpsmith import reference
-from warpsmith.ops.activation import swiglu_backward_op
+from warpsmith.ops.activation import geglu_backward_op, swiglu_backward_op
 
 
 @pytest.mark.parametrize(("gate", "down"), [(0.7, 1.3), (1.5, 0.5)])
@@ -59,3 +59,42 @@ def test_a_scalar(device):
 def test_an_odd_packed_width_is_refused(device):
     with pytest.raises(ValueError, match=r"packed gate has shape \[2, 7\], expected an even last axis"):
         ws.swiglu(torch.ones(2, 7, device=device))
+
+
+@pytest.fixture(params=["tanh", "none"])
+def form(request):
+    return request.param
+
+
+def geglus(form):
+    return [functools.partial(module.geglu, approximate=form) for module in (ws, reference)]
+
+
+@pytest.mark.sanitizer
+def test_geglu_packed_and_apart(device, dtype, form, fenced):
+    inputs = swiglu_inputs(9, 431, dtype, device)
+    apart = assert_matches(*geglus(form), inputs)
+    packed = assert_matches(*geglus(form), {"gate": torch.cat(list(inputs.values()), -1)})
+    assert torch.equal(packed["output 0"], apart["output 0"])
+    *_, again = geglu_backward_op(torch.ones_like(inputs["up"]), *inputs.values(), True, form, "")
+    assert torch.equal(again, apart["output 0"])
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_geglu_rounds_where_pytorch_does(device, narrow, form):
+    gate, up = (x / 2 for x in swiglu_inputs(64, 512, narrow, device).values())
+    expected = F.gelu(gate.double(), approximate=form).to(narrow) * up
+    assert (ws.geglu(gate, up, approximate=form) != expected).float().mean() < 0.002
+
+
+def test_saturated_gelu_stays_finite(device, dtype, form):
+    gate = torch.tensor([20, 88.5, 1e4, torch.finfo(dtype).max], dtype=dtype, device=device)
+    gate = torch.cat([gate, -gate])
+    results = evaluate(geglus(form)[0], {"gate": gate, "up": torch.ones_like(gate)}, upstream=lambda y, _: y**0)
+    assert torch.equal(results["output 0"], gate.relu())
+    assert torch.equal(results["gradient of gate"], (gate > 0).to(dtype))
+
+
+def test_an_unknown_gelu_is_refused(device):
+    with pytest.raises(ValueError, match="approximate is 'erf', expected 'tanh' or 'none'"):
+        ws.geglu(torch.ones(2, 8, device=device), approximate="erf")

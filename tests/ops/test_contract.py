@@ -36,10 +36,11 @@ def check(case, inputs):
     if case.multiplies:
         # One matmul's result is rounded on its way to the next, and sums in FP32 run along the longest axis.
         longest = max(max(x.shape) for x in inputs.values())
-        ulps = 8 if case.name == "moe" else 4
+        ulps = 8 if case.name in ("moe", "linear_jsd") else 4
         if next(iter(inputs.values())).dtype == torch.float32:
             ulps *= max(1, longest**0.5 / 16)
-    return assert_matches(case.ours, case.oracle, inputs, ulps=ulps, floor=case.floor)
+    floor = case.floor(inputs) if callable(case.floor) else case.floor
+    return assert_matches(case.ours, case.oracle, inputs, ulps=ulps, floor=floor)
 
 
 def assert_same_answer(case, actual, inputs):
@@ -65,6 +66,8 @@ def test_small_shapes(case, device, dtype, shape, fenced):
 def test_wide_rows(case, device, dtype, width, request):
     if case.op == "grouped_mm" and device.type == "cpu" and width > 20481:
         pytest.skip("slow, and the same tiles as at smaller widths")
+    if case.op == "linear_jsd" and device.type == "cpu" and width > 50257:
+        pytest.skip("slow, and the same loops as at smaller widths")
     request.getfixturevalue("fenced")
     check(case, case.inputs(19 if device.type == "cuda" else 2, width, dtype, device))
 
@@ -107,8 +110,8 @@ def test_zero_stride_input(case, device):
     inputs = case.inputs(9, 72, BF16, device)
     expanded = {name: x[:1].expand(x.shape) for name, x in inputs.items()}
     dense = {name: x.contiguous() for name, x in expanded.items()}
-    if case.name == "linear_cross_entropy":  # Equal rows of the head would leave no gradient to compare.
-        expanded["head_weight"] = dense["head_weight"] = inputs["head_weight"]
+    for name in inputs.keys() & {"head_weight", "student_weight", "teacher_weight"}:
+        expanded[name] = dense[name] = inputs[name]  # Equal rows of a head would leave no gradient to compare.
     assert_same_answer(case, evaluate(case.ours, expanded), dense)
 
 
@@ -118,7 +121,9 @@ def test_negated_view(case, device):
     assert_same_answer(case, evaluate(case.ours, views), inputs)
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "swiglu", "packed_swiglu"])
+@pytest.mark.parametrize(
+    "name", ["rms_norm", "add_rms_norm", "layer_norm", "softmax", "swiglu", "packed_swiglu", "geglu", "kl_div"]
+)
 @pytest.mark.parametrize("leading", [(), (3, 4), (2, 3, 2), (2, 1, 3, 2)], ids=str)
 def test_any_rank_with_gaps(name, device, leading, fenced):
     case = next(case for case in CASES if case.name == name)
@@ -196,6 +201,8 @@ def test_error_is_no_worse_than_pytorchs(case, device, dtype):
         # One value's error is a matter of luck, and FP32 sums differ in order: allow for one rounding.
         lucky = exact[name].dim() == 0 or dtype == torch.float32
         slack = torch.finfo(ours[name].dtype).eps / 2 if lucky else 0
+        if exact[name].dim() == 0 and case.name == "linear_jsd":  # An FP32 value, made of rounded logits.
+            slack = torch.finfo(dtype).eps / 2
         allowed = 1.1 * relative_error(theirs[name], exact[name]) + slack
         assert relative_error(ours[name], exact[name]) <= allowed, name
 
@@ -213,7 +220,7 @@ def test_same_bits_on_every_run(case, device, shape):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case.name != "linear_cross_entropy"], ids=lambda case: case.name
+    "case", [case for case in CASES if not case.name.startswith("linear")], ids=lambda case: case.name
 )
 def test_same_bits_on_any_number_of_cpu_threads(case):
     inputs, threads, results = case.inputs(300, 257, torch.float32, "cpu"), torch.get_num_threads(), []
@@ -359,7 +366,7 @@ def test_a_wrong_dtype_is_named(case, device):
 def test_a_wrong_shape_is_named(case, device):
     inputs = case.inputs(4, 8, torch.float32, device)
     for name, x in list(inputs.items())[1:]:
-        if name == "expert_ids":  # It says how many slots there are.
+        if name in ("expert_ids", "teacher_hidden"):  # They say how many slots or features there are.
             continue
         with pytest.raises(ValueError, match=rf"{name} has shape \[.*\], expected"):
             case.ours(**inputs | {name: torch.cat([x, x], dim=-1)})

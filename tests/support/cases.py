@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -18,8 +19,8 @@ class Case:
     inputs: Callable
     #: What backends are selected by.
     op: str
-    #: The size of the terms that cancel in the results when rows are narrow.
-    floor: float = 0.0
+    #: The size of the terms that cancel in the results when rows are narrow, or floor(inputs).
+    floor: float | Callable = 0.0
     #: Whether it has matmuls, which autocast narrows and whose kernel depends on the layout.
     multiplies: bool = False
 
@@ -48,6 +49,26 @@ def norm_inputs(rows, width, dtype, device):
 def add_norm_inputs(rows, width, dtype, device):
     inputs = norm_inputs(rows, width, dtype, device)
     return inputs | {"residual": (torch.rand(rows, width, device=device) - 0.5).to(dtype) / 2}
+
+
+def alternating(width, device):
+    return 1.0 - 2 * (torch.arange(width, device=device) % 2)
+
+
+def layer_norm_inputs(rows, width, dtype, device):
+    """Signs alternate, which keeps the variance of a narrow row near 1."""
+    inputs = norm_inputs(rows, width, dtype, device)
+    x = (inputs["x"].abs() * alternating(width, device) + 0.5).to(dtype)
+    return inputs | {"x": x, "bias": randn(width, dtype=dtype, device=device)}
+
+
+def softmax_inputs(rows, width, dtype, device):
+    return {"x": randn(rows, width, dtype=dtype, device=device)}
+
+
+def _subnormal_floor(inputs):
+    """The backward pass has only y, which in FP16 is subnormal on wide rows."""
+    return 2 * torch.finfo(inputs["x"].dtype).smallest_normal
 
 
 def swiglu_inputs(rows, width, dtype, device):
@@ -82,6 +103,37 @@ def linear_loss_inputs(rows, width, dtype, device, hidden=24):
 
 def _chunked_loss(hidden, head_weight, bias, target):
     return ws.linear_cross_entropy(hidden, head_weight, target, bias=bias, chunk_tokens=max(16, len(target) // 3))
+
+
+def two_distributions(rows, width, dtype, device):
+    """As log-probabilities. They lean opposite ways: the divergence of narrow rows that agree is all rounding."""
+    lean = alternating(width, device)
+    logits = [torch.randn(rows, width, device=device) / 2 + side for side in (lean, -lean)]
+    return [side.log_softmax(-1).to(dtype) for side in logits]
+
+
+def kl_inputs(rows, width, dtype, device):
+    return dict(zip(("log_q", "target"), two_distributions(rows, width, dtype, device), strict=True))
+
+
+def jsd_inputs(rows, width, dtype, device):
+    log_q, log_p = two_distributions(rows, width, dtype, device)
+    return {"log_q": log_q, "log_p": log_p, "labels": targets(rows, width, device)}
+
+
+def linear_jsd_inputs(rows, width, dtype, device):
+    """The first feature is constant, and makes the sides lean opposite ways."""
+    inputs = {}
+    for side, features, lean in (("student", 24, 0.5), ("teacher", 16, -0.5)):
+        hidden = randn(rows, features, dtype=dtype, device=device)
+        weight = randn(width, features, dtype=dtype, device=device, scale=features**-0.5 / 3)
+        hidden[:, 0], weight[:, 0] = 1, lean * alternating(width, device)
+        inputs |= {f"{side}_hidden": hidden, f"{side}_weight": weight}
+    return inputs | {"labels": targets(rows, width, device)}
+
+
+def _chunked_jsd(labels, **heads):
+    return ws.linear_jsd(**heads, labels=labels, beta=0.3, chunk_tokens=max(16, len(labels) // 3))
 
 
 def grouped_inputs(rows, width, dtype, device, depth=24):
@@ -126,6 +178,9 @@ def sparse_layer(tokens, hidden, width, dtype, device, experts=5, slots=3, bias=
 CASES = (
     Case("rms_norm", ws.rms_norm, reference.rms_norm, norm_inputs, "rms_norm", floor=1),
     Case("add_rms_norm", ws.add_rms_norm, reference.add_rms_norm, add_norm_inputs, "add_rms_norm", floor=1),
+    Case("layer_norm", ws.layer_norm, reference.layer_norm, layer_norm_inputs, "layer_norm", floor=1),
+    Case("softmax", ws.softmax, reference.softmax, softmax_inputs, "softmax", floor=_subnormal_floor),
+    Case("geglu", ws.geglu, reference.geglu, swiglu_inputs, "geglu", floor=1),
     Case("swiglu", ws.swiglu, reference.swiglu, swiglu_inputs, "swiglu", floor=1),
     Case("packed_swiglu", ws.swiglu, reference.swiglu, packed_swiglu_inputs, "swiglu", floor=1),
     Case("rope", ws.rope, reference.rope, rope_inputs, "rope"),
@@ -136,6 +191,23 @@ CASES = (
         reference.linear_cross_entropy,
         linear_loss_inputs,
         "cross_entropy",
+        multiplies=True,
+    ),
+    Case(
+        "kl_div",
+        partial(ws.kl_div, reduction="batchmean", log_target=True),
+        partial(reference.kl_div, reduction="batchmean", log_target=True),
+        kl_inputs,
+        "kl_div",
+    ),
+    Case("jsd", partial(ws.jsd, beta=0.3), partial(reference.jsd, beta=0.3), jsd_inputs, "jsd", floor=1e-9),
+    Case(
+        "linear_jsd",
+        _chunked_jsd,
+        partial(reference.linear_jsd, beta=0.3),
+        linear_jsd_inputs,
+        "linear_jsd",
+        floor=lambda inputs: 0.1 / max(len(inputs["labels"]) * len(inputs["student_weight"]), 1),
         multiplies=True,
     ),
     Case(

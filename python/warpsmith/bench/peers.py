@@ -40,6 +40,7 @@ class _Library:
 
 _LIBRARIES = {
     "liger": _Library("Liger", "liger_kernel", "liger-kernel"),
+    "quack": _Library("QuACK", "quack", "quack-kernels", needs_hopper=True, any_size=False),
     "deepgemm": _Library("DeepGEMM", "deep_gemm", "deep-gemm", (torch.bfloat16,), needs_hopper=True),
     "sonicmoe": _Library(
         "SonicMoE", "sonicmoe", "sonicmoe", (torch.bfloat16, torch.float16), needs_hopper=True, any_size=False

@@ -8,6 +8,7 @@ from warpsmith.bench.report import Record
 _COLOURS = {
     "warpsmith": "#0072b2",
     "warpsmith scatter": "#56b4e9",
+    "warpsmith accumulator": "#56b4e9",
     "warpsmith floats": "#56b4e9",
     "warpsmith row scales": "#332288",
     "warpsmith fp8": "#332288",
@@ -17,6 +18,7 @@ _COLOURS = {
     "eager": "#999999",
     "compile": "#e69f00",
     "liger": "#009e73",
+    "quack": "#cc6677",
     "deepgemm": "#d55e00",
     "sonicmoe": "#cc79a7",
     "tilekernels": "#882255",

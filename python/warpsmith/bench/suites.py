@@ -15,7 +15,17 @@ from warpsmith.bench.timing import Setting
 from warpsmith.bench.trial import ROUNDING
 from warpsmith.bench.workloads import WORKLOADS
 
-SWEEP_OPS = ("rms_norm", "add_rms_norm", "cross_entropy", "swiglu")
+SWEEP_OPS = (
+    "rms_norm",
+    "add_rms_norm",
+    "layer_norm",
+    "softmax",
+    "cross_entropy",
+    "kl_div",
+    "jsd",
+    "swiglu",
+    "geglu",
+)
 # Each power of two, the odd widths that fit worst beside some of them, and the sizes of real models.
 _SWEEP_WIDTHS = sorted(
     [2**power for power in range(7, 19)]
@@ -23,6 +33,7 @@ _SWEEP_WIDTHS = sorted(
     + [576, 768, 3072, 5120, 14336, 50257, 151936]
 )
 _SWEEP_ELEMENTS, _SMALL_SWEEP_ELEMENTS = 2**28, 2**15
+_OP_PEERS = ("eager", "compile", "liger", "quack")
 _MODELS, _SMALL_MODELS = ("llama-1b", "qwen3-moe-4l"), ("tiny", "tiny-moe")
 
 
@@ -117,9 +128,9 @@ def _on_each(
 
 
 SUITES = {
-    "ops": Suite("each op, forward plus backward", _ops),
-    "sweep": Suite("the row ops across widths", _sweep, peers_by_default=False),
-    "tokens": Suite("linear_cross_entropy across token counts", _tokens, peers_by_default=False),
+    "ops": Suite("each op, forward plus backward", _ops, _OP_PEERS),
+    "sweep": Suite("the row ops across widths", _sweep, _OP_PEERS, peers_by_default=False),
+    "tokens": Suite("linear_cross_entropy across token counts", _tokens, _OP_PEERS, peers_by_default=False),
     "host": Suite("the host's time for a small call", lambda _, setting: time_host(setting)),
     "grouped": Suite(
         "grouped GEMMs, forward and both gradients",

@@ -1,8 +1,10 @@
 """The ops that the benchmark times: their inputs, their least traffic, and the peers' spellings of them."""
 
+import functools
+import importlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,14 +32,20 @@ class Workload:
     liger: Callable[..., Any]
     #: The op whose backend is reported, if it is not `name`.
     dispatched_as: str | None = None
+    #: quack(the quack package, *inputs), if QuACK has the op in both directions.
+    quack: Callable[..., Any] | None = None
+    #: Keywords for ours and for the PyTorch expression.
+    options: dict[str, Any] = field(default_factory=dict)
+    #: Further keywords of ours that get a contender of their own, by its name.
+    variants: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def ours(self) -> Callable[..., Any]:
-        return getattr(warpsmith, self.name)  # type: ignore[no-any-return]
+        return functools.partial(getattr(warpsmith, self.name), **self.options)
 
     @property
     def eager(self) -> Callable[..., Any]:
-        return getattr(reference, self.name)  # type: ignore[no-any-return]
+        return functools.partial(getattr(reference, self.name), **self.options)
 
     def traffic_bytes(self, shape: Shape, dtype: torch.dtype) -> int | None:
         return self.passes and self.passes * math.prod(shape) * dtype.itemsize
@@ -64,7 +72,23 @@ def _linear_loss_inputs(random: Random, rows: int, width: int, classes: int) -> 
     return hidden, random(classes, width) / math.sqrt(width), _targets(hidden, classes)
 
 
+def _divergence_inputs(random: Random, rows: int, classes: int) -> tuple[Tensor, ...]:
+    return random(rows, classes).log_softmax(-1), random(rows, classes).log_softmax(-1)
+
+
+def _two_heads(random: Random, *shape: int) -> tuple[Tensor, ...]:
+    return *_linear_loss_inputs(random, *shape)[:2], *_linear_loss_inputs(random, *shape)[:2]
+
+
+def _quack_linear_loss(quack: Any, *inputs: Tensor) -> Any:
+    """Without its tuning, which takes minutes."""
+    fused = importlib.import_module(f"{quack.__name__}.linear_cross_entropy")
+    return fused.chunked_linear_cross_entropy(*inputs, tuned=False)
+
+
 _ROWS, _SMALL_ROWS = (16384, 8192), (256, 512)
+_DISTRIBUTIONS, _SMALL_DISTRIBUTIONS = (8192, 32000), (64, 1031)
+_HEAD, _SMALL_HEAD = (8192, 4096, 128256), (256, 64, 1031)
 
 WORKLOADS = {
     workload.name: workload
@@ -77,6 +101,7 @@ WORKLOADS = {
             differentiated=2,
             passes=5,
             liger=lambda liger, x, weight: liger.liger_rms_norm(x, weight, 1e-6),
+            quack=lambda quack, x, weight: quack.rmsnorm(x, weight),
         ),
         Workload(
             "add_rms_norm",
@@ -86,6 +111,26 @@ WORKLOADS = {
             differentiated=3,
             passes=8,
             liger=lambda liger, x, residual, weight: liger.liger_fused_add_rms_norm(x, residual, weight, 1e-6),
+            quack=lambda quack, x, residual, weight: quack.rmsnorm(x, weight, residual=residual, prenorm=True),
+        ),
+        Workload(
+            "layer_norm",
+            _ROWS,
+            _SMALL_ROWS,
+            lambda random, rows, width: (random(rows, width), 1 + random(width) / 8, random(width) / 8),
+            differentiated=3,
+            passes=5,
+            liger=lambda liger, *inputs: liger.liger_layer_norm(*inputs, 1e-5),
+        ),
+        Workload(
+            "softmax",
+            _ROWS,
+            _SMALL_ROWS,
+            lambda random, rows, width: (random(rows, width),),
+            differentiated=1,
+            passes=5,
+            liger=lambda liger, x: liger.liger_softmax(x),
+            quack=lambda quack, x: quack.softmax(x),
         ),
         Workload(
             "swiglu",
@@ -95,6 +140,15 @@ WORKLOADS = {
             differentiated=2,
             passes=8,
             liger=lambda liger, gate, up: liger.liger_swiglu(gate, up),
+        ),
+        Workload(
+            "geglu",
+            _ROWS,
+            _SMALL_ROWS,
+            lambda random, rows, width: (random(rows, width), random(rows, width)),
+            differentiated=2,
+            passes=8,
+            liger=lambda liger, gate, up: liger.liger_geglu(gate, up),
         ),
         Workload(
             "rope",
@@ -113,16 +167,47 @@ WORKLOADS = {
             differentiated=1,
             passes=3,
             liger=lambda liger, logits, target: liger.liger_cross_entropy(logits, target),
+            quack=lambda quack, logits, target: quack.cross_entropy(logits, target),
         ),
         Workload(
             "linear_cross_entropy",
-            (8192, 4096, 128256),
-            (256, 64, 1031),
+            _HEAD,
+            _SMALL_HEAD,
             _linear_loss_inputs,
             differentiated=2,
             passes=None,
             liger=lambda liger, *inputs: liger.liger_fused_linear_cross_entropy(*inputs),
             dispatched_as="cross_entropy",
+            quack=_quack_linear_loss,
+        ),
+        Workload(
+            "kl_div",
+            _DISTRIBUTIONS,
+            _SMALL_DISTRIBUTIONS,
+            _divergence_inputs,
+            differentiated=1,
+            passes=4,
+            liger=lambda liger, *inputs: liger.liger_kl_div(*inputs, reduction="batchmean", log_target=True),
+            options={"reduction": "batchmean", "log_target": True},
+        ),
+        Workload(
+            "jsd",
+            _DISTRIBUTIONS,
+            _SMALL_DISTRIBUTIONS,
+            _divergence_inputs,
+            differentiated=1,
+            passes=5,
+            liger=lambda liger, *inputs: liger.liger_jsd(*inputs),
+        ),
+        Workload(
+            "linear_jsd",
+            _HEAD,
+            _SMALL_HEAD,
+            _two_heads,
+            differentiated=2,
+            passes=None,
+            liger=lambda liger, *inputs: liger.liger_fused_linear_jsd(*inputs),
+            variants={"accumulator": {"low_memory": False}},
         ),
     )
 }

@@ -1,6 +1,5 @@
 """Layer norm."""
 
-import math
 from typing import Any
 
 import torch
@@ -14,13 +13,7 @@ _Gradients = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def _allocate_gradients(
-    _grad_y: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    _statistics: Tensor,
-    needs_weight: bool,
-    bias_dtype: torch.dtype | None,
-    _backend: str,
+    _grad_y: Tensor, x: Tensor, weight: Tensor | None, needs_weight: bool, bias_dtype: torch.dtype | None, *_: Any
 ) -> _Gradients:
     return (
         dense_like(x),
@@ -29,43 +22,35 @@ def _allocate_gradients(
     )
 
 
-def _launch_backward(
-    outputs: _Gradients, grad_y: Tensor, x: Tensor, weight: Tensor | None, statistics: Tensor, *options: Any
-) -> None:
-    tensors, backend = (as_rows(grad_y), as_rows(x), weight, statistics, *outputs), options[-1]
+def _launch_backward(outputs: _Gradients, grad_y: Tensor, x: Tensor, weight: Tensor | None, *options: Any) -> None:
+    tensors, (eps, backend) = (as_rows(grad_y), as_rows(x), weight, *outputs), options[-2:]
     workspace = x.new_empty(native.layer_norm_workspace_bytes(*tensors, backend), dtype=torch.uint8)
-    native.layer_norm_backward(*tensors, workspace, backend)
+    native.layer_norm_backward(*tensors, workspace, eps, backend)
 
 
 # The gradients of x, of the weight if it is needed, and of the bias if its dtype is given.
 _backward_op = define(
-    "layer_norm_backward(Tensor grad_y, Tensor x, Tensor? weight, Tensor statistics, bool needs_weight,"
-    " ScalarType? bias_dtype, str backend) -> (Tensor, Tensor?, Tensor?)",
+    "layer_norm_backward(Tensor grad_y, Tensor x, Tensor? weight, bool needs_weight, ScalarType? bias_dtype,"
+    " float eps, str backend) -> (Tensor, Tensor?, Tensor?)",
     _allocate_gradients,
     _launch_backward,
 )
 
 
-def _save(
-    ctx: Any, outputs: tuple[Tensor, Tensor], x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any
-) -> None:
-    ctx.mark_non_differentiable(outputs[1])
-    ctx.save_for_backward(x, weight, outputs[1])
-    ctx.bias_dtype, ctx.backend = None if bias is None else bias.dtype, options[-1]
+def _save(ctx: Any, _y: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, *options: Any) -> None:
+    ctx.save_for_backward(x, weight)
+    ctx.bias_dtype, ctx.options = None if bias is None else bias.dtype, options
 
 
-def _backward(ctx: Any, grad_y: Tensor, _: None) -> _Gradients:
+def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     needs_weight, bias_dtype = ctx.needs_input_grad[1], ctx.bias_dtype if ctx.needs_input_grad[2] else None
-    grad_x, grad_weight, grad_bias = _backward_op(grad_y, *ctx.saved_tensors, needs_weight, bias_dtype, ctx.backend)
-    return grad_x, grad_weight, grad_bias
+    return tuple(_backward_op(grad_y, *ctx.saved_tensors, needs_weight, bias_dtype, *ctx.options))
 
 
 _op = define(
-    "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, str backend) -> (Tensor, Tensor)",
-    lambda x, *_: (dense_like(x), x.new_empty((math.prod(x.shape[:-1]), 2), dtype=torch.float32)),
-    lambda outputs, x, weight, bias, *options: native.layer_norm_forward(
-        as_rows(x), weight, bias, *outputs, *options
-    ),
+    "layer_norm(Tensor x, Tensor? weight, Tensor? bias, float eps, str backend) -> Tensor",
+    lambda x, *_: dense_like(x),
+    lambda y, x, weight, bias, *options: native.layer_norm_forward(as_rows(x), weight, bias, y, *options),
     _save,
     _backward,
 )
@@ -80,5 +65,5 @@ def layer_norm(
     backend: str | None = None,
 ) -> Tensor:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over the last axis, rounded once to x's dtype."""
-    y: Tensor = _op(x, weight, bias, eps, backend or "")[0]
+    y: Tensor = _op(x, weight, bias, eps, backend or "")
     return y

@@ -7,6 +7,7 @@ goes through bands of classes instead: it makes their logits again, and their ro
 The teacher's gradients, where they are wanted, are the student's with the sides swapped.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +55,13 @@ class _Problem(NamedTuple):
         return self[5:9]
 
     def swapped(self) -> "_Problem":
-        return _Problem(*self[2:4], *self[:2], self.labels, 1 - self.beta, *self[6:])
+        return self._replace(
+            hidden=self.teacher_hidden,
+            head=self.teacher_head,
+            teacher_hidden=self.hidden,
+            teacher_head=self.head,
+            beta=1 - self.beta,
+        )
 
     def row_weight(self) -> Tensor:
         """1 / the number of kept rows."""
@@ -199,8 +206,10 @@ def linear_jsd(
     )
     if head.shape[0] == 0:
         raise ValueError(f"linear_jsd: student_weight has shape {list(head.shape)}, expected at least 1 class")
-    if temperature == 0:
-        raise ValueError("linear_jsd: temperature is 0, expected a finite number other than 0")
+    if not 0 <= beta <= 1:
+        raise ValueError(f"linear_jsd: beta is {beta}, expected 0 to 1")
+    if not 0 < abs(temperature) < math.inf:
+        raise ValueError(f"linear_jsd: temperature is {temperature}, expected a finite number other than 0")
     check_chunk_tokens("linear_jsd", chunk_tokens)
 
     needs = [torch.is_grad_enabled() and x.requires_grad for x in (hidden, head)]

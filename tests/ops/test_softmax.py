@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+import warpsmith as ws
+from support.cases import randn
+from support.compare import assert_matches
+from warpsmith import reference
+
+
+@pytest.mark.parametrize(("width", "masked"), [(9, 8), (131, 64), (40001, 32768)])
+def test_rows_that_start_with_minus_infinity(device, dtype, width, masked, fenced):
+    x = randn(5, width, dtype=dtype, device=device)
+    x[:, :masked] = -torch.inf
+    for result in assert_matches(ws.softmax, reference.softmax, {"x": x}, floor=1e-4).values():
+        assert not result[:, :masked].any()
+
+
+def test_values_far_from_zero(device, dtype):
+    x = randn(4, 131, dtype=dtype, device=device)
+    x[0], x[1], x[2, 5], x[3] = x[0] + 3e4, x[1] - 3e4, torch.finfo(dtype).max, torch.finfo(dtype).min
+    assert_matches(ws.softmax, reference.softmax, {"x": x})
+
+
+def test_nan_is_where_pytorch_has_it(device, dtype):
+    x = randn(7, 131, dtype=dtype, device=device)
+    x[1], x[3, 130], x[5, 0] = -torch.inf, torch.nan, torch.inf
+    assert torch.equal(ws.softmax(x).isnan(), x.softmax(-1).isnan())
+
+
+@pytest.mark.parametrize("shape", [(), (3, 0)], ids=str)
+def test_a_scalar_and_rows_of_no_columns(device, shape):
+    assert_matches(ws.softmax, reference.softmax, {"x": torch.randn(shape, device=device)})
