@@ -12,6 +12,7 @@ from pathlib import Path
 TYPES = {
     "TensorView": "Tensor",
     "OptionalTensor": "Tensor | None",
+    "TensorList": "list[Tensor]",
     "QuantFormat": "QuantFormat",
     "OptionalFormat": "QuantFormat | None",
     "string_view": "str",

@@ -16,7 +16,7 @@ from warpsmith._native import native
 from warpsmith.quant.format import from_key
 
 TYPES = {"Tensor": torch.Tensor, "QuantFormat": ws.QuantFormat, "None": type(None), "float": (float, int)}
-TYPES |= {kind.__name__: kind for kind in (int, bool, str)}
+TYPES |= {kind.__name__: kind for kind in (int, bool, str)} | {"list[Tensor]": list}
 
 
 def relay(entry, **arguments):

@@ -68,6 +68,7 @@ class _Adapter:
         self._entry = entry
         self._function = function
         self._formats = [name for name, kind in entry.parameters.items() if kind.startswith("QuantFormat")]
+        self._lists = [name for name, kind in entry.parameters.items() if kind == "list[Tensor]"]
         self._tensor = next(name for name, kind in entry.parameters.items() if kind == "Tensor")
 
     def _loaded(self) -> Callable[..., Any]:
@@ -94,6 +95,8 @@ class _Adapter:
         arguments = dict(zip(self._entry.parameters, values, strict=True))
         for name in self._formats:
             arguments[name] = arguments[name] and from_key(arguments[name])
+        for name in self._lists:
+            arguments[name] = [torch.from_dlpack(tensor) for tensor in arguments[name]]
         device = arguments[self._tensor].device
         current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         try:

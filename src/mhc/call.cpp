@@ -1,0 +1,122 @@
+#include "mhc/call.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace warpsmith::mhc {
+namespace {
+
+Operand operand_of(const OptionalTensor& tensor) {
+  if (!tensor) return {};
+  const auto stride = [&](int axis, Index of_one) {
+    return tensor->size(axis) > 1 ? tensor->stride(axis) : of_one;
+  };
+  return {tensor->data(), tensor->rank() > 1 ? stride(0, 0) : 0, tensor->rank() > 2 ? stride(1, 0) : 0,
+          stride(-1, 1), tensor->dtype()};
+}
+
+/// Into how many shares the projection's backward pass cuts the tokens. An SM holds one of its blocks, so this
+/// fills the last wave as well as it can, given that each share costs a row of partial sums.
+Index token_parts(const Shape& shape, int sm_count) {
+  constexpr Index kCostInTokens = 32;
+  const Index bands = ceil_div(shape.padded_columns(), kBandColumns) * (shape.padded_mixes() / kMixGroup);
+  const auto time = [&](Index parts) {
+    return ceil_div(bands * parts, sm_count) * (ceil_div(shape.tokens, parts) + kCostInTokens);
+  };
+  Index best = 1;
+  for (Index parts = 2; parts <= std::min<Index>(sm_count, shape.tokens / kCostInTokens); ++parts) {
+    if (time(parts) < time(best)) best = parts;
+  }
+  return best;
+}
+
+/// With a null `start`, only the size and the counts have meaning.
+Workspace lay_out(const Shape& shape, Index repeat, bool backward, const DeviceInfo& device, void* start) {
+  Workspace workspace;
+  const auto take = [&](Index floats) -> float* {
+    const Index offset = std::exchange(workspace.bytes, workspace.bytes + round_up(floats * 4, 256));
+    return start == nullptr || floats == 0 ? nullptr : static_cast<float*>(start) + (offset / 4);
+  };
+  const Index weights = shape.padded_mixes() * shape.padded_columns();
+  const Index rows = weights > 0 ? shape.tokens * shape.pitch() : 0;
+  const Index square = Index{shape.streams} * shape.streams;
+  if (device.device.type == DeviceType::kCuda && weights > 0) {
+    workspace.slabs = ceil_div(shape.padded_columns(), kSlabColumns);
+    if (backward) workspace.parts = token_parts(shape, device.sm_count);
+  }
+  workspace.weights = take(weights);
+  if (!backward) {
+    workspace.sums = take(workspace.slabs * rows);
+    return workspace;
+  }
+  workspace.grad_weights = take(workspace.parts * weights);
+  workspace.factors = take(rows);
+  if (shape.mixes > 0) workspace.terms = take((shape.mixes + shape.scales()) * shape.tokens);
+  if (repeat > 0) workspace.divisors = take(((2 * repeat) - 1) * shape.streams * shape.tokens);
+  if (weights > 0) {
+    workspace.logits = {take(shape.tokens * square), square, shape.streams};
+    workspace.grad_pre = {take(shape.tokens * shape.streams), shape.streams};
+    workspace.grad_mixes = {take(shape.tokens * shape.mixes), shape.mixes};
+  }
+  return workspace;
+}
+
+}  // namespace
+
+Op<Kernels> make_op(std::string_view name) { return Op<Kernels>(name, {{&kCpuBackend, &kCpu}}); }
+
+void Call::size_from(std::string_view name, const TensorView& residual) {
+  check(name, residual).rank(3, 3);
+  set_streams(name, residual.size(1));
+  check.require(residual.size(2) >= 1, name, " has width 0, expected 1 or more");
+  shape.tokens = residual.size(0);
+  shape.width = residual.size(2);
+}
+
+void Call::set_streams(std::string_view name, Index streams) {
+  check.require(streams >= 1 && streams <= kMhcMaxStreams, name, " has ", streams, " streams, expected 1 to ",
+                kMhcMaxStreams);
+  shape.streams = static_cast<int>(streams);
+}
+
+Operand Call::input(std::string_view name, const OptionalTensor& tensor,
+                    std::initializer_list<Index> expected) const {
+  check(name, tensor).floating().shape(expected);
+  return operand_of(tensor);
+}
+
+Operand Call::output(std::string_view name, const OptionalTensor& tensor,
+                     std::initializer_list<Index> expected) const {
+  check(name, tensor).floating().shape(expected).output();
+  return operand_of(tensor);
+}
+
+Operand Call::fp32_output(std::string_view name, const OptionalTensor& tensor,
+                          std::initializer_list<Index> expected) const {
+  check(name, tensor).dtype(DType::kFloat32);
+  return output(name, tensor, expected);
+}
+
+MhcOptions Call::checked(const MhcOptions& options) const {
+  for (const auto& [name, eps] : {std::pair{"rms_eps", options.rms_eps}, std::pair{"pre_eps", options.pre_eps},
+                                  std::pair{"sinkhorn_eps", options.sinkhorn_eps}}) {
+    check.require_finite(name, eps);
+    check.require(eps >= 0, name, " is ", eps, ", expected 0 or more");
+  }
+  check.require_finite("post_mult", options.post_mult);
+  check.require(options.repeat >= 1, "repeat is ", options.repeat, ", expected 1 or more");
+  return options;
+}
+
+Workspace Call::workspace(const TensorView& tensor, Index repeat, bool backward) const {
+  const DeviceInfo device = device_info(device_);
+  void* start = check("workspace", tensor).workspace(lay_out(shape, repeat, backward, device, nullptr).bytes);
+  return lay_out(shape, repeat, backward, device, start);
+}
+
+}  // namespace warpsmith::mhc
+
+std::int64_t warpsmith::mhc_workspace_bytes(const MhcSizes& sizes, bool backward, Device device) {
+  const mhc::Shape shape{sizes.tokens, static_cast<int>(sizes.streams), sizes.width, static_cast<int>(sizes.mixes)};
+  return mhc::lay_out(shape, sizes.repeat, backward, device_info(device), nullptr).bytes;
+}
