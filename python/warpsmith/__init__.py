@@ -1,6 +1,6 @@
 """Fused C++ and CUDA kernels for training language models in PyTorch."""
 
-from warpsmith import nn, plugins, quant, routing, scaled
+from warpsmith import mhc, nn, plugins, quant, routing, scaled
 from warpsmith._native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.patch import patch, unpatch
@@ -51,6 +51,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "linear_jsd",
+    "mhc",
     "moe",
     "nn",
     "patch",

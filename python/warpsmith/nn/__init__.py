@@ -1,10 +1,12 @@
 """Modules built on the ops."""
 
 from warpsmith.nn.activation import GeGLU, SwiGLU
+from warpsmith.nn.hyper import HyperConnection, HyperHead
 from warpsmith.nn.linear import Linear
 from warpsmith.nn.loss import CrossEntropyLoss, JSDLoss, KLDivLoss, LinearCrossEntropyLoss, LinearJSDLoss
 from warpsmith.nn.moe import Experts, MoE
 from warpsmith.nn.norm import AddRMSNorm, LayerNorm, RMSNorm, Softmax
+from warpsmith.nn.recompute import recompute_residuals
 from warpsmith.nn.rope import RoPE
 
 __all__ = [
@@ -12,6 +14,8 @@ __all__ = [
     "CrossEntropyLoss",
     "Experts",
     "GeGLU",
+    "HyperConnection",
+    "HyperHead",
     "JSDLoss",
     "KLDivLoss",
     "LayerNorm",
@@ -23,4 +27,5 @@ __all__ = [
     "RoPE",
     "Softmax",
     "SwiGLU",
+    "recompute_residuals",
 ]
