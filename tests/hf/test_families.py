@@ -89,6 +89,7 @@ def test_what_the_report_names_is_what_runs(name, dtype):
     assert calls.counts["native_layer_norm"] == 0
     for gate in ("swiglu", "geglu"):
         assert calls.counts[gate] == len(replaced_by(report, gate))
+    assert calls.counts["mhc_post"] == 2 * len(replaced_by(report, "mhc.post"))
     assert calls.counts["moe"] == len(replaced_by(report, "moe"))
     # Gemma 4 turns q and k apart, and half of its layers have no k.
     turns = len(replaced_by(report, "rope")) * (1.5 if name.startswith("gemma4") else 1)

@@ -8,7 +8,7 @@ from support.families import SPECIMENS, specimen
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
 _COLUMNS = {
     "Norms": {"rms_norm": "RMS", "layer_norm": "layer"},
-    "Residual adds": {"residual adds": "yes"},
+    "Residual adds": {"residual adds": "yes", "mhc.post": "mHC"},
     "QKV": {"one QKV matmul": "one matmul", "share one input gradient": "one gradient"},
     "Rotation": {"rope": "yes"},
     "MLP": {"matmul, swiglu": "SwiGLU", "matmul, geglu": "GeGLU"},

@@ -9,6 +9,9 @@ from warpsmith.hf.parts import (
     Block,
     Classes,
     Experts,
+    HyperConnection,
+    HyperHead,
+    HyperLayer,
     InputWeightedBlock,
     Kind,
     Layer,
@@ -211,7 +214,9 @@ _CLASSES: dict[str, Classes] = {
         TopKRouter=_OTHER_ROUTER,
         HashRouter=_OTHER_ROUTER,
         SparseMoeBlock=_SHARING,
-        DecoderLayer=Stock(Part.LAYER, "has hyper-connections"),
+        HyperConnection=HyperConnection(),
+        HyperHead=HyperHead(),
+        DecoderLayer=HyperLayer(),
     ),
     "llama4": _named("Llama4", ForCausalLM=Loss(), ForConditionalGeneration=Loss(inner="language_model"))
     | _dense(

@@ -18,6 +18,7 @@ class Part(Enum):
     ROUTER = "TopKRouter"
     EXPERTS = "Experts"
     SPARSE_BLOCK = "SparseMoeBlock"
+    HYPER_CONNECTION = "HyperConnection"
     LAYER = "DecoderLayer"
     CAUSAL_LM = "ForCausalLM"
 
@@ -186,6 +187,35 @@ class Layer(Kind):
 
     def knows(self, parameters: set[str]) -> bool:
         return super().knows(parameters.difference(self.withholds))
+
+
+@dataclass(frozen=True)
+class HyperConnection(Kind):
+    """Makes a sublayer's input from the residual's streams, and the coefficients that mix its result back."""
+
+    PART = Part.HYPER_CONNECTION
+    PARAMETERS = "hidden_streams"
+
+    #: The projection, its scales and its biases.
+    weights: tuple[str, str, str] = ("fn", "scale", "base")
+
+
+@dataclass(frozen=True)
+class HyperHead(Kind):
+    """Joins the streams after the last layer."""
+
+    PART = Part.HYPER_CONNECTION
+    PARAMETERS = "x"
+
+    weights: tuple[str, str, str] = ("hc_fn", "hc_scale", "hc_base")
+
+
+@dataclass(frozen=True)
+class HyperLayer(Kind):
+    """A layer whose two branches are in the hyper-connections `attn_hc` and `ffn_hc`."""
+
+    PART = Part.LAYER
+    PARAMETERS = "hidden_states input_ids position_embeddings attention_mask position_ids cache kwargs"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from warpsmith.hf import binding, guards, parts
-from warpsmith.hf.forwards import attention, balance, causal_lm, decoder, norms, sparse
+from warpsmith.hf.forwards import attention, balance, causal_lm, decoder, hyper, norms, sparse
 from warpsmith.hf.parts import Part
 from warpsmith.hf.precisions import quantized_modules
 from warpsmith.hf.sites import Site, is_of_known_family, recognise
@@ -27,6 +27,9 @@ _FORWARDS: dict[type[parts.Kind], Callable[..., Any]] = {
     parts.Block: sparse.block,
     parts.InputWeightedBlock: sparse.input_weighted_block,
     parts.Layer: decoder.layer,
+    parts.HyperConnection: hyper.connection,
+    parts.HyperHead: hyper.head,
+    parts.HyperLayer: hyper.layer,
     parts.Loss: causal_lm.causal_lm,
 }
 
@@ -37,6 +40,7 @@ _LEAVES = {
     "rope": (Part.ATTENTION,),
     "mlp": (Part.MLP,),
     "experts": (Part.EXPERTS, Part.ROUTER, Part.SPARSE_BLOCK),
+    "mhc": (Part.HYPER_CONNECTION,),
     "loss": (Part.CAUSAL_LM,),
 }
 
@@ -91,8 +95,8 @@ def patch(
     casts the operands of the projections and the experts, except in the decoder layers that `bf16_layers` indexes.
     By default those are the recipe's share of the last ones. `quantize_head` adds the head, within the fused loss.
 
-    `leave` names parts that stay stock, out of "rms_norm", "layer_norm", "rope", "mlp", "experts" and "loss".
-    Patching again replaces these choices.
+    `leave` names parts that stay stock, out of "rms_norm", "layer_norm", "rope", "mlp", "experts", "mhc" and
+    "loss". Patching again replaces these choices.
     """
     recipe, modules = resolve("patch", precision), _modules(model)
     left = _parts_to_leave(leave)

@@ -10,7 +10,7 @@ from torch import nn
 
 from warpsmith.hf import binding, guards, parts
 from warpsmith.hf.experts import fusion_obstacle, own_gate
-from warpsmith.hf.forwards import attention, balance, causal_lm, decoder, norms, sparse
+from warpsmith.hf.forwards import attention, balance, causal_lm, decoder, hyper, norms, sparse
 from warpsmith.hf.sites import Site, recognise
 
 
@@ -111,6 +111,11 @@ _STATUS: dict[type[parts.Kind], Callable[[nn.Module, Site], _Status]] = {
     parts.Layer: lambda module, site: _unless(
         decoder.layer_obstacle(module, site.kind), "residual adds fused with the norms"
     ),
+    parts.HyperConnection: lambda module, site: _unless(
+        hyper.mixer_obstacle(module, site), "mhc.pre", "input_norm"
+    ),
+    parts.HyperHead: lambda module, site: _unless(hyper.mixer_obstacle(module, site), "mhc.head", "input_norm"),
+    parts.HyperLayer: lambda module, _: _unless(hyper.layer_obstacle(module), "mhc.post"),
     parts.Loss: _loss_status,
 }
 
