@@ -3,10 +3,11 @@
 // The stages of Coefficients and CoefficientsBackward, for both backends. `stage(items, body)` is the backend's: it
 // calls `body(token, item)` for each item of each of its tokens, and makes the results visible to the next stage.
 
-#include "formats/math_for.hpp"
 #include "mhc/sinkhorn.hpp"
 
 namespace warpsmith::mhc {
+
+WS_HOST_DEVICE float sigmoid(float z) { return 1.0F / (1.0F + expf(-z)); }
 
 WS_HOST_DEVICE void finish_projection(const Coefficients& step, Index token, int mix) {
   const Shape& shape = step.shape;
@@ -46,15 +47,15 @@ WS_HOST_DEVICE void split(const Coefficients& step, Index token, int index) {
   if (mix.part == 2) {
     step.logits.set(token, mix.row, mix.column, mix.z);
   } else if (mix.part == 1) {
-    step.post.set(token, 0, mix.column, sigmoid_for<float>(mix.z) * step.options.post_mult);
+    step.post.set(token, 0, mix.column, sigmoid(mix.z) * step.options.post_mult);
   } else {
-    step.pre.set(token, 0, mix.column, sigmoid_for<float>(mix.z) + step.options.pre_eps);
+    step.pre.set(token, 0, mix.column, sigmoid(mix.z) + step.options.pre_eps);
   }
 }
 
 WS_HOST_DEVICE void split_backward(const CoefficientsBackward& step, Index token, int index) {
   const Mix mix = Mix::of(step.forward, token, index);
-  const float slope = sigmoid_for<float>(mix.z) * sigmoid_for<float>(-mix.z);
+  const float slope = sigmoid(mix.z) * sigmoid(-mix.z);
   float grad = 0;
   if (mix.part == 2) {
     grad = step.grad_logits.get_or(token, mix.row, mix.column, 0);
