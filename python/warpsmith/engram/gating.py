@@ -1,0 +1,140 @@
+"""The gate: each stream takes as much of a value as its hidden state agrees with a key."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith._native import native
+from warpsmith.engram.arguments import by_token, require_shape, require_streams
+from warpsmith.engram.weights import fused_weight
+from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import dense_like
+
+_OP = "engram_gate"
+_INPUTS = "Tensor x, Tensor k, Tensor v, Tensor weight"
+_NO_NORM_EPS = 0.0
+
+
+class GateStatistics(NamedTuple):
+    """Names the last axis of the statistics: `GateStatistics(*statistics.unbind(-1))`."""
+
+    dot: Tensor
+    gate: Tensor
+    rstd_x: Tensor
+    rstd_k: Tensor
+
+
+class GateGradients(NamedTuple):
+    x: Tensor
+    k: Tensor
+    v: Tensor
+    weight: Tensor
+
+
+def empty_statistics(x: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:2], len(GateStatistics._fields)), dtype=torch.float32)
+
+
+def gate_workspace(x: Tensor, backend: str) -> Tensor:
+    return x.new_empty(native.engram_gate_workspace_bytes(x, backend), dtype=torch.uint8)
+
+
+def _launch_backward(gradients: tuple[Tensor, ...], grad_y: Tensor, x: Tensor, *rest: Any) -> None:
+    *inputs, statistics, clamp, add_x, backend = rest
+    tensors = *gradients, gate_workspace(x, backend), grad_y, x, *inputs, statistics.contiguous(), None, None
+    native.engram_gate_backward(*tensors, clamp, add_x, _NO_NORM_EPS, backend)
+
+
+_backward_op = define(
+    f"engram_gate_backward(Tensor grad_y, {_INPUTS}, Tensor statistics, float clamp, bool add_x, str backend)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda _grad_y, *inputs: tuple(dense_like(tensor) for tensor in inputs[:4]),
+    _launch_backward,
+)
+
+
+def _save(ctx: Any, outputs: tuple[Tensor, Tensor], *arguments: Any) -> None:
+    ctx.mark_non_differentiable(outputs[1])
+    ctx.save_for_backward(*arguments[:4], outputs[1])
+    ctx.options = arguments[5:]
+
+
+_forward_op = define(
+    f"engram_gate({_INPUTS}, float eps, float clamp, bool add_x, str backend) -> (Tensor, Tensor)",
+    lambda x, *_: (dense_like(x), empty_statistics(x)),
+    lambda outputs, *rest: native.engram_gate_forward(*outputs, None, *rest[:-1], _NO_NORM_EPS, rest[-1]),
+    _save,
+    lambda ctx, grad_y, _: tuple(_backward_op(grad_y, *ctx.saved_tensors, *ctx.options)),
+)
+
+
+def _by_token(x: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    require_streams(_OP, x)
+    require_shape(_OP, "k", k, x.shape)
+    require_shape(_OP, "v", v, (*x.shape[:-2], x.shape[-1]))
+    return by_token(x, 2), by_token(k, 2), by_token(v, 1)
+
+
+def gate_forward(
+    x: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weight: Tensor,
+    *,
+    eps: float = 1e-20,
+    clamp: float = 1e-6,
+    add_x: bool = True,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`gate` on a `fused_weight`. Also returns the FP32 statistics `[..., M, 4]`: see `GateStatistics`."""
+    y, statistics = _forward_op(*_by_token(x, k, v), weight, eps, clamp, add_x, backend or "")
+    return y.view(x.shape), statistics.view(*x.shape[:-1], statistics.shape[-1])
+
+
+def gate_backward(
+    grad_y: Tensor,
+    x: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weight: Tensor,
+    statistics: Tensor,
+    *,
+    clamp: float = 1e-6,
+    add_x: bool = True,
+    backend: str | None = None,
+) -> GateGradients:
+    """The gradients of `gate_forward`, for use outside autograd. `grad_w_reduce` takes the weight's further."""
+    inputs = _by_token(x, k, v)
+    require_shape(_OP, "grad_y", grad_y, x.shape)
+    require_shape(_OP, "statistics", statistics, (*x.shape[:-1], len(GateStatistics._fields)))
+    with torch.no_grad():
+        grad_x, grad_k, grad_v, grad_weight = _backward_op(
+            by_token(grad_y, 2), *inputs, weight, by_token(statistics, 2), clamp, add_x, backend or ""
+        )
+    return GateGradients(grad_x.view(x.shape), grad_k.view(k.shape), grad_v.view(v.shape), grad_weight)
+
+
+def gate(
+    x: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weight_hidden: Tensor,
+    weight_embed: Tensor,
+    *,
+    eps: float = 1e-20,
+    clamp: float = 1e-6,
+    add_x: bool = True,
+    backend: str | None = None,
+) -> Tensor:
+    """`x + g * v`, or `g * v` without `add_x`, in x's dtype. `x` and `k` are `[..., M, H]` and `v` is `[..., H]`.
+
+    With `z = sum(rms_norm(x, weight_hidden) * rms_norm(k, weight_embed)) / sqrt(H)` for each stream,
+    `g = sigmoid(sign(z) * sqrt(max(|z|, clamp)))`. A weight with a `main_grad` has its gradient added there.
+    """
+    require_streams(_OP, x)
+    require_shape(_OP, "weight_hidden", weight_hidden, x.shape[-2:])
+    if weight_hidden.device != x.device:
+        raise ValueError(f"{_OP}: weight_hidden is on {weight_hidden.device}, expected {x.device}")
+    weight = fused_weight(weight_hidden, weight_embed, backend=backend)
+    return gate_forward(x, k, v, weight, eps=eps, clamp=clamp, add_x=add_x, backend=backend)[0]

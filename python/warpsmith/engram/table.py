@@ -1,0 +1,98 @@
+"""Looking up rows of a large table, with a gradient that is summed in a fixed order."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith._native import native
+from warpsmith.engram.arguments import main_grad_of
+from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import dense_like
+from warpsmith.routing.arguments import require_rank
+
+
+def _sum_rows(target: Tensor, grad: Tensor, rows: Tensor, compact: bool, backend: str) -> Tensor:
+    """Returns the sorted rows."""
+    ascending, order = rows.sort(stable=True)
+    workspace = grad.new_empty(native.engram_lookup_workspace_bytes(*grad.shape), dtype=torch.uint8)
+    native.engram_lookup_backward(target, workspace, grad, ascending, order, compact, backend)
+    return ascending
+
+
+def _launch_into(_outputs: None, main_grad: Tensor, grad: Tensor, rows: Tensor, backend: str) -> None:
+    _sum_rows(main_grad, grad, rows, False, backend)
+    torch.autograd.graph.increment_version(main_grad)
+
+
+_backward_into_op = define(
+    "engram_lookup_backward_into(Tensor(a!) main_grad, Tensor grad, Tensor rows, str backend) -> ()",
+    lambda *_: None,
+    _launch_into,
+)
+
+
+def _launch_dense(
+    dense: Tensor, grad: Tensor, rows: Tensor, _count: int, _dtype: torch.dtype, backend: str
+) -> None:
+    _sum_rows(dense.zero_(), grad, rows, False, backend)
+
+
+_dense_backward_op = define(
+    "engram_lookup_backward(Tensor grad, Tensor rows, SymInt table_rows, ScalarType dtype, str backend) -> Tensor",
+    lambda grad, _rows, table_rows, dtype, _: grad.new_empty((table_rows, grad.shape[1]), dtype=dtype),
+    _launch_dense,
+)
+
+
+def _sparse_gradient(grad: Tensor, rows: Tensor, table_rows: int, dtype: torch.dtype, backend: str) -> Tensor:
+    """Has an entry for each lookup, since the host does not know how many rows differ. Repeats hold zeros."""
+    sums = dense_like(grad, dtype)
+    rows = torch.where(rows < table_rows, rows, -1)
+    indices = _sum_rows(sums, grad, rows, True, backend).clamp(min=0).long()
+    return torch.sparse_coo_tensor(indices[None], sums, (table_rows, grad.shape[1]), check_invariants=False)
+
+
+def _save(ctx: Any, _out: Tensor, table: Tensor, rows: Tensor, *options: Any) -> None:
+    ctx.save_for_backward(rows)
+    ctx.main_grad, _, ctx.sparse, ctx.backend = options
+    ctx.table = table.shape[0], table.dtype
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if ctx.main_grad is not None:
+        _backward_into_op(ctx.main_grad, grad, *ctx.saved_tensors, ctx.backend)
+        return ()
+    gradient = _sparse_gradient if ctx.sparse else _dense_backward_op
+    return (gradient(grad, *ctx.saved_tensors, *ctx.table, ctx.backend),)
+
+
+_lookup_op = define(
+    "engram_lookup(Tensor table, Tensor rows, Tensor? main_grad, ScalarType dtype, bool sparse, str backend)"
+    " -> Tensor",
+    lambda table, rows, _main_grad, dtype, *_: table.new_empty((rows.shape[0], table.shape[1]), dtype=dtype),
+    lambda out, table, rows, *options: native.engram_lookup_forward(out, table, rows, options[-1]),
+    _save,
+    _backward,
+)
+
+
+def lookup(
+    table: Tensor,
+    rows: Tensor,
+    *,
+    sparse: bool = False,
+    dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`table[rows]` for int32 `rows` of any shape, in `dtype` or the table's.
+
+    If the table has a `main_grad`, the gradient is added to the rows of it that were looked up, and autograd gets
+    none. Otherwise it is a sparse COO tensor with `sparse`, which torch.compile leaves outside its graphs, or dense.
+    """
+    require_rank("engram_lookup", "table", table, 2)
+    main_grad = main_grad_of("engram_lookup", "table", table)
+    sparse = sparse and main_grad is None and table.requires_grad and torch.is_grad_enabled()
+    run = torch.compiler.disable(_lookup_op) if sparse and torch.compiler.is_compiling() else _lookup_op
+    out: Tensor = run(table, rows.flatten(), main_grad, dtype or table.dtype, sparse, backend or "")
+    return out.view(*rows.shape, table.shape[1])

@@ -1,0 +1,80 @@
+"""The product of the gate's two norm weights, and its gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith._native import native
+from warpsmith.engram.arguments import main_grad_of
+from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import dense_like
+
+
+def _launch_reduce(_outputs: None, *arguments: Any) -> None:
+    native.engram_grad_w_reduce(*arguments)
+    torch.autograd.graph.increment_version([gradient for gradient in arguments[:2] if gradient is not None])
+
+
+_reduce_op = define(
+    "engram_grad_w_reduce(Tensor(a!)? grad_hidden, Tensor(b!)? grad_embed, Tensor partials, Tensor weight_hidden,"
+    " Tensor weight_embed, str backend) -> ()",
+    lambda *_: None,
+    _launch_reduce,
+)
+
+
+def grad_w_reduce(
+    partials: Tensor,
+    weight_hidden: Tensor,
+    weight_embed: Tensor,
+    grad_hidden: Tensor | None,
+    grad_embed: Tensor | None,
+    *,
+    backend: str | None = None,
+) -> None:
+    """Adds `dw * weight_embed` to `grad_hidden` and `dw * weight_hidden` to `grad_embed`, in place.
+
+    `dw` is the fused weight's gradient: FP32 `partials` `[M, H]`, or the sum of any number of them, `[B, M, H]`.
+    """
+    with torch.no_grad():
+        stacked = partials[None] if partials.dim() == 2 else partials
+        _reduce_op(grad_hidden, grad_embed, stacked, weight_hidden, weight_embed, backend or "")
+
+
+def _save(ctx: Any, _product: Tensor, weight_hidden: Tensor, weight_embed: Tensor, *options: Any) -> None:
+    ctx.save_for_backward(weight_hidden, weight_embed)
+    *ctx.main_grads, ctx.backend = options
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    weights = ctx.saved_tensors
+    if any(main_grad is not None for main_grad in ctx.main_grads):
+        _reduce_op(*ctx.main_grads, grad[None], *weights, ctx.backend)
+    return tuple(
+        _fuse_op(grad, other, None, None, ctx.backend) if needed and main_grad is None else None
+        for other, main_grad, needed in zip(weights[::-1], ctx.main_grads, ctx.needs_input_grad, strict=False)
+    )
+
+
+_fuse_op = define(
+    "engram_fused_weight(Tensor weight_hidden, Tensor weight_embed, Tensor? main_grad_hidden,"
+    " Tensor? main_grad_embed, str backend) -> Tensor",
+    lambda weight_hidden, *_: dense_like(weight_hidden, torch.float32),
+    lambda product, hidden, embed, *options: native.engram_fused_weight(product, hidden, embed, options[-1]),
+    _save,
+    _backward,
+)
+
+
+def fused_weight(weight_hidden: Tensor, weight_embed: Tensor, *, backend: str | None = None) -> Tensor:
+    """The FP32 product of the `[M, H]` weights of the hidden state's norm and the key's.
+
+    A weight with a `main_grad` has its gradient added there, and autograd gets none.
+    """
+    main_grads = (
+        main_grad_of("engram_weights", "weight_hidden", weight_hidden),
+        main_grad_of("engram_weights", "weight_embed", weight_embed),
+    )
+    product: Tensor = _fuse_op(weight_hidden, weight_embed, *main_grads, backend or "")
+    return product
