@@ -2,7 +2,7 @@
 
 #include "core/parallel.hpp"
 #include "engram/conv.hpp"
-#include "formats/math_for.hpp"
+#include "formats/fast_math.hpp"
 
 namespace warpsmith::engram {
 namespace {
@@ -52,7 +52,7 @@ void forward(const ConvCall& call, const Target& /*target*/) {
     for (Index j = 0; j < extent.width; ++j) {
       const float c = window.convolved(j);
       const float u = call.statistics[index].gate * load_float(v, j);
-      store_float(y, j, load_float(x, j) + u + (c * sigmoid_for<float>(c)));
+      store_float(y, j, load_float(x, j) + u + (c * fast_sigmoid(c)));
     }
   });
 }
@@ -73,7 +73,7 @@ void band_gradients(const ConvGradientCall& call, Index stream, Index first, int
         const Index column = first + j;
         const float c = window.convolved(column);
         const float grad_c =
-            load_float(call.grad_y.row(token, stream), column) * silu_slope(c, sigmoid_for<float>(c));
+            load_float(call.grad_y.row(token, stream), column) * silu_slope(c, fast_sigmoid(c));
         for (int tap = 0; tap < window.taps(); ++tap) {
           grad_filter[tap][j] += double{grad_c} * window.normed(tap, column);
           pending[tap][j] += grad_c * window.filter(tap, column);

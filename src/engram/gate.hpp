@@ -5,7 +5,7 @@
 
 #include "core/target.hpp"
 #include "engram/streams.hpp"
-#include "formats/math_for.hpp"
+#include "formats/fast_math.hpp"
 #include "warpsmith/engram.hpp"
 
 namespace warpsmith::engram {
@@ -42,7 +42,7 @@ struct GateCall : GateInputs {
     GateStatistics row{sums.dot, 0.5F, reciprocal_sqrt(fmaf(sums.xx, inverse_width, options.eps)),
                        reciprocal_sqrt(fmaf(sums.kk, inverse_width, options.eps))};
     const float z = row.dot * scale(row);
-    if (z != 0) row.gate = sigmoid_for<float>(copysignf(sqrtf(greater(options.clamp, fabsf(z))), z));
+    if (z != 0) row.gate = 1 / (1 + expf(-copysignf(sqrtf(greater(options.clamp, fabsf(z))), z)));
     return row;
   }
 

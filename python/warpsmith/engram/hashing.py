@@ -80,7 +80,7 @@ def ngram_rows(
     position_ids: Tensor | None = None,
     backend: str | None = None,
 ) -> NgramRows:
-    """One layer's `ngram_hash` of the sequences `input_ids` `[B, T]`, with `multipliers` `[N]` and `sizes` `[N-1, J]`.
+    """One layer's `ngram_hash` of `input_ids` `[B, T]`, with `multipliers` `[N]` and `sizes` `[N-1, J]`.
 
     Ids are replaced by their int32 `classes`, unless they are negative. Places before the start of a document hold
     `pad_id`. A document starts with each sequence, and wherever `position_ids`, `[B, T]` or `[1, T]`, is 0.

@@ -1,4 +1,4 @@
-"""All that follows the projection in an Engram layer: the gate, the norm, the short convolution and the residual."""
+"""What follows the projection in an Engram layer: the gate, the norm, the short convolution and the residual."""
 
 from typing import Any
 
@@ -80,8 +80,8 @@ def gated_conv(
     """`x + u + silu(conv(rms_norm(u, norm_weight)))`, where `u` is the gated value, which is never stored.
 
     `x` is `[..., M, H]`, `kv` `[..., M + 1, H]` holds the M keys and then the value, and `weight` is a
-    `fused_weight`. The convolution is causal along the tokens, with a filter of up to 4 taps for each channel in
-    `conv_weight` `[M, H, taps]`, the last for the token itself. It stays within documents: the int32 `depth` `[...]`
+    `fused_weight`. The convolution is causal along the tokens, and has up to 4 taps for each channel in
+    `conv_weight` `[M, H, taps]`, the last for the token itself. It stays in documents: the int32 `depth` `[...]`
     says how many tokens of its document come before each, counted at least up to `dilation`.
     """
     require_streams(_OP, x)

@@ -1,4 +1,4 @@
-"""Engram as plain PyTorch expressions: the oracle in float64, and otherwise what a model would run without kernels."""
+"""Engram as plain PyTorch expressions: the oracle in float64, and otherwise what a model would run."""
 
 import math
 from collections.abc import Mapping

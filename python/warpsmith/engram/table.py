@@ -88,7 +88,7 @@ def lookup(
     """`table[rows]` for int32 `rows` of any shape, in `dtype` or the table's.
 
     If the table has a `main_grad`, the gradient is added to the rows of it that were looked up, and autograd gets
-    none. Otherwise it is a sparse COO tensor with `sparse`, which torch.compile leaves outside its graphs, or dense.
+    none. Otherwise it is a sparse COO tensor with `sparse`, which breaks a compiled graph, or else dense.
     """
     require_rank("engram_lookup", "table", table, 2)
     main_grad = main_grad_of("engram_lookup", "table", table)

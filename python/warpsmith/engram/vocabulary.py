@@ -17,7 +17,7 @@ def compress_vocabulary(tokenizer: Any) -> list[int]:
 
     Tokens share a class if their text differs only in case, accents, Unicode form or white space.
     """
-    from tokenizers import Regex, normalizers  # noqa: PLC0415  # It comes with transformers, which is optional.
+    from tokenizers import Regex, normalizers  # It comes with transformers, which is optional.
 
     steps = [normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()]
     fold = normalizers.Sequence([*steps, normalizers.Replace(Regex(r"[ \t\r\n]+"), " ")])
