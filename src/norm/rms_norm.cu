@@ -81,15 +81,7 @@ struct Backward : RowOp<T> {
   static constexpr int kColumnInputs = 1;
   static constexpr int kColumnSums = 1;
   using In = std::conditional_t<Adds, Inputs<kLanes, S, T, S>, Inputs<kLanes, S, T>>;
-  struct Stat {
-    float squares = 0.0F;
-    float dot = 0.0F;
-
-    template <class Group>
-    [[nodiscard]] __device__ __forceinline__ Stat across(const Group& lanes) const {
-      return {lanes.sum(squares), lanes.sum(dot)};
-    }
-  };
+  using Stat = SumPair;  // Of x², and of grad_y · gain · x.
   struct Row {
     float rstd;
     float projection;
@@ -121,15 +113,15 @@ struct Backward : RowOp<T> {
     Stat packet;
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
-      packet.squares += x[lane] * x[lane];
-      packet.dot += grad_y[lane] * columns.gains[lane] * x[lane];
+      packet.first += x[lane] * x[lane];
+      packet.second += grad_y[lane] * columns.gains[lane] * x[lane];
     }
-    stat = {stat.squares + packet.squares, stat.dot + packet.dot};
+    stat = {stat.first + packet.first, stat.second + packet.second};
   }
 
   __device__ __forceinline__ void finish(Row& row, const Stat& stat, Index index, bool /*leads*/) const {
-    row.rstd = rounding.rstd(stat.squares * inverse_width);
-    row.projection = stat.dot * row.rstd * inverse_width;
+    row.rstd = rounding.rstd(stat.first * inverse_width);
+    row.projection = stat.second * row.rstd * inverse_width;
     row.grad_x = row_start<T>(call.grad_x, index);
     if constexpr (!std::is_same_v<T, S>) row.grad_residual = row_start<S>(call.grad_residual, index);
   }
