@@ -5,11 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from support import mhc_vectors, quant_vectors, routing_vectors
+from support import engram_vectors, mhc_vectors, quant_vectors, routing_vectors
 from support.vectors import Vector
 
 # For each family that is built, the check for each start of a file's name.
-FAMILIES = {"quant": quant_vectors.CHECKS, "routing": routing_vectors.CHECKS, "engram": mhc_vectors.CHECKS}
+FAMILIES = {
+    "quant": quant_vectors.CHECKS,
+    "routing": routing_vectors.CHECKS,
+    "engram": engram_vectors.CHECKS | mhc_vectors.CHECKS,
+}
 
 
 def vector_files():

@@ -1,6 +1,7 @@
 """Modules built on the ops."""
 
 from warpsmith.nn.activation import GeGLU, SwiGLU
+from warpsmith.nn.engram import Engram, EngramState
 from warpsmith.nn.hyper import HyperConnection, HyperHead
 from warpsmith.nn.linear import Linear
 from warpsmith.nn.loss import CrossEntropyLoss, JSDLoss, KLDivLoss, LinearCrossEntropyLoss, LinearJSDLoss
@@ -12,6 +13,8 @@ from warpsmith.nn.rope import RoPE
 __all__ = [
     "AddRMSNorm",
     "CrossEntropyLoss",
+    "Engram",
+    "EngramState",
     "Experts",
     "GeGLU",
     "HyperConnection",
