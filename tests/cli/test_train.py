@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.models import small_model
@@ -71,6 +72,44 @@ def test_a_mixture_of_experts_learns_and_follows_the_stock_model(warpsmith, devi
     assert model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3).shape == (2, 29)
 
 
+def test_engram_and_hyper_connections_learn(warpsmith, device):
+    warpsmith("train", "--model", "tiny-engram", "--steps", 30, *SMALL, "--device", device, "--out", "run")
+    assert losses("run")[-1] < losses("run")[0] - 1.5
+
+    model = AutoModelForCausalLM.from_pretrained("run/checkpoint-000030", dtype=torch.float32)
+    ids = torch.tensor([list(b"the value of the statement"), list(b"the name of the expression")])
+    loss = model(ids, labels=ids).loss
+    assert loss < 4
+    generated = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3)
+    assert torch.equal(generated[:, -3:], model(generated).logits[:, -4:-1].argmax(-1))
+    other_ends = torch.cat([ids[:, :20], ids[:, 20:].flip(0)], 1)
+    torch.testing.assert_close(model(other_ends).logits[:, :20], model(ids).logits[:, :20], atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="expects use_cache=False"):
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, use_cache=True)
+    model.model.layers[1].engram.table.detach().zero_()
+    assert model(ids, labels=ids).loss > loss + 0.05
+
+
+@pytest.mark.parametrize("flag", ["--stock", "--checkpointing"])
+def test_the_engram_preset_keeps_its_losses(train, flag):
+    flags = ("--model", "tiny-engram", "--steps", 2, "--save-every", 0)
+    assert ("stock kernels except in Engram" in train(*flags, flag, "--out", "other")) == (flag == "--stock")
+    train(*flags, "--out", "plain")
+    for name in ("loss", "grad_norm"):
+        assert losses("other", name) == pytest.approx(losses("plain", name), abs=2e-3)
+
+
+def test_a_step_moves_only_the_table_rows_that_it_reads_and_at_five_times_the_rate(train):
+    flags = ("--model", "tiny-engram", "--steps", 1, "--warmup-steps", 1, "--weight-decay", 1)
+    tables = []
+    for rate in (0, 0.01):
+        train(*flags, "--lr", rate, "--out", rate)
+        tables.append(load_file(f"{rate}/checkpoint-000001/model.safetensors")["model.layers.1.engram.table"])
+    moves = (tables[1] - tables[0]).abs().amax(1)
+    assert 0 < moves.count_nonzero() <= 4 * 32 * 6  # Tokens, and tables.
+    assert moves.max() == pytest.approx(0.05, rel=0.01)  # Adam's first step is the rate.
+
+
 def test_the_balance_loss_is_added_with_its_weight(train):
     for weight in (0, 0.5):
         train("--model", "tiny-moe", "--steps", 1, "--balance-loss", weight, "--out", weight, "--save-every", 0)
@@ -96,7 +135,7 @@ def test_ways_to_save_memory_keep_the_losses(train, flags):
     assert losses("lean") == pytest.approx(losses("plain"), abs=1e-3)
 
 
-@pytest.mark.parametrize(("model", "precision"), [("tiny", "mxfp4"), ("tiny-moe", "fp8")])
+@pytest.mark.parametrize(("model", "precision"), [("tiny", "mxfp4"), ("tiny-moe", "fp8"), ("tiny-engram", "fp8")])
 def test_learns_in_a_recipe(train, device, model, precision):
     flags = ("--model", model, "--steps", 6, "--device", device, "--save-every", 0)
     assert f"matmuls in {precision}" in train(*flags, "--precision", precision, "--quantize-head", "--out", "ours")
@@ -143,7 +182,7 @@ def test_the_seed_decides_the_run(train):
     assert checkpoints("a") == []
 
 
-@pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
+@pytest.mark.parametrize("model", ["tiny", "tiny-moe", "tiny-engram"])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "mixed"])
 def test_resumes_to_the_same_losses(train, warpsmith, device, dtype, model):
     flags = ("--model", model, "--dtype", dtype, "--device", device, "--deterministic")
@@ -243,7 +282,10 @@ def test_a_resume_that_could_not_match_is_refused(train, warpsmith):
     [
         (("--data", "missing.txt"), "missing.txt does not exist"),
         (("--data", "."), "is a folder"),
-        (("--model", "./missing"), "preset (tiny, tiny-moe, llama-1b, qwen3-moe-4l): there is no such folder"),
+        (
+            ("--model", "./missing"),
+            "preset (tiny, tiny-moe, tiny-engram, llama-1b, qwen3-moe-4l): there is no such folder",
+        ),
         (("--seq-len", 8000), "fewer than one sequence"),
         (("--balance-loss", 0.1), "LlamaForCausalLM has no balance loss"),
         (("--device", "tpu"), "--device is 'tpu', expected one of: cpu"),

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.presets import END_OF_TEXT, PRESETS
+from warpsmith.presets import END_OF_TEXT, PRESETS, register_own_models
 from warpsmith.usage import UsageError
 
 
@@ -39,6 +39,7 @@ def load_tokenizer(name: str) -> Any:
 
     if name == "bytes" or name in PRESETS:
         return _byte_tokenizer()
+    register_own_models()
     expected = "a Hub name or a folder with a tokenizer (--tokenizer names another, or 'bytes')"
     with _loading("the tokenizer of", name, expected):
         tokenizer = AutoTokenizer.from_pretrained(name)
@@ -53,6 +54,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
 
     if name in PRESETS:
         return PRESETS[name].build(device, dtype)
+    register_own_models()
     with _loading("--model", name, f"a Hub name, a folder or a preset ({', '.join(PRESETS)})"):
         if name.startswith((".", "/")) and not Path(name).is_dir():
             raise ValueError("there is no such folder")

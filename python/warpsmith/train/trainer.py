@@ -14,6 +14,7 @@ import torch
 
 import warpsmith
 from warpsmith import backends
+from warpsmith.nn import Engram, HyperConnection
 from warpsmith.train.batches import Batches, tokenize
 from warpsmith.train.checkpoint import Checkpoint, save_checkpoint
 from warpsmith.train.documents import builtin_documents, read_documents
@@ -21,6 +22,8 @@ from warpsmith.train.metrics import METRICS_FILE, peak_memory_gib, progress
 from warpsmith.train.models import load_model, load_tokenizer, set_balance_loss
 from warpsmith.train.settings import Settings
 from warpsmith.usage import UsageError
+
+_TABLE_LR_FACTOR = 5
 
 
 @contextmanager
@@ -60,11 +63,15 @@ def _read_data(settings: Settings) -> list[str]:
 
 
 def new_optimizer(model: torch.nn.Module, settings: Settings, **options: Any) -> torch.optim.AdamW:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    tables = [module.table for module in model.modules() if isinstance(module, Engram)]
+    parameters = [p for p in model.parameters() if p.requires_grad and not any(p is table for table in tables)]
     groups = [
         {"params": [p for p in parameters if p.dim() > 1], "weight_decay": settings.weight_decay},
         {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
     ]
+    if tables:
+        # Few steps reach any one row. Decay would act on it in all the others.
+        groups.append({"params": tables, "weight_decay": 0.0, "lr_factor": _TABLE_LR_FACTOR})
     return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True, **options)
 
 
@@ -130,6 +137,8 @@ class Trainer:
     def describe(self) -> str:
         settings, fused = self.settings, len(warpsmith.patch_report(self.model).replaced)
         kernels = f"{fused} modules on warpsmith's kernels" if fused else "stock kernels"
+        if not fused and any(isinstance(module, Engram | HyperConnection) for module in self.model.modules()):
+            kernels += " except in Engram and the hyper-connections, which have none"
         kernels += "" if settings.precision == "bf16" else f", matmuls in {settings.precision}"
         data = ", ".join(settings.data) or "Python's language reference"
         return (
@@ -167,7 +176,7 @@ class Trainer:
             torch.nn.utils.clip_grads_with_norm_(parameters, settings.max_grad_norm, norm)
         self.step += 1
         for group in self.optimizer.param_groups:
-            group["lr"] = settings.learning_rate(self.step)
+            group["lr"] = settings.learning_rate(self.step) * group.get("lr_factor", 1)
         self.optimizer.step()
         self.optimizer.zero_grad()
 
