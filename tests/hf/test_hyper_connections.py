@@ -8,6 +8,7 @@ import torch
 import warpsmith as ws
 from support.compare import assert_close, assert_identical
 from support.families import assert_same_step, specimen, step
+from warpsmith.presets import PRESETS
 
 LAYER = "model.layers.0"
 
@@ -80,3 +81,9 @@ def test_with_activation_checkpointing(device):
     patched = ws.patch(copy.deepcopy(stock))
     patched.gradient_checkpointing_enable()
     assert_same_step(stock, patched, batch)
+
+
+def test_the_report_knows_our_own_modules():
+    model = ws.patch(PRESETS["tiny-engram"].build(torch.device("cpu"), torch.float32))
+    left = ws.patch_report(model).left
+    assert left[f"{LAYER}.mlp"] == left["model.layers.1.engram"] == "is one of warpsmith's own modules"

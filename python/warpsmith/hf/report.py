@@ -131,6 +131,8 @@ def _unpatched_reason(module: nn.Module) -> str | None:
         return None
     if type(module) is nn.Linear:
         return "a plain matmul, which PyTorch runs"
+    if type(module).__module__.startswith("warpsmith.nn."):
+        return "is one of warpsmith's own modules"
     return f"warpsmith has no replacement for {type(module).__name__}"
 
 
