@@ -113,7 +113,7 @@ class _Pre(torch.autograd.Function):
 
 
 def _run(residual: Tensor, parameters: Optionals, *options: Any) -> Any:
-    return _Pre.apply(residual, *map(with_main_grad, parameters), options)  # type: ignore[no-untyped-call]
+    return _Pre.apply(residual, *map(with_main_grad, parameters), options)
 
 
 def pre(

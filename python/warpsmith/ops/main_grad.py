@@ -35,5 +35,5 @@ def with_main_grad(weight: Tensor | None) -> Tensor | None:
             f"main_grad has shape {list(main_grad.shape)} on {main_grad.device}, "
             f"expected its parameter's, {list(weight.shape)} on {weight.device}"
         )
-    collected: Tensor = _Collect.apply(weight, main_grad)  # type: ignore[no-untyped-call]
+    collected: Tensor = _Collect.apply(weight, main_grad)
     return collected
