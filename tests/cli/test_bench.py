@@ -75,6 +75,26 @@ def test_the_moe_suites_check_every_contender(bench, device):
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_engram_and_mhc_suites_check_every_contender(bench, device):
+    ws.set_backend(None)
+    bench("engram", "mhc", "--peers", "eager", "--device", device, "--out", "a.jsonl")
+    written = [record for record in records("a.jsonl") if record["contender"] != "copy"]
+    expected = {
+        "engram": {"engram_gate", "engram_gate backward", "engram"},
+        "mhc": {"mhc_apply", "mhc_post", "mhc_recompute", "mhc_round"},
+    }
+    assert {(record["suite"], record["op"].removesuffix(" x4"), record["contender"]) for record in written} == {
+        (suite, op, contender)
+        for suite, names in expected.items()
+        for op in names
+        for contender in ["warpsmith", "eager"] + ["warpsmith sparse"] * (op == "engram")
+    }
+    for record in written:
+        assert record["correct"]
+        assert bool(record.get("backend")) == (record["contender"] != "eager")
+    assert Path("a.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_quantized_suites_check_every_contender(bench, device):
     ws.set_backend(None)
     flags = ("--precisions", "fp8", "nvfp4", "--peers", "--device", device)

@@ -9,6 +9,7 @@ _COLOURS = {
     "warpsmith": "#0072b2",
     "warpsmith scatter": "#56b4e9",
     "warpsmith accumulator": "#56b4e9",
+    "warpsmith sparse": "#56b4e9",
     "warpsmith floats": "#56b4e9",
     "warpsmith row scales": "#332288",
     "warpsmith fp8": "#332288",

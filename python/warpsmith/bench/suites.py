@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warpsmith.bench import experts, grouped, quant, scaled
+from warpsmith.bench import engram, experts, grouped, mhc, quant, scaled
 from warpsmith.bench.host import time_host
 from warpsmith.bench.layer import time_layer
 from warpsmith.bench.ops import time_op
@@ -34,6 +34,7 @@ _SWEEP_WIDTHS = sorted(
 )
 _SWEEP_ELEMENTS, _SMALL_SWEEP_ELEMENTS = 2**28, 2**15
 _OP_PEERS = ("eager", "compile", "liger", "quack")
+_TILE_PEERS = ("eager", "compile", "tilekernels")
 _MODELS, _SMALL_MODELS = ("llama-1b", "qwen3-moe-4l"), ("tiny", "tiny-moe")
 
 
@@ -161,6 +162,16 @@ SUITES = {
         _layers,
         ("eager", "compile", "liger", "sonicmoe"),
     ),
-    "quant": Suite("the casts, cast-back and transpose", _casts, ("eager", "compile", "tilekernels")),
+    "quant": Suite("the casts, cast-back and transpose", _casts, _TILE_PEERS),
+    "engram": Suite(
+        "Engram's gate and the whole layer",
+        _on_each(engram.time_engram, engram.SHAPES, engram.SMALL_SHAPES),
+        _TILE_PEERS,
+    ),
+    "mhc": Suite(
+        "the hyper-connection ops and a whole round of a sublayer",
+        _on_each(mhc.time_mhc, mhc.SHAPES, mhc.SMALL_SHAPES),
+        _TILE_PEERS,
+    ),
     "step": Suite("a whole training step", _steps, repeats=7),
 }
