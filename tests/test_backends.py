@@ -82,3 +82,10 @@ def test_a_tensor_without_data_never_reaches_a_kernel():
         assert ws.rms_norm(fake).shape == (2, 4)
     with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="gate has no data"):
         native.swiglu_forward(fake, X, X.clone(), 1.0, 1.0, "")
+
+
+def test_the_binding_refuses_wrong_arguments():
+    with pytest.raises(TypeError, match="swiglu_forward: 2 arguments came, expected 6"):
+        native.swiglu_forward(X, X)
+    with pytest.raises(TypeError, match=r"swiglu_forward: argument 3 is ffi\.\w*Str\w*, expected float"):
+        native.swiglu_forward(X, X, X.clone(), "one", 1.0, "")

@@ -49,12 +49,25 @@ Execution execution_on(const TensorView& tensor, std::string_view backend) {
   return {device.type == DeviceType::kCuda ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr, backend};
 }
 
-int call_entry(std::string_view name, const tvm::ffi::Function& typed, const TVMFFIAny* arguments, int count,
-               TVMFFIAny* result) {
+void Packed::require_count(std::size_t count) const {
+  if (values.size() != count)
+    fail(ErrorKind::kType, name, ": ", values.size(), " arguments came, expected ", count);
+}
+
+void Packed::refuse(std::size_t index, const std::string& expected) const {
+  fail(ErrorKind::kType, name, ": argument ", index, " is ", values[index].GetTypeKey(), ", expected ", expected);
+}
+
+int call_entry(std::string_view name, tvm::ffi::Any (*function)(const Packed&), const TVMFFIAny* arguments,
+               int count, TVMFFIAny* result) {
   TVM_FFI_SAFE_CALL_BEGIN();
   EntryCall call(name, arguments, count);
-  typed.CallPacked(reinterpret_cast<const tvm::ffi::AnyView*>(arguments), count,
-                   reinterpret_cast<tvm::ffi::Any*>(result));
+  const auto* const values = reinterpret_cast<const tvm::ffi::AnyView*>(arguments);
+  try {
+    *reinterpret_cast<tvm::ffi::Any*>(result) = function({name, {values, static_cast<std::size_t>(count)}});
+  } catch (const Error& error) {
+    throw tvm::ffi::Error(exception_name(error.kind()), error.what(), "");
+  }
   TVM_FFI_SAFE_CALL_END();
 }
 

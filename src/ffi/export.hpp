@@ -13,8 +13,11 @@
 #include <tvm/ffi/string.h>
 
 #include <optional>
+#include <span>
+#include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "core/plugin.hpp"
 #include "warpsmith/warpsmith.hpp"
@@ -57,31 +60,59 @@ struct Wire<std::optional<T>> {
   }
 };
 
+/// The arguments of one call, by TVM FFI's C convention.
+struct Packed {
+  std::string_view name;
+  std::span<const tvm::ffi::AnyView> values;
+
+  void require_count(std::size_t count) const;
+  [[noreturn]] void refuse(std::size_t index, const std::string& expected) const;
+
+  // Kept out of line, since a copy for each argument of each entry takes the compiler minutes.
+  template <class T>
+  [[nodiscard, gnu::noinline]] T get(std::size_t index) const {
+    auto value = values[index].try_cast<T>();
+    if (!value.has_value()) refuse(index, tvm::ffi::TypeTraits<T>::TypeStr());
+    return *std::move(value);
+  }
+};
+
 template <auto Function>
 struct Exported;
 
 template <class Result, class... Parameters, Result (*Function)(Parameters...)>
 struct Exported<Function> {
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): TVM FFI unpacks arguments into values.
-  static Result call(Wire<std::remove_cvref_t<Parameters>>::Type... arguments) {
-    try {
-      return Function(Wire<std::remove_cvref_t<Parameters>>::convert(arguments)...);
-    } catch (const Error& error) {
-      throw tvm::ffi::Error(exception_name(error.kind()), error.what(), "");
+  static tvm::ffi::Any call(const Packed& packed) {
+    packed.require_count(sizeof...(Parameters));
+    if constexpr (std::is_void_v<Result>) {
+      unpack(packed, std::index_sequence_for<Parameters...>());
+      return {};
+    } else {
+      return unpack(packed, std::index_sequence_for<Parameters...>());
     }
+  }
+
+ private:
+  template <class Parameter>
+  using WireOf = Wire<std::remove_cvref_t<Parameter>>;
+
+  // One expression, so that what `get` returns outlives the views of it.
+  template <std::size_t... Indices>
+  static Result unpack([[maybe_unused]] const Packed& packed, std::index_sequence<Indices...> /*indices*/) {
+    return Function(WireOf<Parameters>::convert(packed.get<typename WireOf<Parameters>::Type>(Indices))...);
   }
 };
 
-/// Calls `typed` by TVM FFI's C convention, with the arguments kept where selection can hand them to a plug-in.
-int call_entry(std::string_view name, const tvm::ffi::Function& typed, const TVMFFIAny* arguments, int count,
-               TVMFFIAny* result);
+/// Calls `function` with the arguments kept where selection can hand them to a plug-in, and reports its errors.
+int call_entry(std::string_view name, tvm::ffi::Any (*function)(const Packed&), const TVMFFIAny* arguments,
+               int count, TVMFFIAny* result);
 
 }  // namespace warpsmith::ffi
 
 // The names in it are ones that no exported function would have.
-#define WS_EXPORT(name, function)                                                                                  \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* ws_in, int ws_count,                  \
-                                                     TVMFFIAny* ws_out) {                                          \
-    static const auto kTyped = ::tvm::ffi::Function::FromTyped(::warpsmith::ffi::Exported<function>::call, #name); \
-    return ::warpsmith::ffi::call_entry(#name, kTyped, ws_in, ws_count, ws_out);                                   \
+#define WS_EXPORT(name, function)                                                                           \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* ws_in, int ws_count,           \
+                                                     TVMFFIAny* ws_out) {                                   \
+    return ::warpsmith::ffi::call_entry(#name, ::warpsmith::ffi::Exported<function>::call, ws_in, ws_count, \
+                                        ws_out);                                                            \
   }

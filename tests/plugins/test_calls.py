@@ -1,6 +1,7 @@
 """What a plug-in's functions get, for every op, and under autograd, compilation, streams and graphs."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -29,7 +30,7 @@ def relay(entry, **arguments):
         try:
             getattr(native, entry.name)(*trial)
         except TypeError as error:
-            if "Mismatched" not in str(error):
+            if not re.match(rf"{entry.name}: (argument \d+ is|\d+ arguments came)", str(error)):
                 raise
         else:
             return
@@ -82,7 +83,7 @@ def test_every_entry_lists_each_argument_of_its_compiled_function_once():
         assert str(entry) == line  # Two arguments of one name would have merged.
         assert all(kind in TYPES for kinds in entry.parameters.values() for kind in kinds.split(" | ")), line
         count = len(entry.parameters)
-        with pytest.raises(TypeError, match=f"Expected ({count}|{count + 1}) but got 0"):
+        with pytest.raises(TypeError, match=f"0 arguments came, expected ({count}|{count + 1})$"):
             getattr(native, entry.name)()
 
 
