@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import tvm_ffi
+from torch.utils.dlpack import from_dlpack
 
 from warpsmith.plugins.signatures import Entry
 from warpsmith.quant.format import from_key
@@ -96,7 +97,7 @@ class _Adapter:
         for name in self._formats:
             arguments[name] = arguments[name] and from_key(arguments[name])
         for name in self._lists:
-            arguments[name] = [torch.from_dlpack(tensor) for tensor in arguments[name]]
+            arguments[name] = [from_dlpack(tensor) for tensor in arguments[name]]
         device = arguments[self._tensor].device
         current = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
         try:
