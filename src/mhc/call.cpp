@@ -63,7 +63,9 @@ Workspace lay_out(const Shape& shape, Index repeat, bool backward, const DeviceI
 
 }  // namespace
 
-Op<Kernels> make_op(std::string_view name) { return Op<Kernels>(name, {{&kCpuBackend, &kCpu}}); }
+Op<Kernels> make_op(std::string_view name) {
+  return Op<Kernels>(name, {{&kCpuBackend, &kCpu}, WS_IF_CUDA({&kCudaBackend, &kCuda})});
+}
 
 void Call::size_from(std::string_view name, const TensorView& residual) {
   check(name, residual).rank(3, 3);

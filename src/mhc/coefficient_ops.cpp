@@ -26,6 +26,9 @@ struct Projection {
   Projection(Call& call, const MhcProjection& tensors, const MhcOptions& options, bool backward, bool fused) {
     call.size_from("residual", tensors.residual);
     const auto [tokens, streams, width, unset] = call.shape;
+    call.check.require(tokens <= mhc::kMaxProjected && streams * width <= mhc::kMaxProjected, "residual has shape ",
+                       format_shape(tensors.residual.shape()), ", expected at most ", mhc::kMaxProjected,
+                       " tokens, and as many values in each");
     call.check("fn", tensors.fn).rank(2, 2);
     const Index mixes = tensors.fn.size(0);
     const int all = streams * (streams + 2);
@@ -213,6 +216,7 @@ void mhc_pre_backward(const MhcProjection& projection, const MhcAffine& affine, 
   const auto [tokens, streams, width, mixes] = call.shape;
   const Workspace& workspace = checked.workspace;
   add_affine(checked.coefficients, call, affine);
+  call.check("pre", pre).dtype(DType::kFloat32);
   const mhc::ProjectBackward others{
       .pre = call.input("pre", pre, {tokens, streams}),
       .grad_layer_input = call.input("grad_layer_input", upstream.layer_input, {tokens, width}),

@@ -3,9 +3,20 @@
 // Sinkhorn's iteration on one token's matrix and its derivative, for both backends.
 
 #include "formats/array.hpp"
+#include "formats/fast_math.hpp"
 #include "mhc/steps.hpp"
 
 namespace warpsmith::mhc {
+
+/// As exact as a division for a normal `x`, without the branch that would keep a matrix's lines from overlapping.
+WS_HOST_DEVICE float reciprocal(float x) {
+  const float guess = fast_reciprocal(x);
+#ifdef __CUDA_ARCH__
+  return fmaf(guess, fmaf(-x, guess, 1.0F), guess);
+#else
+  return guess;
+#endif
+}
 
 /// A matrix of up to Size streams. Its padding is 0 and stays so.
 template <int Size>
@@ -62,7 +73,7 @@ struct Square {
       for (int k = 0; k < Size; ++k) sum += at<Columns>(line, k);
       const float divisor = line < streams ? sum + eps : 1.0F;
       if (divisors != nullptr && line < streams) divisors[line * stride] = divisor;
-      const float factor = 1.0F / divisor;
+      const float factor = reciprocal(divisor);
 #pragma unroll
       for (int k = 0; k < Size; ++k) at<Columns>(line, k) *= factor;
     }
@@ -76,7 +87,7 @@ struct Square {
       float dot = 0;
 #pragma unroll
       for (int k = 0; k < Size; ++k) dot += grad.template at<Columns>(line, k) * at<Columns>(line, k);
-      const float factor = 1.0F / divisors[line];
+      const float factor = reciprocal(divisors[line]);
 #pragma unroll
       for (int k = 0; k < Size; ++k) {
         float& slope = grad.template at<Columns>(line, k);

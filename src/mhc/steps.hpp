@@ -44,6 +44,8 @@ inline constexpr int kWidthStep = 128;
 inline constexpr int kSlabColumns = 1024;
 /// A block of its backward pass takes this many.
 inline constexpr int kBandColumns = 512;
+/// Its kernels count tokens and columns in 32 bits.
+inline constexpr Index kMaxProjected = Index{1} << 30;
 
 struct Shape {
   Index tokens = 0;

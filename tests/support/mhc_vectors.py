@@ -2,6 +2,7 @@
 
 import torch
 
+from support.vectors import STORED_ERROR
 from warpsmith import mhc
 
 
@@ -10,7 +11,13 @@ def _expect(vector, **results):
         vector.expect_close(f"out_{name}", result)
     torch.autograd.backward(list(results.values()), [vector[f"dout_{name}"] for name in results])
     for name, leaf in vector.leaves.items():
-        vector.expect_close(f"grad_{name}", leaf.grad)
+        if name == "scale":
+            # Its terms cancel, and the stored sum is itself up to 2e-6 from FP64, as a share of the largest.
+            stored = vector["grad_scale"]
+            allowed = (2e-6 + STORED_ERROR[torch.float32]) * stored.abs().max().item()
+            torch.testing.assert_close(leaf.grad, stored, rtol=0, atol=allowed)
+        else:
+            vector.expect_close(f"grad_{name}", leaf.grad)
 
 
 def _inputs(vector, *names):

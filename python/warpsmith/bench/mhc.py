@@ -54,7 +54,7 @@ class _TileKernels:
 
 
 def _round(ops: Any, residual: Tensor, layer_output: Tensor, *parameters: Tensor) -> tuple[Tensor, Tensor]:
-    """The sublayer is left out: its input is a result and its output is given, so no compiler can fuse across it."""
+    """The sublayer is left out: its input is a result and its output is given, so nothing fuses across it."""
     layer_input, _, post, comb, residual = ops.pre(residual, *parameters)
     return layer_input, ops.post(layer_output, residual, post, comb)
 

@@ -1,4 +1,4 @@
-"""The library sees one axis of tokens. These merge the leading axes, and make the checks that merging would hide."""
+"""The library sees one axis of tokens. These merge the leading axes, and check what merging would hide."""
 
 from typing import overload
 

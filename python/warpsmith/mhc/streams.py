@@ -98,7 +98,7 @@ _post_op = define(
 def post(
     layer_output: Tensor, residual: Tensor, post: Tensor, comb: Tensor, *, backend: str | None = None
 ) -> Tensor:
-    """The next residual, in this one's dtype: `out[j] = post[j] * layer_output + sum_i comb[i, j] * residual[i]`."""
+    """The next residual, of the same dtype: `out[j] = post[j] * layer_output + sum_i comb[i, j] * residual[i]`."""
     tokens, streams, width = residual_sizes("mhc_post", residual)
     require_shape("mhc_post", "layer_output", layer_output, *tokens, width)
     require_shape("mhc_post", "post", post, *tokens, streams)

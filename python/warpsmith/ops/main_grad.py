@@ -1,4 +1,4 @@
-"""The `main_grad` convention of Megatron-style trainers: an FP32 buffer on a parameter that collects its gradient."""
+"""The `main_grad` convention of Megatron-style trainers: an FP32 buffer that collects a parameter's gradient."""
 
 from typing import Any, overload
 

@@ -1,0 +1,145 @@
+"""The hyper-connection ops together under PyTorch's machinery, and their errors."""
+
+import re
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import warpsmith as ws
+from support.compare import assert_equal, assert_identical, evaluate, leaves, upstream_for
+from support.mhc import PARAMETERS, case, layers, one_by_one
+from warpsmith import mhc
+
+
+def model(layer_output, fn, scale, base, norm_weight):
+    """Goes through every op."""
+    step = mhc.pre(mhc.expand(layer_output, 4), fn, scale, base, norm_weight=norm_weight)
+    residual = mhc.post(step.layer_input * 2, step.residual, step.post, step.comb)
+    pre, post, logits = mhc.split(mhc.project(residual, fn), scale, base)
+    residual = mhc.post(mhc.apply(residual, pre), residual, post, mhc.sinkhorn(logits))
+    again = mhc.recompute(residual, [pre, post], [layer_output], [post], [step.comb]).layer_inputs[1]
+    return mhc.head(residual, fn[:4], scale[:1], base[:4]), again * layer_output
+
+
+def inputs_of(tokens, device, dtype=torch.float32):
+    inputs = case("round", tokens, 4, 24, dtype, device).inputs
+    del inputs["residual"]
+    return inputs
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.compiles)])
+def test_fullgraph_with_a_changing_number_of_tokens(device, compiler):
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend=compiler)
+    for tokens in (9, 14) if compiler == "aot_eager" else (9,):
+        inputs = inputs_of(tokens, device)
+        torch.testing.assert_close(evaluate(compiled, inputs), evaluate(model, inputs))
+
+
+def test_a_cuda_graph_replays_on_new_values(gpu):
+    static, graph = inputs_of(70, gpu), torch.cuda.CUDAGraph()
+    own = {"upstream": lambda output, _: output.detach()}
+    evaluate(model, static, **own)
+    with torch.cuda.graph(graph):
+        results = evaluate(model, static, **own)
+    torch._foreach_copy_(list(static.values()), list(inputs_of(70, gpu).values()))
+    graph.replay()
+    assert_identical(results, evaluate(model, static, **own))
+
+
+def test_checkpointing_autocast_and_a_second_backward_pass_change_nothing(device):
+    inputs = leaves(inputs_of(9, device))
+    expected = evaluate(model, inputs)
+    with torch.autocast(device.type, torch.bfloat16):
+        outputs = checkpoint(model, *inputs.values(), use_reentrant=False)
+    upstream = [upstream_for(output, index) for index, output in enumerate(outputs)]
+    for _ in range(2):
+        grads = torch.autograd.grad(outputs, inputs.values(), upstream, retain_graph=True)
+        for name, grad in zip(inputs, grads, strict=True):
+            assert_equal(grad, expected[f"gradient of {name}"], name)
+
+
+def test_a_second_derivative_is_refused():
+    inputs = leaves(case("pre", 3, 4, 8, torch.float32, "cpu").inputs)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(mhc.pre(**inputs).layer_input.sum(), inputs["fn"], create_graph=True)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_each_parameter_decides_for_itself_about_main_grad(compiled, device):
+    """A 16-bit parameter's gradient reaches its main_grad without being rounded, on top of what is there."""
+    made = case("round", 9, 4, 24, torch.bfloat16, device)
+    inputs = {name: x.bfloat16() if name in ("fn", "base") else x for name, x in made.inputs.items()}
+    expected = evaluate(made.ours, {name: x.float() if name in PARAMETERS else x for name, x in inputs.items()})
+    torch.compiler.reset()
+    function = torch.compile(made.ours, fullgraph=True, backend="aot_eager") if compiled else made.ours
+    for collecting in (PARAMETERS[:2], PARAMETERS[2:]):
+        sources = leaves(inputs)
+        for name in collecting:
+            sources[name].main_grad = torch.ones_like(sources[name], dtype=torch.float32)
+        outputs = function(**sources)
+        torch.autograd.backward(outputs, [upstream_for(output, index) for index, output in enumerate(outputs)])
+        for name in PARAMETERS:
+            source, gradient = sources[name], expected[f"gradient of {name}"]
+            if name in collecting:
+                assert source.grad is None or (compiled and not source.grad.any())
+                assert_equal(source.main_grad, 1 + gradient, name)
+            else:
+                assert_equal(source.grad, gradient.to(source.dtype), name)
+
+
+def test_a_plugin_gets_the_lists_of_a_recompute():
+    def recompute(residual, pres, layer_outputs, posts, combs, layer_inputs, residuals):
+        torch._foreach_copy_(layer_inputs + residuals, one_by_one(residual, pres, layer_outputs, posts, combs))
+
+    arguments = layers(2, 1, 3, 4, 8, torch.bfloat16, "cpu")
+    ws.plugins.register("lists", "mhc_recompute", {"mhc_recompute": recompute}, device="cpu")
+    try:
+        torch.testing.assert_close(
+            mhc.recompute(*arguments, backend="lists"), mhc.recompute(*arguments, backend="cpu")
+        )
+        mhc.recompute(*arguments, backend="lists")
+        assert ws.last_backend("mhc_recompute") == "lists"
+    finally:
+        ws.plugins.unregister("lists")
+
+
+R, X, P, C = torch.ones(2, 3, 4, 8), torch.ones(2, 3, 8), torch.ones(2, 3, 4), torch.ones(2, 3, 4, 4)
+FN, SCALE, BASE = torch.ones(24, 32), torch.ones(3), torch.ones(24)
+WRONG_BUFFER = torch.ones(24, requires_grad=True)
+WRONG_BUFFER.main_grad = torch.ones(23)
+BAD_VALUES = {
+    "mhc_expand: streams is 9, expected 1 to 8": lambda: mhc.expand(X, 9),
+    "mhc_expand: residual has width 0, expected 1 or more": lambda: mhc.expand(X[..., :0], 2),
+    "mhc_apply: residual has shape [8], expected [..., streams, width]": lambda: mhc.apply(X[0, 0], P),
+    "mhc_apply: residual has 24 streams, expected 1 to 8": lambda: mhc.apply(FN, BASE),
+    "mhc_apply: pre has shape [3, 2, 4], expected [2, 3, 4]": lambda: mhc.apply(R, P.transpose(0, 1)),
+    "mhc_post: layer_output has shape [2, 3, 4], expected [2, 3, 8]": lambda: mhc.post(P, R, P, C),
+    "mhc_post: comb has shape [2, 3, 4], expected [2, 3, 4, 4]": lambda: mhc.post(X, R, P, P),
+    "mhc_pre: fn has shape [4, 32], expected [24, 32]": lambda: mhc.pre(R, FN[:4], SCALE, BASE),
+    "mhc_pre: fn has shape [24, 32], expected [4, 32]": lambda: mhc.head(R, FN, SCALE, BASE),
+    "mhc_pre: scale has shape [1], expected [3]": lambda: mhc.pre(R, FN, SCALE[:1], BASE),
+    "mhc_pre: norm_weight has shape [24], expected [32]": lambda: mhc.pre(R, FN, SCALE, BASE, norm_weight=BASE),
+    "mhc_pre: repeat is 0, expected 1 or more": lambda: mhc.pre(R, FN, SCALE, BASE, repeat=0),
+    "mhc_pre: post_mult is nan, expected a finite": lambda: mhc.pre(R, FN, SCALE, BASE, post_mult=torch.nan),
+    "main_grad has shape [23] on cpu, expected its parameter's, [24]": lambda: mhc.pre(R, FN, SCALE, WRONG_BUFFER),
+    "mhc_project: rms_eps is -1, expected 0 or more": lambda: mhc.project(R, FN, rms_eps=-1.0),
+    "mhc_split: mixes has 32 columns, expected streams * (streams + 2)": lambda: mhc.split(FN, SCALE, BASE),
+    "mhc_split: base has shape [24], expected [8]": lambda: mhc.split(X, SCALE, BASE),
+    "mhc_sinkhorn: logits has shape [2, 3, 4, 8], expected [2, 3, 4, 4]": lambda: mhc.sinkhorn(R),
+    "mhc_recompute: pres is empty, expected at least one layer": lambda: mhc.recompute(R, [], [], [], []),
+    "mhc_recompute: layer_outputs has 1 entries, expected 3 or 2": lambda: mhc.recompute(R, [P] * 3, [X], [P], [C]),
+    "mhc_recompute: combs has 0 entries, expected 1": lambda: mhc.recompute(R, [P], [X], [P], []),
+    "mhc_recompute: posts[0] has shape [2, 3, 8], expected [2, 3, 4]": lambda: mhc.recompute(R, [P], [X], [X], [C]),
+}
+BAD_TYPES = {
+    "mhc_pre: residual has dtype float64, expected float32 or": lambda: mhc.pre(R.double(), FN, SCALE, BASE),
+    "mhc_recompute: pres[1] has dtype int32, expected": lambda: mhc.recompute(R, [P, P.int()], [X], [P], [C]),
+}
+
+
+@pytest.mark.parametrize("message", [*BAD_VALUES, *BAD_TYPES])
+def test_bad_arguments_are_named(message):
+    with pytest.raises(ValueError if message in BAD_VALUES else TypeError, match=re.escape(message)):
+        (BAD_VALUES | BAD_TYPES)[message]()
