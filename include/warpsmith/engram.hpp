@@ -71,7 +71,9 @@ struct EngramWeightReduce {
   OptionalTensor grad_hidden;
   OptionalTensor grad_embed;
 };
-void engram_grad_w_reduce(const EngramWeightReduce& tensors, const Execution& execution = {});
+/// Without `accumulate`, the gradients are overwritten.
+void engram_grad_w_reduce(const EngramWeightReduce& tensors, bool accumulate = true,
+                          const Execution& execution = {});
 
 struct EngramGateOptions {
   float eps = 1e-20F;  ///< Of the norms of x and k.

@@ -8,7 +8,7 @@ namespace {
 
 using namespace engram;
 
-const Op<ConvKernels> kConv("engram_conv", {{&kCpuBackend, &kConvCpu}});
+const Op<ConvKernels> kConv("engram_conv", {{&kCpuBackend, &kConvCpu}, WS_IF_CUDA({&kCudaBackend, &kConvCuda})});
 
 ConvInputs checked_inputs(const Arguments& check, const EngramConvolution& tensors) {
   check("v", tensors.v).floating().rank(2, 2);

@@ -72,8 +72,7 @@ void band_gradients(const ConvGradientCall& call, Index stream, Index first, int
       for (int j = 0; j < columns; ++j) {
         const Index column = first + j;
         const float c = window.convolved(column);
-        const float grad_c =
-            load_float(call.grad_y.row(token, stream), column) * silu_slope(c, fast_sigmoid(c));
+        const float grad_c = load_float(call.grad_y.row(token, stream), column) * silu_slope(c, fast_sigmoid(c));
         for (int tap = 0; tap < window.taps(); ++tap) {
           grad_filter[tap][j] += double{grad_c} * window.normed(tap, column);
           pending[tap][j] += grad_c * window.filter(tap, column);

@@ -7,7 +7,7 @@ namespace {
 
 using namespace engram;
 
-const Op<GateKernels> kGate("engram_gate", {{&kCpuBackend, &kGateCpu}});
+const Op<GateKernels> kGate("engram_gate", {{&kCpuBackend, &kGateCpu}, WS_IF_CUDA({&kCudaBackend, &kGateCuda})});
 
 template <class Tensors>
 GateInputs checked_inputs(const Arguments& check, const Tensors& tensors, const EngramGateOptions& options) {

@@ -11,7 +11,7 @@ namespace {
 using namespace engram;
 
 const HashKernels kHashCpu{cpu_pass, cpu_pass};
-const Op<HashKernels> kHash("engram_hash", {{&kCpuBackend, &kHashCpu}});
+const Op<HashKernels> kHash("engram_hash", {{&kCpuBackend, &kHashCpu}, WS_IF_CUDA({&kCudaBackend, &kHashCuda})});
 
 void require_table(const Arguments& check, Index size, Index offset) {
   check.require(is_table(size, offset), "sizes has a table of ", size, " rows at offset ", offset,

@@ -32,7 +32,8 @@ struct OnCpu {
 };
 
 const LookupKernels kLookupCpu{gather_rows<OnCpu>, sum_rows<OnCpu>};
-const Op<LookupKernels> kLookup("engram_lookup", {{&kCpuBackend, &kLookupCpu}});
+const Op<LookupKernels> kLookup("engram_lookup",
+                                {{&kCpuBackend, &kLookupCpu}, WS_IF_CUDA({&kCudaBackend, &kLookupCuda})});
 
 // A run is seldom longer than a sixteenth of the list, since each table has rows of its own. Such a run then has as
 // many carries as a chunk has entries.

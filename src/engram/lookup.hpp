@@ -74,6 +74,7 @@ template <class Access>
 struct Gather {
   LookupCall call;
 
+  WS_CALLS_EITHER_SIDE
   WS_HOST_DEVICE void operator()(Index entry, Index column) const {
     const int row = call.rows.at<int>(entry);
     Floats<Access::kLanes> values;
@@ -89,6 +90,7 @@ struct RunSum {
   Index column;
   Floats<Access::kLanes> sum{};
 
+  WS_CALLS_EITHER_SIDE
   WS_HOST_DEVICE void add(const Vector& row) {
     const auto values = Access::read(row, column, call.width);
     for (int lane = 0; lane < Access::kLanes; ++lane) sum[lane] += values[lane];
@@ -106,6 +108,7 @@ template <class Access>
 struct SumCarries {
   LookupGradientCall call;
 
+  WS_CALLS_EITHER_SIDE
   WS_HOST_DEVICE void operator()(Index chunk, Index column) const {
     const Index first = chunk * call.chunk;
     if (call.starts_run(first)) return;
@@ -119,6 +122,7 @@ template <class Access>
 struct SumRuns {
   LookupGradientCall call;
 
+  WS_CALLS_EITHER_SIDE
   WS_HOST_DEVICE void operator()(Index entry, Index column) const {
     const int row = call.row(entry);
     const bool leads = call.starts_run(entry) && row >= 0 && row < call.table_rows;

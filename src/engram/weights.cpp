@@ -10,7 +10,8 @@ namespace {
 using namespace engram;
 
 const WeightKernels kWeightsCpu{cpu_pass, cpu_pass};
-const Op<WeightKernels> kWeights("engram_weights", {{&kCpuBackend, &kWeightsCpu}});
+const Op<WeightKernels> kWeights("engram_weights",
+                                 {{&kCpuBackend, &kWeightsCpu}, WS_IF_CUDA({&kCudaBackend, &kWeightsCuda})});
 
 }  // namespace
 
@@ -24,7 +25,7 @@ void engram_fused_weight(const TensorView& weight_hidden, const TensorView& weig
   kWeights.run(&WeightKernels::fuse, call, weight_hidden.device(), execution);
 }
 
-void engram_grad_w_reduce(const EngramWeightReduce& tensors, const Execution& execution) {
+void engram_grad_w_reduce(const EngramWeightReduce& tensors, bool accumulate, const Execution& execution) {
   const Device device = tensors.partials.device();
   const Arguments check(kWeights.name(), device);
   check("partials", tensors.partials).dtype(DType::kFloat32).rank(3, 3);
@@ -34,7 +35,8 @@ void engram_grad_w_reduce(const EngramWeightReduce& tensors, const Execution& ex
                               as_streams(tensors.partials),
                               tensors.partials.size(0),
                               as_matrix(check("grad_hidden", tensors.grad_hidden).floating().shape(shape).output()),
-                              as_matrix(check("grad_embed", tensors.grad_embed).floating().shape(shape).output())};
+                              as_matrix(check("grad_embed", tensors.grad_embed).floating().shape(shape).output()),
+                              accumulate};
   kWeights.run(&WeightKernels::reduce, call, device, execution);
 }
 

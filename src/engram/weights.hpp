@@ -28,6 +28,7 @@ struct WeightReduceCall {
   Index parts = 0;
   Matrix grad_hidden;
   Matrix grad_embed;
+  bool accumulate = true;
 
   [[nodiscard]] Index count() const { return hidden.size(); }
 
@@ -41,9 +42,8 @@ struct WeightReduceCall {
     for (Index part = 0; part < parts; ++part) total += first[part * partials.token_stride];
     const auto add = [&](const Matrix& gradient, const Matrix& other) {
       if (!gradient) return;
-      gradient.set_number(
-          stream, column,
-          fmaf(static_cast<float>(total), other.number(stream, column), gradient.number(stream, column)));
+      const float before = accumulate ? gradient.number(stream, column) : 0;
+      gradient.set_number(stream, column, fmaf(static_cast<float>(total), other.number(stream, column), before));
     };
     add(grad_hidden, embed);
     add(grad_embed, hidden);

@@ -35,8 +35,9 @@ void fuse_weights(const TensorView& weight, const TensorView& weight_hidden, con
 }
 
 void reduce_weights(const OptionalTensor& grad_hidden, const OptionalTensor& grad_embed, const TensorView& partials,
-                    const TensorView& weight_hidden, const TensorView& weight_embed, std::string_view backend) {
-  engram_grad_w_reduce({partials, weight_hidden, weight_embed, grad_hidden, grad_embed},
+                    const TensorView& weight_hidden, const TensorView& weight_embed, bool accumulate,
+                    std::string_view backend) {
+  engram_grad_w_reduce({partials, weight_hidden, weight_embed, grad_hidden, grad_embed}, accumulate,
                        execution_on(partials, backend));
 }
 

@@ -1,5 +1,6 @@
 """Looking up rows of a large table, with a gradient that is summed in a fixed order."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -50,7 +51,8 @@ def _sparse_gradient(grad: Tensor, rows: Tensor, table_rows: int, dtype: torch.d
     sums = dense_like(grad, dtype)
     rows = torch.where(rows < table_rows, rows, -1)
     indices = _sum_rows(sums, grad, rows, True, backend).clamp(min=0).long()
-    return torch.sparse_coo_tensor(indices[None], sums, (table_rows, grad.shape[1]), check_invariants=False)
+    with torch.sparse.check_sparse_tensor_invariants(False):  # type: ignore[no-untyped-call]  # It would wait.
+        return torch.sparse_coo_tensor(indices[None], sums, (table_rows, grad.shape[1]))
 
 
 def _save(ctx: Any, _out: Tensor, table: Tensor, rows: Tensor, *options: Any) -> None:
@@ -63,7 +65,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.main_grad is not None:
         _backward_into_op(ctx.main_grad, grad, *ctx.saved_tensors, ctx.backend)
         return ()
-    gradient = _sparse_gradient if ctx.sparse else _dense_backward_op
+    gradient: Callable[..., Tensor] = _sparse_gradient if ctx.sparse else _dense_backward_op
     return (gradient(grad, *ctx.saved_tensors, *ctx.table, ctx.backend),)
 
 

@@ -12,7 +12,7 @@ from warpsmith.ops.tensors import dense_like
 
 
 def _launch_reduce(_outputs: None, *arguments: Any) -> None:
-    native.engram_grad_w_reduce(*arguments)
+    native.engram_grad_w_reduce(*arguments[:-1], True, arguments[-1])
     torch.autograd.graph.increment_version([gradient for gradient in arguments[:2] if gradient is not None])
 
 
@@ -42,6 +42,14 @@ def grad_w_reduce(
         _reduce_op(grad_hidden, grad_embed, stacked, weight_hidden, weight_embed, backend or "")
 
 
+_backward_op = define(
+    "engram_fused_weight_backward(Tensor partials, Tensor weight_hidden, Tensor weight_embed, str backend)"
+    " -> (Tensor, Tensor)",
+    lambda _partials, hidden, embed, _: (dense_like(hidden), dense_like(embed)),
+    lambda gradients, *inputs: native.engram_grad_w_reduce(*gradients, *inputs[:-1], False, inputs[-1]),
+)
+
+
 def _save(ctx: Any, _product: Tensor, weight_hidden: Tensor, weight_embed: Tensor, *options: Any) -> None:
     ctx.save_for_backward(weight_hidden, weight_embed)
     *ctx.main_grads, ctx.backend = options
@@ -51,10 +59,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     weights = ctx.saved_tensors
     if any(main_grad is not None for main_grad in ctx.main_grads):
         _reduce_op(*ctx.main_grads, grad[None], *weights, ctx.backend)
-    return tuple(
-        _fuse_op(grad, other, None, None, ctx.backend) if needed and main_grad is None else None
-        for other, main_grad, needed in zip(weights[::-1], ctx.main_grads, ctx.needs_input_grad, strict=False)
-    )
+    if all(main_grad is not None for main_grad in ctx.main_grads):
+        return ()
+    fresh = _backward_op(grad[None], *weights, ctx.backend)
+    return tuple(own if main_grad is None else None for own, main_grad in zip(fresh, ctx.main_grads, strict=True))
 
 
 _fuse_op = define(
