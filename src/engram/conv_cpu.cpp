@@ -79,7 +79,7 @@ void band_gradients(const ConvGradientCall& call, Index stream, Index first, int
         }
         store_float(call.grad_normed.row(token, stream), column, pending[0][j]);
       }
-      std::shift_left(pending.begin(), pending.end(), 1);
+      std::ranges::rotate(pending, pending.begin() + 1);
       pending.back() = {};
     }
   }

@@ -49,6 +49,15 @@ LaunchShape block_for_each_row(const Extent& extent, int pieces_each) {
 }
 
 template <class Access>
+__device__ __forceinline__ auto load_batch(const Streams& rows, Index token, Index stream, Index first,
+                                           Index width) {
+  array<typename Access::Raw, kHeldPieces> held;
+#pragma unroll
+  for (int i = 0; i < kHeldPieces; ++i) held[i] = Access::load(rows, token, stream, piece_of(first + i, width));
+  return held;
+}
+
+template <class Access>
 __global__ void __launch_bounds__(kRowThreads, Access::kTuned ? 2 : 1)
     forward_kernel(const __grid_constant__ GateCall call) {
   using State = Access::State;
@@ -59,19 +68,13 @@ __global__ void __launch_bounds__(kRowThreads, Access::kTuned ? 2 : 1)
     for (Index first = 0; first * blockDim.x * kPieceLanes < width; first += kHeldPieces) body(first);
   };
   each_row(call.extent, [&](Index token, Index stream) {
-    const auto load = [&]<class Of>(Of, const Streams& rows, Index first) {
-      array<typename Of::Raw, kHeldPieces> held;
-#pragma unroll
-      for (int i = 0; i < kHeldPieces; ++i) held[i] = Of::load(rows, token, stream, piece_of(first + i, width));
-      return held;
-    };
     array<typename State::Raw, kHeldPieces> held_x;
     array<typename Access::Raw, kHeldPieces> held_v;
     GateSums own;
     each_batch([&](Index first) {
-      held_x = load(State{}, call.x, first);
-      const auto held_k = load(Access{}, call.k, first);
-      held_v = load(Access{}, call.v, first);
+      held_x = load_batch<State>(call.x, token, stream, first, width);
+      const auto held_k = load_batch<Access>(call.k, token, stream, first, width);
+      held_v = load_batch<Access>(call.v, token, stream, first, width);
 #pragma unroll
       for (int i = 0; i < kHeldPieces; ++i) {
         const Values x = State::floats(held_x[i]);
@@ -91,8 +94,8 @@ __global__ void __launch_bounds__(kRowThreads, Access::kTuned ? 2 : 1)
     if (!call.y) return;
     each_batch([&](Index first) {
       if (!fits) {
-        held_x = load(State{}, call.x, first);
-        held_v = load(Access{}, call.v, first);
+        held_x = load_batch<State>(call.x, token, stream, first, width);
+        held_v = load_batch<Access>(call.v, token, stream, first, width);
       }
 #pragma unroll
       for (int i = 0; i < kHeldPieces; ++i) {
@@ -230,83 +233,98 @@ class WeightSums {
   Piece piece_;
 };
 
-template <class Access>
+template <class Access, bool Normed>
 __device__ __forceinline__ void prefetch_row(const GateGradientCall& call, Index token, int stream,
                                              const Piece& piece) {
   if (token >= call.extent.tokens) return;
   Access::State::prefetch(call.grad_y, token, stream, piece);
-  if (call.grad_normed) Access::prefetch(call.grad_normed, token, stream, piece);
+  if (Normed) Access::prefetch(call.grad_normed, token, stream, piece);
   if (stream == 0) Access::prefetch(call.v, token, 0, piece);
   Access::State::prefetch(call.x, token, stream, piece);
   Access::prefetch(call.k, token, stream, piece);
   if (threadIdx.x != 0) return;
   const Index index = (token * call.extent.streams) + stream;
   prefetch_to_l2(call.statistics + index);
-  if (call.grad_normed) prefetch_to_l2(call.inverse_rms + index);
+  if (Normed) prefetch_to_l2(call.inverse_rms + index);
 }
 
-// Only the AnyLayout kernel can do without shared memory.
-template <class Access>
+struct Place {
+  Index token;
+  int stream;
+  Piece piece;
+  Index token_step;  ///< To the block's next token.
+};
+
+/// Writes one row's gradients of x and k, and adds to those of v and the weight. Stream 0 loads `raw_v`.
+template <class Access, bool Normed>
+__device__ __forceinline__ void row_gradients(const GateGradientCall& call, const Place& place,
+                                              const GateGradientSums* row_sums, RowSummer& sum_row,
+                                              typename Access::Raw& raw_v, Values& grad_v,
+                                              const WeightSums& weight_sums) {
+  using State = Access::State;
+  const auto& [token, stream, piece, token_step] = place;
+  const Index index = (token * call.extent.streams) + stream;
+  if (stream == 0) raw_v = Access::load(call.v, token, 0, piece);
+  const auto raw_grad_y = State::load(call.grad_y, token, stream, piece);
+  const auto raw_normed = Normed ? Access::load(call.grad_normed, token, stream, piece) : typename Access::Raw{};
+  const GateStatistics statistics = call.statistics[index];
+  const float inverse_rms = Normed ? call.inverse_rms[index] : 0;
+  const auto raw_x = State::load(call.x, token, stream, piece);
+  const auto raw_k = Access::load(call.k, token, stream, piece);
+  const Values weight = Access::weights(call.weight, stream, 0, piece);
+  const bool last = stream + 1 == call.extent.streams;
+  prefetch_row<Access, Normed>(call, last ? token + token_step : token, last ? 0 : stream + 1, piece);
+
+  GateGradientSums sums{add_products(0, State::floats(raw_grad_y), Access::floats(raw_v))};
+  if (Normed) sums.normed = add_products(0, Access::floats(raw_normed), Access::floats(raw_v));
+  sums = row_sums != nullptr ? row_sums[index] : sum_row(sums, Normed);
+  const GateFactors row = call.factors(statistics, inverse_rms, sums);
+
+  if (Normed) {
+    const Values grad_normed = Access::floats(Access::again(raw_normed));
+    const Values v = Access::floats(Access::again(raw_v));
+    each_lane([&](int lane) { grad_v[lane] = row.add_norm_to_grad_v(grad_v[lane], grad_normed[lane], v[lane]); });
+  }
+  const Values upstream = State::floats(State::again(raw_grad_y));
+  const Values x = State::floats(raw_x);
+  const Values k = Access::floats(raw_k);
+  Values out;
+  each_lane([&](int lane) {
+    grad_v[lane] = fmaf(row.gate, upstream[lane], grad_v[lane]);
+    out[lane] = row.grad_x(call.options.add_x ? upstream[lane] : 0, x[lane], k[lane], weight[lane]);
+  });
+  State::store(call.grad_x, token, stream, piece, out);
+  each_lane([&](int lane) { out[lane] = row.grad_k(x[lane], k[lane], weight[lane]); });
+  Access::store(call.grad_k, token, stream, piece, out);
+  out = weight_sums.get(stream);
+  each_lane([&](int lane) { out[lane] = row.add_to_grad_weight(out[lane], x[lane], k[lane]); });
+  weight_sums.set(stream, out);
+}
+
+// `Normed` says whether there is a grad_normed. As an argument it would make the kernel spill, which costs 4%. Only
+// the AnyLayout kernel can do without shared memory.
+template <class Access, bool Normed>
 __global__ void __launch_bounds__(kSlabThreads)
     backward_kernel(const __grid_constant__ GateGradientCall call, const __grid_constant__ BackwardPlan plan,
                     const __grid_constant__ Streams partials, const GateGradientSums* row_sums) {
-  using State = Access::State;
   extern __shared__ uint4 shared_sums[];  // NOLINT(*-avoid-c-arrays): CUDA's only spelling.
   const auto streams = static_cast<int>(call.extent.streams);
   const auto slabs = static_cast<unsigned>(plan.slabs);
   const Index part = blockIdx.x / slabs;
   const Piece piece = piece_of(blockIdx.x % slabs, call.extent.width);
   const bool in_shared = Access::kTuned || plan.shared_bytes > 0;
-  const bool normed = static_cast<bool>(call.grad_normed);
   const WeightSums weight_sums(in_shared, shared_sums, partials, part, piece);
 #pragma unroll 1
   for (int stream = 0; stream < streams; ++stream) weight_sums.set(stream, {});
   RowSummer sum_row;
 
   for (Index token = part; token < call.extent.tokens; token += plan.parts) {
-    typename Access::Raw raw_v{};
+    typename Access::Raw raw_v{};  // Loaded here, it would be waited for on its own.
     Values grad_v{};
 #pragma unroll 1
     for (int stream = 0; stream < streams; ++stream) {
-      const Index index = (token * streams) + stream;
-      // Before the loop, this load would be waited for on its own.
-      if (stream == 0) raw_v = Access::load(call.v, token, 0, piece);
-      const auto raw_grad_y = State::load(call.grad_y, token, stream, piece);
-      const auto raw_normed =
-          normed ? Access::load(call.grad_normed, token, stream, piece) : typename Access::Raw{};
-      const GateStatistics statistics = call.statistics[index];
-      const float inverse_rms = normed ? call.inverse_rms[index] : 0;
-      const auto raw_x = State::load(call.x, token, stream, piece);
-      const auto raw_k = Access::load(call.k, token, stream, piece);
-      const Values weight = Access::weights(call.weight, stream, 0, piece);
-      const bool last = stream + 1 == streams;
-      prefetch_row<Access>(call, last ? token + plan.parts : token, last ? 0 : stream + 1, piece);
-
-      GateGradientSums sums{add_products(0, State::floats(raw_grad_y), Access::floats(raw_v))};
-      if (normed) sums.normed = add_products(0, Access::floats(raw_normed), Access::floats(raw_v));
-      sums = row_sums != nullptr ? row_sums[index] : sum_row(sums, normed);
-      const GateFactors row = call.factors(statistics, inverse_rms, sums);
-
-      if (normed) {
-        const Values grad_normed = Access::floats(Access::again(raw_normed));
-        const Values v = Access::floats(Access::again(raw_v));
-        each_lane(
-            [&](int lane) { grad_v[lane] = row.add_norm_to_grad_v(grad_v[lane], grad_normed[lane], v[lane]); });
-      }
-      const Values upstream = State::floats(State::again(raw_grad_y));
-      const Values x = State::floats(raw_x);
-      const Values k = Access::floats(raw_k);
-      Values out;
-      each_lane([&](int lane) {
-        grad_v[lane] = fmaf(row.gate, upstream[lane], grad_v[lane]);
-        out[lane] = row.grad_x(call.options.add_x ? upstream[lane] : 0, x[lane], k[lane], weight[lane]);
-      });
-      State::store(call.grad_x, token, stream, piece, out);
-      each_lane([&](int lane) { out[lane] = row.grad_k(x[lane], k[lane], weight[lane]); });
-      Access::store(call.grad_k, token, stream, piece, out);
-      out = weight_sums.get(stream);
-      each_lane([&](int lane) { out[lane] = row.add_to_grad_weight(out[lane], x[lane], k[lane]); });
-      weight_sums.set(stream, out);
+      row_gradients<Access, Normed>(call, {token, stream, piece, plan.parts}, row_sums, sum_row, raw_v, grad_v,
+                                    weight_sums);
     }
     Access::store(call.grad_v, token, 0, piece, grad_v);
   }
@@ -324,8 +342,13 @@ void backward(const GateGradientCall& call, const Target& target) {
     launch<row_sums_kernel>(target, block_for_each_row(extent, 4), call, row_sums);
   }
   const auto run = [&]<class Access>(Access) {
-    launch<backward_kernel<Access>>(target, {plan.parts * plan.slabs, plan.threads, plan.shared_bytes}, call, plan,
-                                    Streams{call.workspace, extent.channels(), extent.width}, row_sums);
+    const LaunchShape shape{plan.parts * plan.slabs, plan.threads, plan.shared_bytes};
+    const Streams partials{call.workspace, extent.channels(), extent.width};
+    if (call.grad_normed) {
+      launch<backward_kernel<Access, true>>(target, shape, call, plan, partials, row_sums);
+    } else {
+      launch<backward_kernel<Access, false>>(target, shape, call, plan, partials, row_sums);
+    }
   };
   if (plan.shared_bytes == 0) {
     run(AnyLayout{});

@@ -38,12 +38,13 @@ struct HashCall {
   WS_HOST_DEVICE void operator()(Index item) const {
     const Index layer = item / ids.rows;
     const Index token = item - (layer * ids.rows);
+    const Vector out = rows.row(layer, token);  // NOLINT(*-suspicious-call-argument): its axes are these.
     std::uint64_t hash = 0;
     for (Index back = 0; back < ids.columns; ++back) {
       hash ^= hash_term(ids.integer(token, back), multipliers.at<Index>(layer, back));
       for (Index table = 0; back > 0 && table < tables; ++table) {
         const Index column = ((back - 1) * tables) + table;
-        rows.row(layer, token).at<int>(column) =
+        out.at<int>(column) =
             table_row(hash, sizes.row(layer, back - 1).at<int>(table), offsets.at<int>(layer, column));
       }
     }

@@ -89,6 +89,8 @@ def small_layer(device, dtype=torch.float32, width=24, streams=3, **options):
     with torch.no_grad():
         for weight in (layer.hidden_norm_weight, layer.key_norm_weight, layer.conv_norm_weight):
             weight.uniform_(0.5, 1.5)
+        layer.table.normal_()
+        layer.conv_weight.uniform_(-0.5, 0.5)
         layer.projection.bias[:-width] += 1
         layer.classes.copy_(torch.arange(VOCABULARY) * 7 % 19)
     return layer

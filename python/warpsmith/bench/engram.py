@@ -83,6 +83,8 @@ def time_layer(shape: Shape, setting: Setting) -> Iterator[list[Record]]:
     options: dict[str, Any] = {"table_size": shape.table_size, "device": setting.device, "dtype": setting.dtype}
     layer = Engram(shape.width, shape.streams, _VOCABULARY, **options)
     hidden, upstream = (setting.random(1, *shape[:3]) for _ in range(2))
+    layer.table.data.normal_()
+    layer.conv_weight.data.uniform_(-0.5, 0.5)
     lean = 2 / shape.width**0.25  # As for the gate, by way of the keys' bias.
     layer.projection.bias.data[: -shape.width] += lean
     hidden += lean * setting.random(*shape[:2], 1).sign()

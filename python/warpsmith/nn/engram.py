@@ -1,6 +1,5 @@
 """A whole Engram layer."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from warpsmith.ops.tensors import is_autocasting
 from warpsmith.routing.arguments import require_at_least
 
 _MAX_TAPS = 4
+_TABLE_STD = 0.02
 _MAX_ROWS = torch.iinfo(torch.int32).max
 _FP32_EPS = torch.finfo(torch.float32).eps
 
@@ -125,12 +125,11 @@ class Engram(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """Draws its own parameters as `nn.Embedding`, `nn.RMSNorm` and `nn.Conv1d` would, and fills the buffers."""
-        nn.init.normal_(self.table)
+        """Fills the buffers. A small table and a filter of zeros start the layer near the identity."""
+        nn.init.normal_(self.table, std=_TABLE_STD)
         for weight in (self.hidden_norm_weight, self.key_norm_weight, self.conv_norm_weight):
             nn.init.ones_(weight)
-        bound = 1 / math.sqrt(self.conv_weight.shape[-1])
-        nn.init.uniform_(self.conv_weight, -bound, bound)
+        nn.init.zeros_(self.conv_weight)
         for name, constant in self._constants.items():
             self.get_buffer(name).copy_(constant)
 
