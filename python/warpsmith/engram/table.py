@@ -51,7 +51,7 @@ def _sparse_gradient(grad: Tensor, rows: Tensor, table_rows: int, dtype: torch.d
     sums = dense_like(grad, dtype)
     rows = torch.where(rows < table_rows, rows, -1)
     indices = _sum_rows(sums, grad, rows, True, backend).clamp(min=0).long()
-    with torch.sparse.check_sparse_tensor_invariants(False):  # type: ignore[no-untyped-call]  # It would wait.
+    with torch.sparse.check_sparse_tensor_invariants(False):  # Checking would wait for the GPU.
         return torch.sparse_coo_tensor(indices[None], sums, (table_rows, grad.shape[1]))
 
 
