@@ -76,8 +76,8 @@ def test_engram_and_hyper_connections_learn(warpsmith, device):
     warpsmith("train", "--model", "tiny-engram", "--steps", 30, *SMALL, "--device", device, "--out", "run")
     assert losses("run")[-1] < losses("run")[0] - 1.5
 
-    model = AutoModelForCausalLM.from_pretrained("run/checkpoint-000030", dtype=torch.float32)
-    ids = torch.tensor([list(b"the value of the statement"), list(b"the name of the expression")])
+    model = AutoModelForCausalLM.from_pretrained("run/checkpoint-000030", dtype=torch.float32).to(device)
+    ids = torch.tensor([list(b"the value of the statement"), list(b"the name of the expression")], device=device)
     loss = model(ids, labels=ids).loss
     assert loss < 4
     generated = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3)
