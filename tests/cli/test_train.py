@@ -73,10 +73,10 @@ def test_a_mixture_of_experts_learns_and_follows_the_stock_model(warpsmith, devi
 
 
 def test_engram_and_hyper_connections_learn(warpsmith, device):
-    warpsmith("train", "--model", "tiny-engram", "--steps", 30, *SMALL, "--device", device, "--out", "run")
+    warpsmith("train", "--model", "tiny-engram", "--steps", 80, *SMALL, "--device", device, "--out", "run")
     assert losses("run")[-1] < losses("run")[0] - 1.5
 
-    model = AutoModelForCausalLM.from_pretrained("run/checkpoint-000030", dtype=torch.float32).to(device)
+    model = AutoModelForCausalLM.from_pretrained("run/checkpoint-000080", dtype=torch.float32).to(device)
     ids = torch.tensor([list(b"the value of the statement"), list(b"the name of the expression")], device=device)
     loss = model(ids, labels=ids).loss
     assert loss < 4

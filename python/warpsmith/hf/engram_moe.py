@@ -74,9 +74,8 @@ class EngramMoeModel(qwen.Qwen3MoeModel):
             super()._init_weights(module)
         elif not any(getattr(weight, "_is_hf_initialized", False) for weight in module.parameters(recurse=False)):
             module.reset_parameters()
-            if isinstance(module, Engram):  # At unit size, its output would drown the token embeddings.
+            if isinstance(module, Engram):  # As large as the token embeddings.
                 nn.init.normal_(module.table, std=self.config.initializer_range)
-                nn.init.zeros_(module.conv_weight)
 
     def forward(self, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
         if input_ids is None:
