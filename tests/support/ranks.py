@@ -1,0 +1,85 @@
+"""Runs a function in several real processes, as the ranks of one job on loopback."""
+
+import importlib.util
+import inspect
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_SECONDS = 240
+# Ranks are forked from a process that has imported these, which saves each of them several seconds.
+_PRELOADED = [
+    "warpsmith",
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
+    "torch.distributed.tensor.parallel",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe",
+    "transformers.models.auto.modeling_auto",
+]
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(_PRELOADED)
+
+
+def _load(path, name):
+    spec = importlib.util.spec_from_file_location(Path(path).stem, path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return getattr(module, name)
+
+
+def _rank_main(rank, world, folder, device_type, environment, source, arguments):
+    try:
+        os.environ.clear()
+        os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        local = rank % max(torch.cuda.device_count(), 1) if device_type == "cuda" else rank
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(local), WORLD_SIZE=str(world))
+        torch.set_num_threads(1)
+        backend = "gloo"
+        if device_type == "cuda":
+            torch.cuda.set_device(local)
+            backend = "nccl" if torch.cuda.device_count() >= world else "gloo"  # NCCL wants a card for each rank.
+        options = {"rank": rank, "world_size": world, "timeout": timedelta(seconds=_SECONDS)}
+        dist.init_process_group(backend, f"file://{folder}/store", **options)
+        torch.manual_seed(0)
+        _load(*source)(**arguments)
+        dist.barrier()
+    except BaseException:
+        Path(folder, f"{time.monotonic_ns()}.error").write_text(f"Rank {rank}: {traceback.format_exc()}")
+        os._exit(1)
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def run_ranks(function, world, device_type="cpu", /, **arguments):
+    """Calls a top-level function in each of `world` processes, all seeded alike. The first to fail stops the rest."""
+    source = inspect.getsourcefile(function), function.__name__
+    with tempfile.TemporaryDirectory() as folder:
+        shared = world, folder, device_type, dict(os.environ), source, arguments
+        processes = [_context.Process(target=_rank_main, args=(rank, *shared)) for rank in range(world)]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + _SECONDS
+        try:
+            while running := [process.sentinel for process in processes if process.exitcode is None]:
+                if any(process.exitcode for process in processes) or not wait(running, deadline - time.monotonic()):
+                    break
+            codes = [process.exitcode for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        if codes != [0] * world:
+            errors = [path.read_text() for path in sorted(Path(folder).glob("*.error"))]
+            raise AssertionError(errors[0] if errors else f"the ranks' exit codes are {codes}; None is a hang")
