@@ -7,10 +7,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import warpsmith as ws
-from support.fences import Fences
 from support.host_matmuls import HostMatmuls
 from support.plugin_trial import PluginTrial
 from warpsmith import backends
+from warpsmith.selftest.fences import Fences
 
 settings.register_profile(
     "seeded",
@@ -21,7 +21,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("support.compare")
+pytest.register_assert_rewrite("warpsmith.selftest.compare")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -92,10 +92,11 @@ def dtype(request):
 
 
 @pytest.fixture
-def fenced(monkeypatch):
+def fenced():
     """Every tensor that the ops allocate starts as NaN, between guard bytes that are checked afterwards."""
-    fences = Fences(monkeypatch)
-    yield
+    fences = Fences()
+    with fences.installed():
+        yield fences
     fences.check()
 
 

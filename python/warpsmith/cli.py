@@ -10,6 +10,7 @@ import torch
 import warpsmith
 from warpsmith import info
 from warpsmith.bench import command as bench
+from warpsmith.selftest import command as selftest
 from warpsmith.train import command as train
 from warpsmith.usage import UsageError
 
@@ -21,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="warpsmith", description=warpsmith.__doc__)
     parser.add_argument("--version", action="version", version=f"warpsmith {warpsmith.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (("train", train), ("bench", bench), ("info", info)):
+    for name, module in (("train", train), ("bench", bench), ("info", info), ("selftest", selftest)):
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+from collections.abc import Sequence
 from importlib import metadata
 
 import torch
@@ -25,7 +26,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_plugin_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plugin",
         action="append",
@@ -33,6 +34,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="first run this file or module, which registers plug-ins",
     )
+
+
+def load_plugins(sources: Sequence[str]) -> None:
+    for source in sources:
+        try:
+            plugins.load(source)
+        except (ImportError, OSError) as error:
+            raise UsageError(f"--plugin {source}: {error}") from None
+
+
+def print_setup() -> None:
+    """The versions, the build, the variables and the plug-ins."""
+    print(", ".join(f"{name} {version}" for name, version in versions().items()))
+    if not backends.built_with_cuda():
+        print("Built with the cpu backend alone. For GPUs, install again with CUDA 13's nvcc on the PATH.")
+    elif len(backends.devices()) == 1:
+        print("Built with the cpu, cuda and sm90 backends. No GPU with a driver for CUDA 13 was found.")
+    for name in sorted(name for name in os.environ if name.startswith("WARPSMITH_")):
+        print(f"{name}={os.environ[name]}")
+    for plugin in plugins.registered():
+        print(
+            f"plug-in {plugin.name}: {plugin.op} on {plugin.device}, rank {plugin.rank} ({', '.join(plugin.calls)})"
+        )
+
+
+def backend_names(device: torch.device) -> str:
+    return ", ".join(backends.available_backends(device)) or "none"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_plugin_argument(parser)
     parser.add_argument(
         "--entries", action="store_true", help="list the arguments that plug-ins get, and nothing else"
     )
@@ -50,27 +82,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.entries:
         print(*plugins.entries().values(), sep="\n")
         return
-    for source in arguments.plugin:
-        try:
-            plugins.load(source)
-        except (ImportError, OSError) as error:
-            raise UsageError(f"--plugin {source}: {error}") from None
-    print(", ".join(f"{name} {version}" for name, version in versions().items()))
-    if not backends.built_with_cuda():
-        print("Built with the cpu backend alone. For GPUs, install again with CUDA 13's nvcc on the PATH.")
-    elif len(backends.devices()) == 1:
-        print("Built with the cpu, cuda and sm90 backends. No GPU with a driver for CUDA 13 was found.")
-    for name in sorted(name for name in os.environ if name.startswith("WARPSMITH_")):
-        print(f"{name}={os.environ[name]}")
-    for plugin in plugins.registered():
-        print(
-            f"plug-in {plugin.name}: {plugin.op} on {plugin.device}, rank {plugin.rank} ({', '.join(plugin.calls)})"
-        )
+    load_plugins(arguments.plugin)
+    print_setup()
     width = max(map(len, backends.op_names()))
     try:
         for device in backends.devices():
-            names = ", ".join(backends.available_backends(device)) or "none"
-            print(f"\n{device}: {backends.describe_device(device)}\n  backends: {names}")
+            print(f"\n{device}: {backends.describe_device(device)}\n  backends: {backend_names(device)}")
             for op in backends.op_names():
                 print(f"  {op:<{width}}  {_choice(op, device)}")
     except ValueError as error:  # A mistyped variable.

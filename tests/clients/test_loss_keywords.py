@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 import warpsmith as ws
-from support.compare import assert_close
 from support.models import VOCABULARY, loss_and_gradients, small_batch, small_model
+from warpsmith.selftest.compare import assert_close
 
 METRICS = {"return_token_accuracy": True, "return_predicted_tokens": True}
 both_paths = pytest.mark.parametrize("skip_logits", [True, False], ids=["fused", "logits"])

@@ -7,8 +7,8 @@ import torch
 
 import warpsmith as ws
 from support.clients import assert_trainers_agree, make_trainer
-from support.compare import assert_close
 from support.models import assert_same_training, small_batch, small_model
+from warpsmith.selftest.compare import assert_close
 
 peft = pytest.importorskip("peft")
 

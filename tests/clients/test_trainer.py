@@ -8,8 +8,8 @@ import torch.nn.functional as F
 
 import warpsmith as ws
 from support.clients import MICRO_BATCHES, STEPS, assert_same_logs, assert_trainers_agree, make_trainer
-from support.compare import assert_identical
 from support.models import small_model
+from warpsmith.selftest.compare import assert_identical
 
 FUSED = STEPS * MICRO_BATCHES
 

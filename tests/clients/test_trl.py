@@ -7,8 +7,8 @@ import torch
 
 import warpsmith as ws
 from support.clients import assert_trainers_agree, settings, small_tokenizer, uneven_rows
-from support.compare import assert_identical
 from support.models import VOCABULARY, loss_and_gradients, small_batch, small_model
+from warpsmith.selftest.compare import assert_identical
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 import warpsmith as ws
 from support.clients import OpCounts, make_trainer
-from support.compare import assert_identical
 from support.models import assert_same_training, loss_and_gradients, small_batch, small_model
+from warpsmith.selftest.compare import assert_identical
 
 
 def prepared(model, folder):

@@ -5,19 +5,14 @@ import functools
 import pytest
 import torch
 
-from support.compare import assert_equal, assert_identical, assert_matches, evaluate, upstream_for
-from support.engram import conv_inputs, conv_oracle
-from support.layouts import LAYOUTS, in_layout
 from warpsmith import engram
+from warpsmith.selftest.compare import assert_equal, assert_identical, evaluate, upstream_for
+from warpsmith.selftest.layouts import LAYOUTS, in_layout
+from warpsmith.selftest.oracles.engram import check_conv as check
+from warpsmith.selftest.oracles.engram import conv_inputs
 
 BF16 = torch.bfloat16
 gated_conv = functools.partial(engram.gated_conv, dilation=3)
-
-
-def check(inputs, **options):
-    """The gradient of the normed values is rounded on its way from one kernel to the next."""
-    functions = (functools.partial(function, **options) for function in (gated_conv, conv_oracle))
-    return assert_matches(*functions, inputs, ulps=3, floor=0.25)
 
 
 @pytest.mark.sanitizer

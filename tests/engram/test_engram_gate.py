@@ -6,11 +6,18 @@ import pytest
 import torch
 
 from ops import test_contract as contract
-from support.compare import assert_close, assert_equal, assert_identical, assert_matches, evaluate, leaves
-from support.engram import gate_case, gate_inputs
-from support.layouts import LAYOUTS
 from warpsmith import engram
 from warpsmith.engram import reference
+from warpsmith.selftest.compare import (
+    assert_close,
+    assert_equal,
+    assert_identical,
+    assert_matches,
+    evaluate,
+    leaves,
+)
+from warpsmith.selftest.layouts import LAYOUTS
+from warpsmith.selftest.oracles.engram import gate_case, gate_inputs
 
 BF16 = torch.bfloat16
 WEIGHTS = ("weight_hidden", "weight_embed")

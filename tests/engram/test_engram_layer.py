@@ -8,11 +8,19 @@ from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
 from ops.test_contract import Recorder
-from support.compare import assert_close, assert_equal, assert_identical, evaluate, relative_error, upstream_for
-from support.engram import VOCABULARY, conv_inputs, gate_inputs, layer_inputs, layer_oracle, small_layer
+from support.engram import VOCABULARY, layer_inputs, layer_oracle, small_layer
 from warpsmith import engram
 from warpsmith.engram import reference
 from warpsmith.nn.engram import Engram
+from warpsmith.selftest.compare import (
+    assert_close,
+    assert_equal,
+    assert_identical,
+    evaluate,
+    relative_error,
+    upstream_for,
+)
+from warpsmith.selftest.oracles.engram import conv_inputs, gate_inputs
 
 BF16 = torch.bfloat16
 

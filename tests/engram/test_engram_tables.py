@@ -5,11 +5,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from support.compare import assert_close, assert_equal
-from support.engram import exact_rows
-from support.layouts import LAYOUTS
 from warpsmith import engram
 from warpsmith.nn.engram import Engram
+from warpsmith.selftest.compare import assert_close, assert_equal
+from warpsmith.selftest.layouts import LAYOUTS
+from warpsmith.selftest.oracles.engram import exact_rows
 
 SIZES = [[646403, 7, 1], [2**30, 646411, 13]]
 

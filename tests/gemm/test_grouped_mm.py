@@ -6,23 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support.compare import evaluate
-from support.groups import SIZES, assert_exact, assert_pinned_backend_ran, ends_of, integers
-from support.layouts import LAYOUTS
+from support.groups import SIZES, assert_pinned_backend_ran
 from warpsmith import reference
+from warpsmith.selftest.compare import evaluate
+from warpsmith.selftest.layouts import LAYOUTS
+from warpsmith.selftest.oracles.groups import assert_exact, ends_of, integers
+from warpsmith.selftest.oracles.groups import check_exact as check
+from warpsmith.selftest.oracles.groups import integer_upstream as upstream
 
 BF16 = torch.bfloat16
-
-
-def upstream(output, _index):
-    generator = torch.Generator(output.device).manual_seed(7)
-    return torch.randint(-2, 3, output.shape, generator=generator, device=output.device).to(output.dtype)
-
-
-def check(ours, oracle, inputs):
-    actual, exact = evaluate(ours, inputs, upstream=upstream), evaluate(oracle, inputs, torch.float64, upstream)
-    for name in exact:
-        assert_exact(actual[name], exact[name], name)
 
 
 def product_inputs(sizes, depth, width, dtype, device, column_major=False, dead=0):

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import scaled
-from support.compare import assert_close, leaves
-from support.groups import ends_of
 from warpsmith import reference
+from warpsmith.selftest.compare import assert_close, leaves
+from warpsmith.selftest.oracles import scaled
+from warpsmith.selftest.oracles.groups import ends_of
 
 pytestmark = [pytest.mark.huge, pytest.mark.xdist_group("huge")]
 

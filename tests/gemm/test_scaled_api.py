@@ -6,9 +6,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree
 
 import warpsmith as ws
-from support.compare import assert_equal
-from support.groups import ends_of, integers
-from support.scaled import BF16, RECIPES, exact, preset
+from warpsmith.selftest.compare import assert_equal
+from warpsmith.selftest.oracles.groups import ends_of, integers
+from warpsmith.selftest.oracles.scaled import BF16, RECIPES, exact, preset
 
 MXFP8 = preset("mxfp8")
 

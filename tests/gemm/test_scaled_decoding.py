@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import scaled
-from support.groups import assert_exact, integers
-from support.scaled import BF16, FORMS, exact, grouping, preset, values
 from warpsmith.ops.scaled_steps import Groups, Product, Stack
+from warpsmith.selftest.oracles import scaled
+from warpsmith.selftest.oracles.groups import assert_exact, integers
+from warpsmith.selftest.oracles.scaled import BF16, FORMS, exact, grouping, preset, values
 
 NAMES = ("mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4")
 every_name = pytest.mark.parametrize("name", NAMES)

@@ -6,11 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support import scaled
-from support.groups import SIZES, assert_exact, ends_of, integers
-from support.quant import FORMATS
-from support.scaled import BF16, FORMS, KINDS, RECIPES, assert_pinned_backend_ran, exact, grouping, preset, values
+from support.groups import SIZES
+from support.scaled import assert_pinned_backend_ran
 from warpsmith.ops.scaled_steps import Groups, Product, Stack
+from warpsmith.selftest.oracles import scaled
+from warpsmith.selftest.oracles.groups import assert_exact, ends_of, integers
+from warpsmith.selftest.oracles.quant import FORMATS
+from warpsmith.selftest.oracles.scaled import BF16, FORMS, KINDS, RECIPES, exact, grouping, preset, values
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 every_kind = pytest.mark.parametrize("recipe", KINDS.values(), ids=KINDS)

@@ -4,10 +4,12 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import scaled
-from support.compare import assert_equal
-from support.groups import SIZES, assert_exact, ends_of, integers
-from support.scaled import BF16, FORMS, KINDS, RECIPES, assert_pinned_backend_ran, exact, grouping, preset, values
+from support.groups import SIZES
+from support.scaled import assert_pinned_backend_ran
+from warpsmith.selftest.compare import assert_equal
+from warpsmith.selftest.oracles import scaled
+from warpsmith.selftest.oracles.groups import assert_exact, ends_of, integers
+from warpsmith.selftest.oracles.scaled import BF16, FORMS, KINDS, RECIPES, exact, grouping, preset, values
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 every_kind = pytest.mark.parametrize("recipe", KINDS.values(), ids=KINDS)

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from support.groups import assert_exact, assert_pinned_backend_ran, ends_of, integers
+from support.groups import assert_pinned_backend_ran
 from warpsmith import reference
 from warpsmith.ops.grouped_steps import scatter_op
+from warpsmith.selftest.oracles.groups import assert_exact, ends_of, integers
 
 BF16 = torch.bfloat16
 DTYPES = [(BF16, BF16), (BF16, torch.float32), (torch.float16, torch.float16), (torch.float32, torch.float32)]

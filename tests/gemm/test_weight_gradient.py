@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support.groups import SIZES, assert_exact, assert_pinned_backend_ran, ends_of, integers
+from support.groups import SIZES, assert_pinned_backend_ran
 from warpsmith import reference
+from warpsmith.selftest.oracles.groups import assert_exact, ends_of, integers
 
 BF16 = torch.bfloat16
 SHAPE = (136, 264)

@@ -12,9 +12,9 @@ from torch import nn
 from transformers.integrations.moe import ExpertsInterface, use_experts_implementation
 
 import warpsmith.hf
-from support.compare import assert_close
 from support.models import EXPERTS, SPARSE_OPTIONS, assert_same_training, small_batch, small_model
 from warpsmith.hf.experts import experts_forward, fusion_obstacle
+from warpsmith.selftest.compare import assert_close
 
 HIDDEN, WIDTH, TOKENS, SLOTS = 32, 24, 19, 3
 

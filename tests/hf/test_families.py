@@ -11,10 +11,10 @@ from transformers import AttentionInterface
 
 import warpsmith as ws
 from support import family_table
-from support.compare import assert_close, assert_identical, relative_error
 from support.families import MULTIMODAL, SPECIMENS, assert_same_step, specimen, step
 from support.models import EXPERTS, FINE, VOCABULARY
 from warpsmith.hf.families import FAMILIES
+from warpsmith.selftest.compare import assert_close, assert_identical, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:`hidden_state` is deprecated")
 every_family = pytest.mark.parametrize("name", SPECIMENS)

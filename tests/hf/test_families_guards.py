@@ -12,13 +12,13 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import warpsmith as ws
-from support.compare import assert_close
 from support.families import assert_same_step, specimen
 from support.models import VOCABULARY
 from warpsmith.hf import binding
 from warpsmith.hf.deferred import DeferredLogits
 from warpsmith.hf.parts import Part
 from warpsmith.hf.sites import Site
+from warpsmith.selftest.compare import assert_close
 
 HEADS = ["granite", "falcon_h1", "gemma2", "gemma4", "llama4", "qwen2_vl"]
 OPERATORS = {

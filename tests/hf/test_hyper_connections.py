@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support.compare import assert_close, assert_identical
 from support.families import assert_same_step, specimen, step
 from warpsmith.presets import PRESETS
+from warpsmith.selftest.compare import assert_close, assert_identical
 
 LAYER = "model.layers.0"
 

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
 import warpsmith as ws
-from support.compare import assert_close, assert_identical, relative_error
 from support.models import (
     DENSE_OPTIONS,
     EXPERTS,
@@ -21,6 +20,7 @@ from support.models import (
     small_batch,
     small_model,
 )
+from warpsmith.selftest.compare import assert_close, assert_identical, relative_error
 
 
 @pytest.fixture(params=FAMILY_OPTIONS)

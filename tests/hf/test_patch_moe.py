@@ -7,7 +7,6 @@ import torch
 from transformers.models.mixtral import modeling_mixtral
 
 import warpsmith as ws
-from support.compare import assert_close, assert_identical
 from support.models import (
     SPARSE_OPTIONS,
     assert_patch_changes_nothing,
@@ -16,6 +15,7 @@ from support.models import (
     small_batch,
     small_model,
 )
+from warpsmith.selftest.compare import assert_close, assert_identical
 
 BALANCED = [family for family in SPARSE_OPTIONS if family != "deepseek_v3"]
 BLOCK = "model.layers.1.mlp"

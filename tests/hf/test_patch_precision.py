@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpsmith as ws
-from support.compare import assert_identical, relative_error
 from support.models import EXPERTS, FAMILY_OPTIONS, FINE, loss_and_gradients, small_batch, small_model
+from warpsmith.selftest.compare import assert_identical, relative_error
 
 
 class QuantizedWeights(TorchDispatchMode):

@@ -10,9 +10,9 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import warpsmith as ws
-from support.compare import relative_error
 from support.models import loss_and_gradients
 from warpsmith.cli import main
+from warpsmith.selftest.compare import relative_error
 from warpsmith.train.documents import builtin_documents
 
 pytestmark = pytest.mark.pretrained

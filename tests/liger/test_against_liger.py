@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import warpsmith.liger
-from support.compare import evaluate, relative_error
 from support.liger import CALLS, OURS, ROWS, WIDTH, load
+from warpsmith.selftest.compare import evaluate, relative_error
 
 THEIRS = "liger_kernel"
 pytestmark = pytest.mark.skipif(importlib.util.find_spec(THEIRS) is None, reason="Liger is not installed")

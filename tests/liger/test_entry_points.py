@@ -9,13 +9,13 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 import warpsmith as ws
-from support.compare import assert_close
 from support.families import assert_same_step, specimen
 from support.liger import profiled
 from support.models import assert_same_training, small_batch, small_model
 from warpsmith.liger import transformers as liger
 from warpsmith.liger.transformers import _building
 from warpsmith.liger.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
+from warpsmith.selftest.compare import assert_close
 
 NORM, MLP, ATTENTION, LOSS = "model.norm", "model.layers.0.mlp", "model.layers.0.self_attn", ""
 

@@ -11,14 +11,22 @@ from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1MLP
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import warpsmith as ws
-from support.cases import linear_loss_inputs, randn, rope_inputs
-from support.compare import as_tuple, assert_close, assert_matches, evaluate, is_float, leaves, relative_error
-from support.layouts import every_other_column, in_layout
 from support.liger import CALLS, OURS, ROWS, WIDTH, profiled
 from support.models import assert_same_training, small_batch, small_model
 from warpsmith import reference
 from warpsmith.liger import transformers as liger
 from warpsmith.liger.transformers import functional as fn
+from warpsmith.selftest.compare import (
+    as_tuple,
+    assert_close,
+    assert_matches,
+    evaluate,
+    is_float,
+    leaves,
+    relative_error,
+)
+from warpsmith.selftest.layouts import every_other_column, in_layout
+from warpsmith.selftest.oracles.inputs import linear_loss_inputs, randn, rope_inputs
 
 BF16, FP32 = torch.bfloat16, torch.float32
 functions = pytest.mark.parametrize("call", [call for call in CALLS if ".functional." in call.path], ids=str)

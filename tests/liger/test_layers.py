@@ -10,8 +10,6 @@ import torch.nn.functional as F
 from transformers import AutoConfig
 
 import warpsmith as ws
-from support.cases import linear_loss_inputs, loss_inputs, moe_inputs, randn, rope_inputs
-from support.compare import assert_close, assert_equal, assert_matches, evaluate, leaves, relative_error
 from support.liger import CALLS, CONFIG, OURS, ROWS, WIDTH
 from warpsmith import reference
 from warpsmith.liger import ops
@@ -19,6 +17,8 @@ from warpsmith.liger import transformers as liger
 from warpsmith.liger.transformers import functional as fn
 from warpsmith.liger.transformers import rms_norm, rope
 from warpsmith.liger.transformers.model.loss_utils import LigerForCausalLMLoss, unpack_cross_entropy_result
+from warpsmith.selftest.compare import assert_close, assert_equal, assert_matches, evaluate, leaves, relative_error
+from warpsmith.selftest.oracles.inputs import linear_loss_inputs, loss_inputs, moe_inputs, randn, rope_inputs
 
 BF16, FP32 = torch.bfloat16, torch.float32
 

@@ -7,9 +7,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
-from support.compare import assert_equal, assert_identical, evaluate, leaves, upstream_for
-from support.mhc import PARAMETERS, case, layers, one_by_one
 from warpsmith import mhc
+from warpsmith.selftest.compare import assert_equal, assert_identical, evaluate, leaves, upstream_for
+from warpsmith.selftest.oracles.mhc import PARAMETERS, case, layers, one_by_one
 
 
 def model(layer_output, fn, scale, base, norm_weight):

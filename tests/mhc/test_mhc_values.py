@@ -3,11 +3,20 @@
 import pytest
 import torch
 
-from support.compare import assert_close, assert_equal, assert_identical, evaluate
-from support.layouts import LAYOUTS, in_layout
-from support.mhc import HEAD_OPTIONS, OPS, OPTIONS, PARAMETERS, assert_right, case, layers, one_by_one
 from warpsmith import mhc
 from warpsmith.mhc import reference
+from warpsmith.selftest.compare import assert_close, assert_equal, assert_identical, evaluate
+from warpsmith.selftest.layouts import LAYOUTS, in_layout
+from warpsmith.selftest.oracles.mhc import (
+    HEAD_OPTIONS,
+    OPS,
+    OPTIONS,
+    PARAMETERS,
+    assert_right,
+    case,
+    layers,
+    one_by_one,
+)
 
 BF16 = torch.bfloat16
 

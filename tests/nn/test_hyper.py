@@ -11,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
-from support.compare import assert_close, assert_equal, assert_identical, relative_error, upstream_for
 from support.models import randomized
+from warpsmith.selftest.compare import assert_close, assert_equal, assert_identical, relative_error, upstream_for
 
 WIDTH = 24
 

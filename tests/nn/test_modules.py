@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import warpsmith as ws
-from support.cases import linear_loss_inputs, rope_inputs, swiglu_inputs
-from support.compare import assert_close, assert_matches, evaluate
 from warpsmith import reference
+from warpsmith.selftest.compare import assert_close, assert_matches, evaluate
+from warpsmith.selftest.oracles.inputs import linear_loss_inputs, rope_inputs, swiglu_inputs
 
 FP32 = torch.float32
 

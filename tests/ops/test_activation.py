@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 import warpsmith as ws
-from support.cases import swiglu_inputs
-from support.compare import assert_close, assert_matches, evaluate
 from warpsmith import reference
 from warpsmith.ops.activation import geglu_backward_op, swiglu_backward_op
+from warpsmith.selftest.compare import assert_close, assert_matches, evaluate
+from warpsmith.selftest.oracles.inputs import swiglu_inputs
 
 
 @pytest.mark.parametrize(("gate", "down"), [(0.7, 1.3), (1.5, 0.5)])

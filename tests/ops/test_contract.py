@@ -9,19 +9,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
-from support.cases import CASES
-from support.compare import (
+from warpsmith.selftest.compare import (
     NOT_DIFFERENTIATED,
     as_tuple,
     assert_identical,
-    assert_matches,
     evaluate,
     is_float,
     leaves,
     relative_error,
     upstream_for,
 )
-from support.layouts import LAYOUTS, in_layout, padded
+from warpsmith.selftest.layouts import LAYOUTS, in_layout, padded
+from warpsmith.selftest.oracles.cases import CASES, check_case
 
 BF16 = torch.bfloat16
 
@@ -29,18 +28,6 @@ BF16 = torch.bfloat16
 @pytest.fixture(params=CASES, ids=lambda case: case.name)
 def case(request):
     return request.param
-
-
-def check(case, inputs):
-    ulps = 2
-    if case.multiplies:
-        # One matmul's result is rounded on its way to the next, and sums in FP32 run along the longest axis.
-        longest = max(max(x.shape) for x in inputs.values())
-        ulps = 8 if case.name in ("moe", "linear_jsd") else 4
-        if next(iter(inputs.values())).dtype == torch.float32:
-            ulps *= max(1, longest**0.5 / 16)
-    floor = case.floor(inputs) if callable(case.floor) else case.floor
-    return assert_matches(case.ours, case.oracle, inputs, ulps=ulps, floor=floor)
 
 
 def assert_same_answer(case, actual, inputs):
@@ -59,7 +46,7 @@ def assert_same_answer(case, actual, inputs):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("shape", [(0, 16), (3, 1), (1, 7), (37, 128), (67, 131), (5, 1031), (9, 4096)], ids=str)
 def test_small_shapes(case, device, dtype, shape, fenced):
-    check(case, case.inputs(*shape, dtype, device))
+    check_case(case, case.inputs(*shape, dtype, device))
 
 
 @pytest.mark.parametrize("width", [12289, 20480, 20481, 50257, 131072, 262143, 262144, 400003])
@@ -69,7 +56,7 @@ def test_wide_rows(case, device, dtype, width, request):
     if case.op == "linear_jsd" and device.type == "cpu" and width > 50257:
         pytest.skip("slow, and the same loops as at smaller widths")
     request.getfixturevalue("fenced")
-    check(case, case.inputs(19 if device.type == "cuda" else 2, width, dtype, device))
+    check_case(case, case.inputs(19 if device.type == "cuda" else 2, width, dtype, device))
 
 
 @given(st.data())
@@ -80,7 +67,7 @@ def test_drawn_shapes_and_layouts(case, device, fenced, data):
     inputs = case.inputs(rows, width, dtype, device)
     for name in inputs:
         inputs[name] = data.draw(st.sampled_from([torch.clone, *LAYOUTS]))(inputs[name])
-    check(case, inputs)
+    check_case(case, inputs)
 
 
 # 2. Any layout
@@ -128,7 +115,9 @@ def test_negated_view(case, device):
 def test_any_rank_with_gaps(name, device, leading, fenced):
     case = next(case for case in CASES if case.name == name)
     flat = case.inputs(torch.Size(leading).numel(), 40, BF16, device)
-    check(case, in_layout(padded, {key: x.view(*leading, -1) if x.dim() == 2 else x for key, x in flat.items()}))
+    check_case(
+        case, in_layout(padded, {key: x.view(*leading, -1) if x.dim() == 2 else x for key, x in flat.items()})
+    )
 
 
 # 3. Any card
@@ -138,14 +127,14 @@ def test_any_rank_with_gaps(name, device, leading, fenced):
 @pytest.mark.parametrize("shape", [(4099, 129), (1201, 2048), (301, 8191), (83, 65537), (41, 262143)], ids=str)
 def test_any_sm_count(case, gpu, sm_count, shape, monkeypatch, fenced):
     monkeypatch.setenv("WARPSMITH_SM_COUNT", str(sm_count))
-    check(case, case.inputs(*shape, BF16, gpu))
+    check_case(case, case.inputs(*shape, BF16, gpu))
 
 
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("shape", [(1100, 129), (35, 4099), (41, 24001)], ids=str)
 def test_many_rows_for_each_block(case, gpu, shape, monkeypatch):
     monkeypatch.setenv("WARPSMITH_SM_COUNT", "4")
-    check(case, case.inputs(*shape, BF16, gpu))
+    check_case(case, case.inputs(*shape, BF16, gpu))
 
 
 # 4. The caller's tensors are left alone
@@ -257,7 +246,7 @@ def test_runs_on_the_current_stream(case, gpu):
 def test_runs_on_the_inputs_device(case, gpu):
     if torch.cuda.device_count() < 2:
         pytest.skip("one GPU")
-    check(case, case.inputs(64, 512, BF16, torch.device("cuda", 1)))
+    check_case(case, case.inputs(64, 512, BF16, torch.device("cuda", 1)))
     assert torch.cuda.current_device() == 0
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support.compare import assert_close, relative_error
 from warpsmith import reference
+from warpsmith.selftest.compare import assert_close, relative_error
 
 pytestmark = [pytest.mark.huge, pytest.mark.xdist_group("huge")]
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support.cases import layer_norm_inputs
-from support.compare import assert_close, assert_matches, evaluate, relative_error, upstream_for
 from warpsmith import reference
+from warpsmith.selftest.compare import assert_close, assert_matches, evaluate, relative_error, upstream_for
+from warpsmith.selftest.oracles.inputs import layer_norm_inputs
 
 
 @pytest.mark.sanitizer

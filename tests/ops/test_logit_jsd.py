@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from support.cases import jsd_inputs
-from support.compare import assert_close
 from warpsmith import reference
 from warpsmith._native import native
+from warpsmith.selftest.compare import assert_close
+from warpsmith.selftest.oracles.inputs import jsd_inputs
 
 
 @pytest.mark.sanitizer

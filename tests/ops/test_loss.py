@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support.cases import loss_inputs
-from support.compare import assert_close, assert_matches, evaluate, leaves
 from warpsmith import reference
+from warpsmith.selftest.compare import assert_close, assert_matches, evaluate, leaves
+from warpsmith.selftest.oracles.inputs import loss_inputs
 
 BF16 = torch.bfloat16
 EVERYTHING = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from support.cases import loss_inputs
-from support.compare import assert_close, evaluate
 from warpsmith import reference
 from warpsmith.ops.chunked_head import finish_gradients
 from warpsmith.ops.loss_steps import TOTALS_SIZE, BatchLoss, LossOptions, allocate_results
+from warpsmith.selftest.compare import assert_close, evaluate
+from warpsmith.selftest.oracles.inputs import loss_inputs
 
 pytestmark = pytest.mark.sanitizer
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support.cases import add_norm_inputs, norm_inputs
-from support.compare import assert_close, assert_identical, assert_matches, evaluate, leaves
 from warpsmith import reference
+from warpsmith.selftest.compare import assert_close, assert_identical, assert_matches, evaluate, leaves
+from warpsmith.selftest.oracles.inputs import add_norm_inputs, norm_inputs
 
 BF16 = torch.bfloat16
 

@@ -3,10 +3,10 @@ import torch
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import warpsmith as ws
-from support.cases import rope_inputs
-from support.compare import assert_close, assert_matches
 from warpsmith import reference
 from warpsmith.ops.rope import rope_into_packed_op, split_heads
+from warpsmith.selftest.compare import assert_close, assert_matches
+from warpsmith.selftest.oracles.inputs import rope_inputs
 
 BF16 = torch.bfloat16
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support.cases import randn
-from support.compare import assert_matches
 from warpsmith import reference
+from warpsmith.selftest.compare import assert_matches
+from warpsmith.selftest.oracles.inputs import randn
 
 
 @pytest.mark.parametrize(("width", "masked"), [(9, 8), (131, 64), (40001, 32768)])

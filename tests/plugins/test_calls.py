@@ -8,13 +8,14 @@ import torch
 
 import warpsmith as ws
 from support import plugins
-from support.cases import CASES, swiglu_inputs
-from support.compare import assert_identical, assert_matches, evaluate
 from support.plugins import calls, register
-from support.quant import FORMATS
 from warpsmith import backends, quant, reference
 from warpsmith._native import native
 from warpsmith.quant.format import from_key
+from warpsmith.selftest.compare import assert_identical, assert_matches, evaluate
+from warpsmith.selftest.oracles.cases import CASES
+from warpsmith.selftest.oracles.inputs import swiglu_inputs
+from warpsmith.selftest.oracles.quant import FORMATS
 
 TYPES = {"Tensor": torch.Tensor, "QuantFormat": ws.QuantFormat, "None": type(None), "float": (float, int)}
 TYPES |= {kind.__name__: kind for kind in (int, bool, str)} | {"list[Tensor]": list}

@@ -11,11 +11,11 @@ from tvm_ffi import libinfo
 
 import warpsmith as ws
 from support import plugins
-from support.cases import swiglu_inputs
-from support.compare import assert_matches
 from support.plugins import calls, register
 from warpsmith import reference
 from warpsmith.plugins import Compiled
+from warpsmith.selftest.compare import assert_matches
+from warpsmith.selftest.oracles.inputs import swiglu_inputs
 
 
 def test_a_plugin_compiled_from_cpp(examples, tmp_path, fallbacks):

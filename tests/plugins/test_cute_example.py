@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import quant_oracle
-from support.compare import assert_equal
 from support.plugins import calls
-from support.quant import array, assert_cast
 from warpsmith import backends, quant
+from warpsmith.selftest.compare import assert_equal
+from warpsmith.selftest.oracles import quant_oracle
+from warpsmith.selftest.oracles.quant import array, assert_cast
 
 ROW, SWIZZLED = (ws.QuantFormat.preset("nvfp4", layout=layout) for layout in ("row", "swizzled"))
 BF16 = torch.bfloat16

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support import quant_oracle as oracle
-from support.layouts import LAYOUTS
-from support.quant import (
+from warpsmith import quant
+from warpsmith.selftest.layouts import LAYOUTS
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import (
     FORMATS,
     PAIRS,
     array,
@@ -26,7 +27,6 @@ from support.quant import (
     sample,
     valid_formats,
 )
-from warpsmith import quant
 
 CASES = {name: (format,) for name, format in FORMATS.items()} | {
     f"both-{name}": pair for name, pair in PAIRS.items()

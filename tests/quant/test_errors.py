@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support.quant import preset
 from warpsmith import QuantFormat, quant, quantize
 from warpsmith.quant import Swiglu, quantize_both, swiglu_backward
+from warpsmith.selftest.oracles.quant import preset
 
 X, ROWS, ONE = torch.ones(4, 64), torch.zeros(4, dtype=torch.int32), torch.ones(1)
 FP8, NVFP4 = quantize(X, "fp8"), quantize(X, "nvfp4")

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import quant_codecs as codecs
-from support import quant_oracle as oracle
-from support.quant import array, assert_same, check_cast, from_oracle, preset
 from warpsmith import quant
+from warpsmith.selftest.oracles import quant_codecs as codecs
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import array, assert_same, check_cast, from_oracle, preset
 
 INF, NAN = float("inf"), float("nan")
 FP8_CEIL = preset("fp8", rule="ceil", scale_type="e8m0")

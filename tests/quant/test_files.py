@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 
 import warpsmith as ws
-from support.quant import FORMATS, assert_same, assert_same_cast, sample
 from warpsmith import quant
+from warpsmith.selftest.oracles.quant import FORMATS, assert_same, assert_same_cast, sample
 
 VERSION_1 = Path(__file__).with_name("version_1.safetensors")
 

@@ -6,8 +6,17 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import quant_oracle as oracle
-from support.quant import FP8_COLUMNS, FP8_ROWS, array, assert_same_cast, check_cast, preset, quantized, sample
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import (
+    FP8_COLUMNS,
+    FP8_ROWS,
+    array,
+    assert_same_cast,
+    check_cast,
+    preset,
+    quantized,
+    sample,
+)
 
 WEIGHT = preset("fp8_128x128")
 CASES = {

@@ -11,66 +11,19 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import quant_oracle as oracle
-from support.layouts import LAYOUTS
-from support.quant import FP8_COLUMNS as COLUMNS
-from support.quant import FP8_ROWS as ROWS
-from support.quant import array, assert_cast, assert_same, preset, quantized, sample
 from warpsmith import quant
 from warpsmith.ops.glu import Glu
-
-CLAMPED = Glu(alpha=1.702, limit=24.0, up_offset=1.0)
-
-
-def inputs_of(rows, width, device, format=ROWS, saturated=True):
-    """The preactivation and its values, `grad_y` and `row_scale`."""
-    gate = 20 + 12 * torch.rand(rows, width) if saturated else 3 * torch.randn(rows, width)
-    x = torch.cat([gate, 12 * torch.randn(rows, width)], 1).to(device)
-    return *quantized(x, format), sample(rows, width, device=device), torch.randn(rows).to(device)
-
-
-def reference(values, grad_y, row_scale, glu, dtype):
-    """The gradient, the scaled result and the terms of the row dots."""
-    gate, up = torch.from_numpy(values).to(dtype).tensor_split(2, 1)
-    scale = 1.0 if row_scale is None else row_scale.cpu().to(dtype)[:, None]
-    grad_y = grad_y.cpu().to(dtype)
-    g, u = gate.clamp(max=glu.limit), up.clamp(-glu.limit, glu.limit) + glu.up_offset
-    sigmoid = torch.sigmoid(glu.alpha * g)
-    slope = sigmoid * (1 + glu.alpha * g * (1 - sigmoid))
-    grad_gate = torch.where(gate > glu.limit, 0, scale * grad_y * u * slope)
-    grad_up = torch.where(up.abs() > glu.limit, 0, scale * grad_y * (g * sigmoid))
-    y = g * sigmoid * u
-    return torch.cat([grad_gate, grad_up], 1), scale * y, (grad_y * y).double()
-
-
-def expected_casts(grad, scaled_y, rowwise, columnwise):
-    pairs = (grad, rowwise), (grad, columnwise), (scaled_y, columnwise)
-    return [oracle.cast(array(values.bfloat16()), format) for values, format in pairs]
+from warpsmith.selftest.layouts import LAYOUTS
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import FP8_COLUMNS as COLUMNS
+from warpsmith.selftest.oracles.quant import FP8_ROWS as ROWS
+from warpsmith.selftest.oracles.quant import array, assert_same, preset
+from warpsmith.selftest.oracles.quant_glu import CLAMPED, assert_dots, check, expected_casts, inputs_of
 
 
 def ranks(codes):
     """In the order of their values, with one zero."""
     return np.where(codes < 128, codes, 128 - codes.astype(int))
-
-
-def assert_dots(row_dots, terms):
-    terms = terms.view(len(terms), terms.shape[1] // 128, 128)
-    wanted, actual = terms.sum(2), row_dots.cpu().double()
-    assert (row_dots.dtype, row_dots.shape) == (torch.float32, wanted.shape)
-    finite = wanted.isfinite()
-    assert ((actual - wanted).abs() <= 2e-6 * terms.abs().sum(2))[finite].all()
-    assert not actual[~finite].isfinite().any()
-
-
-def check(x, values, grad_y, row_scale, rowwise=ROWS, columnwise=COLUMNS, glu=Glu()):  # noqa: B008
-    *casts, row_dots = quant.glu_backward(x, grad_y, rowwise, columnwise, row_scale=row_scale, glu=glu)
-    grad, scaled_y, terms = reference(values, grad_y, row_scale, glu, torch.float32)
-    for cast, wanted in zip(casts, expected_casts(grad, scaled_y, rowwise, columnwise), strict=True):
-        assert_cast(cast, wanted)
-    if row_scale is None:
-        assert row_dots is None
-    else:
-        assert_dots(row_dots, terms)
 
 
 @pytest.mark.sanitizer

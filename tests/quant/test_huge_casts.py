@@ -4,9 +4,18 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import quant_oracle as oracle
-from support.quant import FORMATS, FP8_COLUMNS, FP8_ROWS, PAIRS, array, assert_cast, assert_same, preset
 from warpsmith import quant
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import (
+    FORMATS,
+    FP8_COLUMNS,
+    FP8_ROWS,
+    PAIRS,
+    array,
+    assert_cast,
+    assert_same,
+    preset,
+)
 
 pytestmark = [pytest.mark.huge, pytest.mark.xdist_group("huge")]
 

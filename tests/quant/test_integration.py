@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
-from support.quant import FORMATS, PAIRS, assert_same, preset, sample
 from warpsmith import quant
+from warpsmith.selftest.oracles.quant import FORMATS, PAIRS, assert_same, preset, sample
 
 WIDTH = 64
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import quant_oracle as oracle
-from support.quant import (
+from warpsmith import quant
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import (
     PAIRS,
     STATE,
     array,
@@ -17,7 +18,6 @@ from support.quant import (
     preset,
     sample,
 )
-from warpsmith import quant
 
 NVFP4_PAIRS = {name: pair for name, pair in PAIRS.items() if name.startswith("nvfp4")}
 every_pair = pytest.mark.parametrize("formats", NVFP4_PAIRS.values(), ids=NVFP4_PAIRS)

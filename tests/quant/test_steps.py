@@ -5,10 +5,13 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import quant_oracle as oracle
-from support.layouts import every_other_column, misaligned
-from support.quant import (
+from warpsmith import quant
+from warpsmith.selftest.layouts import every_other_column, misaligned
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import (
     FORMATS,
+    LOSSLESS,
+    LOSSLESS_CASES,
     PAIRS,
     STEP_TARGETS,
     array,
@@ -17,15 +20,14 @@ from support.quant import (
     assert_same_cast,
     check_cast,
     fitting_rows,
+    fp4_source,
     from_oracle,
     preset,
     quantized,
     sample,
 )
-from warpsmith import quant
 
 every_target = pytest.mark.parametrize("formats", STEP_TARGETS.values(), ids=STEP_TARGETS)
-LOSSLESS = ws.QuantFormat(rule="lossless", scale_type="e8m0")
 
 
 def drawn_rows(count, among, device):
@@ -102,28 +104,10 @@ def test_scales_and_amax_alone_follow_the_steps(device, fenced):
     assert_same_cast(ws.quantize(source, "nvfp4", gather=rows, scales=result.scales, amax=result.amax), result)
 
 
-def fp4_source(shape, format, lowest=120, spread=11):
-    grid = oracle.block_max(np.zeros(shape), format.block)
-    exponents = torch.randint(lowest, lowest + spread + 1, grid.shape, dtype=torch.uint8).numpy()
-    grid = exponents if format.scale_type == "e8m0" else oracle.E8M0_VALUES[exponents]
-    return oracle.Cast(format, torch.randint(16, shape).numpy(), grid)
-
-
 def check_lossless(source, format, device):
     result = ws.quantize(from_oracle(source, device), format)
     assert_cast(result, oracle.cast_losslessly(source, format))
     assert_same(result.dequantize(), oracle.decode(source))
-
-
-LOSSLESS_CASES = {
-    "1x128": (preset("mxfp4"), LOSSLESS),
-    "1x32": (preset("mxfp4", layout="swizzled"), LOSSLESS.replace(block=(1, 32), layout="swizzled")),
-    "32x32": (preset("mxfp4_ceil", layout="packed"), LOSSLESS.replace(block=(32, 32), scale_type="float32")),
-    "128x128": (preset("mxfp4", scale_type="float32"), LOSSLESS.replace(block=(128, 128), layout="packed")),
-    "from tiles": (preset("mxfp4", block=(32, 32)), LOSSLESS.replace(block=(128, 64), layout="column")),
-    "to smaller blocks": (preset("mxfp4", block=(64, 64)), LOSSLESS.replace(block=(1, 16))),
-    "columns": (preset("mxfp4").columnwise(), LOSSLESS.columnwise(transposed_data=True)),
-}
 
 
 @pytest.mark.parametrize("formats", LOSSLESS_CASES.values(), ids=LOSSLESS_CASES)

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import warpsmith as ws
-from support import quant_oracle as oracle
-from support.layouts import LAYOUTS
-from support.quant import (
+from warpsmith import quant
+from warpsmith.selftest.layouts import LAYOUTS
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import (
     FORMATS,
     PAIRS,
     STEP_TARGETS,
@@ -24,31 +25,15 @@ from support.quant import (
     quantized,
     sample,
 )
-from warpsmith import quant
-
-LIMIT = 24.0
-
-
-def saturated(rows, width, device, dtype=torch.bfloat16):
-    """With so few bits that Hadamard sums are exact too."""
-    gate, up = torch.randint(18, 32, (rows, width)), (12 * torch.randn(rows, width) * 4).round() / 4
-    return torch.cat([gate, up], 1).to(dtype).to(device)
-
-
-def routed(rows, device):
-    """Some rows have no slot, and some slots no row."""
-    slots = (torch.randperm(2 * (rows + 1))[:rows] - rows // 4).int().clamp(min=-1)
-    return {"slots": slots.to(device), "weights": (torch.randint(1, 8, (rows + 1, 2)) / 4).to(device)}
-
-
-def arrays(tensors):
-    return {name: array(tensor) for name, tensor in tensors.items()}
-
-
-def check_forward(x, formats, limit=None, rounds=None, **tensors):
-    rounded = formats[0].block[1] == 1 if rounds is None else rounds
-    values = oracle.swiglu(array(x), limit, **arrays(tensors), round_to_bfloat16=rounded)
-    check_cast(x, *formats, values=values, swiglu=quant.Swiglu(limit, **tensors, round_to_bfloat16=rounds))
+from warpsmith.selftest.oracles.quant_swiglu import (
+    BACKWARD_FORMATS,
+    LIMIT,
+    arrays,
+    check_backward,
+    check_forward,
+    routed,
+    saturated,
+)
 
 
 @pytest.mark.sanitizer
@@ -115,27 +100,6 @@ def test_forward_keeps_nan_through_the_clamp(device, fenced):
     x = saturated(4, 256, device)
     x[0, 1], x[2, 300] = torch.nan, torch.nan
     check_forward(x, [preset("fp8")], LIMIT)
-
-
-def check_backward(x, values, grad_y, format, limit, tensors):
-    result = quant.swiglu_backward(x, grad_y, format, limit=limit, **tensors)
-    grad_x, grad_weights = oracle.swiglu_backward(values, array(grad_y), limit, **arrays(tensors))
-    y = oracle.swiglu(values, limit, **arrays(tensors))
-    for actual, expected in ((result.y, y), (result.grad_x, grad_x)):
-        assert actual.dtype == grad_y.dtype
-        assert_same(actual, torch.from_numpy(expected).to(grad_y.dtype))
-    if format is None:
-        assert result.quantized_grad_x is None
-    else:
-        assert_cast(result.quantized_grad_x, oracle.cast(grad_x, format))
-    if tensors:
-        bound = 1e-6 * np.abs(array(grad_y) * oracle.swiglu(values, limit)).sum(1).max(initial=0)
-        np.testing.assert_allclose(array(result.grad_weights), grad_weights, rtol=0, atol=bound)
-    else:
-        assert result.grad_weights is None
-
-
-BACKWARD_FORMATS = ("fp8", "fp8-packed", "fp8-column", "mxfp8-swizzled", "mxfp4", "nvfp4", "fp8-channel", "e5m6")
 
 
 @pytest.mark.parametrize("name", [None, *BACKWARD_FORMATS])

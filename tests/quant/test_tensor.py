@@ -9,9 +9,17 @@ import torch
 from torch.utils import _pytree
 
 import warpsmith as ws
-from support import quant_oracle as oracle
-from support.layouts import transposed
-from support.quant import FORMATS, array, assert_same, assert_same_cast, check_cast, preset, sample
+from warpsmith.selftest.layouts import transposed
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import (
+    FORMATS,
+    array,
+    assert_same,
+    assert_same_cast,
+    check_cast,
+    preset,
+    sample,
+)
 
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 E4M3, E5M2, E8M0, E2M1 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support.layouts import LAYOUTS
 from warpsmith._native import native
+from warpsmith.selftest.layouts import LAYOUTS
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A dtype of each size, all floating so that a layout's gaps hold NaN.

@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
-from support.cases import moe_inputs, randn
-from support.compare import assert_identical, evaluate, is_float, leaves
 from support.recipes import seeded
 from warpsmith.recipes import passes
+from warpsmith.selftest.compare import assert_identical, evaluate, is_float, leaves
+from warpsmith.selftest.oracles.inputs import moe_inputs, randn
 
 BF16 = torch.bfloat16
 

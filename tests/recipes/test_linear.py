@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 import warpsmith as ws
 from support import recipes
-from support.cases import randn
-from support.compare import assert_close, assert_identical, evaluate, leaves, relative_error
 from support.recipes import seeded
 from warpsmith.recipes.projection import project
+from warpsmith.selftest.compare import assert_close, assert_identical, evaluate, leaves, relative_error
+from warpsmith.selftest.oracles.inputs import randn
 
 BF16 = torch.bfloat16
 

@@ -5,12 +5,12 @@ import torch
 
 import warpsmith as ws
 from support import recipes
-from support.cases import sparse_layer
-from support.compare import assert_identical, evaluate, leaves, relative_error
 from support.recipes import seeded
 from warpsmith import reference
 from warpsmith.recipes import rows
 from warpsmith.recipes.mlp import gated_mlp
+from warpsmith.selftest.compare import assert_identical, evaluate, leaves, relative_error
+from warpsmith.selftest.oracles.inputs import sparse_layer
 
 BF16 = torch.bfloat16
 GPT_OSS = ws.Glu(interleaved=True, alpha=1.702, limit=7.0, up_offset=1.0)

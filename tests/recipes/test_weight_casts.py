@@ -10,8 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
-from support.compare import assert_identical
 from support.recipes import WeightCasts
+from warpsmith.selftest.compare import assert_identical
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 import pytest
 
-from support import fences
+from warpsmith.selftest import fences
 
 
 @pytest.fixture
-def fenced_ids(monkeypatch, fenced):
+def fenced_ids(fenced):
     """`fenced`, with a poison that does not read as -1 in a table of integers."""
-    monkeypatch.setattr(fences, "POISON", 0x7B)
+    fenced.poison = fences.ID_POISON

@@ -8,24 +8,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import warpsmith as ws
-from support.compare import assert_close, assert_equal, assert_identical, assert_matches, evaluate
-from support.layouts import LAYOUTS
-from support.routing import exact_choice, exact_group_topk, exact_topk, exact_tp_mask, exact_weights, random_ids
 from warpsmith import routing
+from warpsmith.selftest.compare import assert_close, assert_equal, assert_identical, assert_matches, evaluate
+from warpsmith.selftest.layouts import LAYOUTS
+from warpsmith.selftest.oracles.routing import (
+    exact_choice,
+    exact_group_topk,
+    exact_topk,
+    exact_tp_mask,
+    exact_weights,
+    random_ids,
+    replicas,
+    special_scores,
+    spread_logits,
+)
 
 SCORINGS = ["softmax", "sigmoid", "sqrtsoftplus"]
 # Keys in 4 and in 8 registers a lane, in shared memory and in the workspace.
 SIZES = [(1, 1), (8, 2), (128, 8), (129, 40), (256, 6), (257, 257), (1100, 33), (2003, 70)]
-SPECIALS = [-math.inf, -math.inf, -math.inf, math.inf, math.nan, -math.nan, 0.0, -0.0, 1e-45, -1.0]
-
-
-def special_scores(shape, device):
-    return torch.tensor(SPECIALS, device=device)[torch.randint(len(SPECIALS), shape, device=device)]
-
-
-def spread_logits(tokens, experts, device, dtype=torch.float32):
-    """Multiples of 1/32, so that FP32 and FP64 agree on which keys are equal and on the order of the others."""
-    return (torch.randn(tokens, experts, device=device) * 48).round().clamp(-127, 127).div(32).to(dtype)
 
 
 def check_weights(logits, ids, weighting, **options):
@@ -197,13 +197,6 @@ def test_sqrtsoftplus_has_no_gradient_where_it_underflows(device, k):
     logits = torch.tensor([[25.0, -120, 1]], device=device, requires_grad=True)
     routing.gate(logits, k, scoring="sqrtsoftplus", normalize=False).weights.sum().backward()
     assert logits.grad[0, :2].tolist() == pytest.approx([0.1, 0.0], abs=1e-7)
-
-
-def replicas(logical, physical, device):
-    """One to three replicas of each expert. The columns past them hold no expert."""
-    counts = torch.randint(1, 4, (logical,), dtype=torch.int32, device=device)
-    table = torch.randint(physical, (logical, 7), dtype=torch.int32, device=device)
-    return table.where(torch.arange(7, device=device) < counts[:, None], 10**9), counts
 
 
 @pytest.mark.parametrize(("tokens", "tp_size"), [(33, 2), (100_000, 1)])

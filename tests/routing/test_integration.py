@@ -7,8 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
-from support.compare import assert_equal, assert_identical, evaluate
 from warpsmith import routing
+from warpsmith.selftest.compare import assert_equal, assert_identical, evaluate
 
 EXPERTS = 16
 

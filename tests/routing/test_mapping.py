@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.compare import assert_equal
-from support.layouts import LAYOUTS
-from support.routing import exact_mapping, random_ids
 from warpsmith import routing
+from warpsmith.selftest.compare import assert_equal
+from warpsmith.selftest.layouts import LAYOUTS
+from warpsmith.selftest.oracles.routing import exact_mapping, random_ids
 
 
 def check(ids, experts, **options):

@@ -3,18 +3,13 @@
 import pytest
 import torch
 
-from support.compare import assert_equal, assert_matches
-from support.layouts import LAYOUTS
-from support.routing import exact_tp_mask, random_ids
 from warpsmith import routing
+from warpsmith.selftest.compare import assert_equal, assert_matches
+from warpsmith.selftest.layouts import LAYOUTS
+from warpsmith.selftest.oracles.routing import exact_normalize, exact_tp_mask, exact_unique, random_ids
 
 pytestmark = pytest.mark.sanitizer
 SHAPES = [(0, 3), (1, 1), (131, 6), (9, 40)]
-
-
-def exact_normalize(weights):
-    denominator = sum(weights.unbind(1), 1e-20)
-    return denominator, weights / denominator[:, None]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -48,7 +43,7 @@ def test_mask_by_tp_on_every_rank(device, experts, ep_size, tp_size, id_dtype, f
 def test_unique_groups(device, shape, groups, fenced_ids):
     ids = torch.randint(-1, groups, shape, device=device)
     before = ids.clone()
-    expected = ids.masked_fill((ids[:, :, None] == ids[:, None]).tril(-1).any(-1), -1)
+    expected = exact_unique(ids)
     assert_equal(routing.unique_groups(ids), expected)
     assert_equal(ids, before)
     assert routing.unique_groups(ids, inplace=True) is ids

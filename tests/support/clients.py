@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 import warpsmith as ws
-from support.compare import relative_error
 from support.models import VOCABULARY
+from warpsmith.selftest.compare import relative_error
 
 STEPS, MICRO_BATCHES = 3, 2
 _TIMINGS = ("runtime", "per_second", "preparation_time")

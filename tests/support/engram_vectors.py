@@ -2,8 +2,8 @@
 
 import torch
 
-from support.compare import assert_equal
 from warpsmith import engram
+from warpsmith.selftest.compare import assert_equal
 
 WEIGHTS = ("weight_hidden", "weight_embed")
 

@@ -1,6 +1,4 @@
-"""Operands for grouped products whose sums are exact, so that results compare bit for bit."""
-
-import itertools
+"""Sizes of groups for the grouped products' tests."""
 
 import torch
 
@@ -13,21 +11,6 @@ SIZES = {
     "odd numbers of tiles": [384, 128, 641],
     "more groups than lanes": [(7 * e) % 11 for e in range(70)],
 }
-
-
-def integers(*shape, dtype, device, largest=2):
-    return torch.randint(-largest, largest + 1, shape, device=device).to(dtype)
-
-
-def ends_of(sizes, device):
-    return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=device)
-
-
-def assert_exact(actual, exact, name="result"):
-    """`actual` is the FP64 result rounded once."""
-    assert actual.shape == exact.shape, name
-    wrong = actual != exact.to(actual.dtype)
-    assert not wrong.any(), f"{name}: {int(wrong.sum())} of {wrong.numel()} differ, first at {wrong.nonzero()[0]}"
 
 
 def assert_pinned_backend_ran(device, dtype):

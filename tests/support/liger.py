@@ -11,8 +11,8 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
-from support import cases
 from warpsmith import reference
+from warpsmith.selftest.oracles import cases
 
 OURS = "warpsmith.liger"
 ROWS, WIDTH, IGNORED = 12, 32, 3

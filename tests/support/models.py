@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import warpsmith as ws
-from support.compare import assert_close
+from warpsmith.selftest.compare import assert_close
 
 DENSE_OPTIONS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},

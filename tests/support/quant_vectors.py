@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 import warpsmith as ws
-from support import quant_codecs as codecs
-from support import quant_oracle as oracle
-from support.quant import array, assert_same, preset
 from warpsmith import quant
+from warpsmith.selftest.oracles import quant_codecs as codecs
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import array, assert_same, preset
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 LAYOUTS = {"row": "row", "col": "column", "packed": "packed"}

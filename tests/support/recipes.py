@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 
 import warpsmith as ws
-from support.compare import evaluate, relative_error, upstream_for
 from warpsmith import reference
 from warpsmith._native import native
+from warpsmith.selftest.compare import evaluate, relative_error, upstream_for
 
 PRECISIONS = ["fp8", "mxfp8", "mxfp4", "nvfp4"]
 # The norm of a layer's error, over that of its unquantized result.

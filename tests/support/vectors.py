@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from support.compare import assert_equal
+from warpsmith.selftest.compare import assert_equal
 
 # NumPy has neither type, so the files hold their bits.
 STORED_AS_BITS = {torch.uint16: torch.bfloat16, torch.uint8: torch.float8_e4m3fn}

@@ -1,12 +1,18 @@
-"""Inputs and formats for the casts' tests, and comparing a result with the oracle's."""
+"""Inputs and formats for the casts, and comparing a result with the oracle's."""
 
 import itertools
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import warpsmith as ws
-from support import quant_oracle as oracle
+from warpsmith.quant import QuantFormat, QuantizedTensor
+from warpsmith.selftest.compare import Device
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant_codecs import E8M0_VALUES, Array
 
 preset = ws.QuantFormat.preset
 STATE = (-0x123456789ABCDEF, 0x1FFFFFFF7)  # Both halves of the key and of the offset are in use.
@@ -40,7 +46,7 @@ FORMATS = {
 }
 
 
-def _pair(format, **changes):
+def _pair(format: QuantFormat, **changes: Any) -> tuple[QuantFormat, QuantFormat]:
     return format, format.columnwise(**changes)
 
 
@@ -66,7 +72,7 @@ STEP_TARGETS = {name: (FORMATS[name],) for name in _KINDS} | {
 }
 
 
-def valid_formats(**choices):
+def valid_formats(**choices: Any) -> Iterator[QuantFormat]:
     """Each combination of the choices that the library accepts."""
     for values in itertools.product(*choices.values()):
         try:
@@ -75,11 +81,13 @@ def valid_formats(**choices):
             continue
 
 
-def fitting_rows(rows, *formats):
+def fitting_rows(rows: int, *formats: QuantFormat) -> int:
     return -(-rows // 16) * 16 if any(format.hadamard for format in formats) else rows
 
 
-def sample(rows, columns, *formats, dtype=torch.bfloat16, device="cpu"):
+def sample(
+    rows: int, columns: int, *formats: QuantFormat, dtype: torch.dtype = torch.bfloat16, device: Device = "cpu"
+) -> Tensor:
     """Rows and columns of unlike sizes, with zeros of both signs. For a Hadamard transform its sums are exact."""
     x = torch.randn(fitting_rows(rows, *formats), columns)
     x *= 2 ** (8 * torch.rand(len(x), 1) - 6) * 2 ** (8 * torch.rand(columns) - 6)
@@ -90,7 +98,7 @@ def sample(rows, columns, *formats, dtype=torch.bfloat16, device="cpu"):
     return x.to(dtype).to(device)
 
 
-def array(tensor):
+def array(tensor: Tensor) -> Array:
     """Floats as float32, and the small floats as their bytes."""
     tensor = tensor.detach().cpu()
     if tensor.is_floating_point():
@@ -98,7 +106,7 @@ def array(tensor):
     return tensor.numpy()
 
 
-def assert_same(actual, expected, name=""):
+def assert_same(actual: Any, expected: Any, name: str = "") -> None:
     """Bit for bit, except that all NaNs are alike."""
     actual, expected = (array(x) if isinstance(x, torch.Tensor) else np.asarray(x) for x in (actual, expected))
     assert actual.shape == expected.shape, f"{name} has shape {actual.shape}, expected {expected.shape}"
@@ -112,7 +120,7 @@ def assert_same(actual, expected, name=""):
         )
 
 
-def assert_cast(actual, expected):
+def assert_cast(actual: QuantizedTensor, expected: oracle.Cast) -> None:
     """Every byte of a QuantizedTensor, padding included, against the oracle's `Cast`."""
     assert actual.format == expected.format
     label = f"{actual.format} {list(actual.shape)}"
@@ -123,33 +131,35 @@ def assert_cast(actual, expected):
     assert_same(actual.codes, oracle.data_bytes(expected), f"{label} codes")
 
 
-def assert_same_cast(actual, expected):
+def assert_same_cast(actual: QuantizedTensor, expected: QuantizedTensor) -> None:
     assert (actual.format, actual.shape) == (expected.format, expected.shape)
     for ours, theirs in zip(actual.buffers(), expected.buffers(), strict=True):
         assert_same(ours, theirs, str(actual))
 
 
-def assert_decodes(actual, expected, dtype=torch.float32):
+def assert_decodes(actual: QuantizedTensor, expected: oracle.Cast, dtype: torch.dtype = torch.float32) -> None:
     wanted = torch.from_numpy(oracle.decode(expected, keep_hadamard=True)).to(dtype)
     y = actual.dequantize(dtype, keep_hadamard=True)
     assert y.dtype == dtype
     assert_same(y, wanted.reshape(actual.shape), f"{actual} decoded")
 
 
-def from_oracle(cast, device):
+def from_oracle(cast: oracle.Cast, device: Device) -> QuantizedTensor:
     """A QuantizedTensor that no kernel of the library has made."""
     parts = oracle.data_bytes(cast), oracle.scale_buffer(cast), cast.amax
     tensors = (torch.from_numpy(part).to(device) for part in parts if part is not None)
     return ws.QuantizedTensor(cast.format, cast.codes.shape, *tensors)
 
 
-def quantized(x, format):
+def quantized(x: Tensor, format: QuantFormat) -> tuple[QuantizedTensor, Array]:
     """`x` as the oracle casts it, and the values that this holds."""
     source = oracle.cast(array(x), format, state=(1, 2))
     return from_oracle(source, x.device), oracle.decode(source)
 
 
-def check_cast(x, *formats, values=None, **steps):
+def check_cast(
+    x: Any, *formats: QuantFormat, values: Array = None, **steps: Any
+) -> list[tuple[QuantizedTensor, oracle.Cast]]:
     """Casts to one format or two, checks each result, and returns them beside the oracle's.
 
     `values` is what the front steps should make of `x`.
@@ -158,7 +168,7 @@ def check_cast(x, *formats, values=None, **steps):
     if len(formats) == 1:
         results = [ws.quantize(x, *formats, random_state=state, **steps)]
     else:
-        results = ws.quant.quantize_both(x, *formats, random_state=state, **steps)
+        results = list(ws.quant.quantize_both(x, *formats, random_state=state, **steps))
     plain_bfloat16 = isinstance(x, torch.Tensor) and x.dtype == torch.bfloat16 and "swiglu" not in steps
     if values is None:
         values = array(x).reshape(x.shape[:-1].numel(), x.shape[-1])
@@ -166,3 +176,24 @@ def check_cast(x, *formats, values=None, **steps):
     for result, wanted in zip(results, expected, strict=True):
         assert_cast(result, wanted)
     return list(zip(results, expected, strict=True))
+
+
+LOSSLESS = ws.QuantFormat(rule="lossless", scale_type="e8m0")
+
+
+LOSSLESS_CASES = {
+    "1x128": (preset("mxfp4"), LOSSLESS),
+    "1x32": (preset("mxfp4", layout="swizzled"), LOSSLESS.replace(block=(1, 32), layout="swizzled")),
+    "32x32": (preset("mxfp4_ceil", layout="packed"), LOSSLESS.replace(block=(32, 32), scale_type="float32")),
+    "128x128": (preset("mxfp4", scale_type="float32"), LOSSLESS.replace(block=(128, 128), layout="packed")),
+    "from tiles": (preset("mxfp4", block=(32, 32)), LOSSLESS.replace(block=(128, 64), layout="column")),
+    "to smaller blocks": (preset("mxfp4", block=(64, 64)), LOSSLESS.replace(block=(1, 16))),
+    "columns": (preset("mxfp4").columnwise(), LOSSLESS.columnwise(transposed_data=True)),
+}
+
+
+def fp4_source(shape: tuple[int, int], format: QuantFormat, lowest: int = 120, spread: int = 11) -> oracle.Cast:
+    grid = oracle.block_max(np.zeros(shape), format.block)
+    exponents = torch.randint(lowest, lowest + spread + 1, grid.shape, dtype=torch.uint8).numpy()
+    grid = exponents if format.scale_type == "e8m0" else E8M0_VALUES[exponents]
+    return oracle.Cast(format, torch.randint(16, shape).numpy(), grid)

@@ -1,15 +1,23 @@
 """Running a function forward and backward, and comparing the results with an FP64 oracle."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
+from torch import Tensor
+
+Device = torch.device | str
+Function = Callable[..., Any]
+Tensors = dict[str, Tensor]
 
 NOT_DIFFERENTIATED = ("cos", "sin", "class_weight")
 
 
-def is_float(value):
+def is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-def leaves(inputs, dtype=None):
+def leaves(inputs: Mapping[str, Any], dtype: torch.dtype | None = None) -> dict[str, Any]:
     """The inputs as fresh leaves, with their strides unless they change dtype."""
     return {
         name: value.detach().to(dtype or value.dtype).requires_grad_(name not in NOT_DIFFERENTIATED)
@@ -19,35 +27,49 @@ def leaves(inputs, dtype=None):
     }
 
 
-def as_tuple(outputs):
+def as_tuple(outputs: Any) -> tuple[Tensor, ...]:
     return (outputs,) if isinstance(outputs, torch.Tensor) else tuple(outputs)
 
 
-def upstream_for(output, index):
+def upstream_for(output: Tensor, index: int) -> Tensor:
     """The same values whatever the output's dtype: every 16-bit float holds them exactly."""
     generator = torch.Generator(output.device).manual_seed(1000 + index)
     steps = torch.randn(output.shape, generator=generator, device=output.device).mul(32).round().clamp(-127, 127)
     return (steps / 32 if output.dim() else steps * 0 + 0.75).to(output.dtype)
 
 
-def evaluate(function, inputs, dtype=None, upstream=upstream_for):
+def evaluate(
+    function: Function,
+    inputs: Mapping[str, Any],
+    dtype: torch.dtype | None = None,
+    upstream: Function = upstream_for,
+) -> Tensors:
     """The outputs and the inputs' gradients, by name."""
     inputs = leaves(inputs, dtype)
     outputs = as_tuple(function(**inputs))
     sources = {name: value for name, value in inputs.items() if is_float(value) and value.requires_grad}
-    grads = torch.autograd.grad(outputs, sources.values(), [upstream(out, i) for i, out in enumerate(outputs)])
+    grads = torch.autograd.grad(
+        outputs, list(sources.values()), [upstream(out, i) for i, out in enumerate(outputs)]
+    )
     results = {f"output {index}": output.detach() for index, output in enumerate(outputs)}
     return results | {f"gradient of {name}": grad for name, grad in zip(sources, grads, strict=True)}
 
 
-def assert_close(actual, exact, dtype=None, ulps=2, floor=0.0, name="result"):
+def assert_close(
+    actual: Tensor,
+    exact: Tensor,
+    dtype: torch.dtype | None = None,
+    ulps: float = 2,
+    floor: float = 0.0,
+    name: str = "result",
+) -> None:
     """Element by element, within `ulps` of `dtype` at the element's size plus the tensor's typical size.
 
     The second term, or `floor` if that is larger, allows for sums whose terms cancel. FP32 results get eight times
     as many ulps, since they are summed at their own precision.
     """
     dtype = dtype or actual.dtype
-    assert actual.shape == exact.shape, name
+    assert actual.shape == exact.shape, f"{name} has shape {list(actual.shape)}, expected {list(exact.shape)}"
     if exact.numel() == 0:
         return
     exact, limits = exact.detach().double(), torch.finfo(dtype)
@@ -63,9 +85,16 @@ def assert_close(actual, exact, dtype=None, ulps=2, floor=0.0, name="result"):
         )
 
 
-def assert_matches(function, oracle, inputs, **tolerance):
+def assert_matches(
+    function: Function,
+    oracle: Function,
+    inputs: Mapping[str, Any],
+    *,
+    upstream: Function = upstream_for,
+    **tolerance: Any,
+) -> Tensors:
     """Outputs and gradients agree with the oracle's in FP64. Returns them."""
-    actual, exact = evaluate(function, inputs), evaluate(oracle, inputs, torch.float64)
+    actual, exact = evaluate(function, inputs, None, upstream), evaluate(oracle, inputs, torch.float64, upstream)
     narrowest = max((x.dtype for x in inputs.values() if is_float(x)), key=lambda dtype: torch.finfo(dtype).eps)
     assert actual.keys() == exact.keys()
     for name in exact:
@@ -73,18 +102,25 @@ def assert_matches(function, oracle, inputs, **tolerance):
     return actual
 
 
-def assert_equal(actual, expected, name="result"):
+def assert_equal(actual: Tensor, expected: Tensor, name: str = "result") -> None:
     """The same dtype, shape and bits."""
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
+    came, wanted = ((x.dtype, list(x.shape)) for x in (actual, expected))
+    assert came == wanted, f"{name} is {came}, expected {wanted}"
     bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
-    assert torch.equal(actual.detach().view(bits).cpu(), expected.detach().view(bits).cpu()), name
+    wrong = actual.detach().view(bits).cpu() != expected.detach().view(bits).cpu()
+    if wrong.any():
+        where = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(
+            f"{name}: {int(wrong.sum())} of {wrong.numel()} elements differ; at {where} {actual[where].item()}"
+            f" should be {expected[where].item()}"
+        )
 
 
-def assert_identical(first, second):
+def assert_identical(first: Tensors, second: Tensors) -> None:
     assert first.keys() == second.keys()
     for name in first:
         assert torch.equal(first[name], second[name]), name
 
 
-def relative_error(actual, exact):
-    return ((actual.double() - exact.double()).norm() / exact.double().norm()).item()
+def relative_error(actual: Tensor, exact: Tensor) -> float:
+    return float(((actual.double() - exact.double()).norm() / exact.double().norm()).item())

@@ -1,26 +1,31 @@
 """Each hyper-connection op as a function of `ops`, which is warpsmith.mhc or its reference, and inputs for it."""
 
 import functools
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from support.compare import assert_close, evaluate
 from warpsmith import mhc
 from warpsmith.mhc import reference
+from warpsmith.selftest.compare import Device, Function, Tensors, assert_close, evaluate
 
 OPTIONS = {"rms_eps": 1e-3, "pre_eps": 1e-2, "sinkhorn_eps": 1e-3, "post_mult": 2.0, "repeat": 3}
 HEAD_OPTIONS = {name: OPTIONS[name] for name in ("rms_eps", "pre_eps")}
 PARAMETERS = ("fn", "scale", "base", "norm_weight")
 
 
-def whole_round(ops, residual, layer_output, fn, scale, base, norm_weight):
+def whole_round(
+    ops: Any, residual: Tensor, layer_output: Tensor, fn: Tensor, scale: Tensor, base: Tensor, norm_weight: Tensor
+) -> tuple[Tensor, Tensor]:
     layer_input, _, post, comb, residual = ops.pre(residual, fn, scale, base, norm_weight=norm_weight, **OPTIONS)
     return layer_input, ops.post(layer_output, residual, post, comb)
 
 
 # The function, and the names of its inputs.
-OPS = {
+OPS: dict[str, tuple[Function, str]] = {
     "expand": (
         lambda ops, layer_output, pre: (ops.expand(layer_output, pre.shape[-1]), pre * 1),
         "layer_output pre",
@@ -37,12 +42,14 @@ OPS = {
 }
 
 
-def case(name, tokens, streams, width, dtype, device):
+def case(
+    name: str, tokens: int | tuple[int, ...], streams: int, width: int, dtype: torch.dtype, device: Device
+) -> SimpleNamespace:
     tokens = (tokens,) if isinstance(tokens, int) else tokens
     random = functools.partial(torch.randn, device=device)
     is_head = name.startswith("head")
     mixes = streams if is_head else streams * (streams + 2)
-    makers = {
+    makers: dict[str, Callable[[], Tensor]] = {
         "residual": lambda: random((*tokens, streams, width), dtype=dtype),
         "layer_output": lambda: random((*tokens, width), dtype=dtype),
         "pre": lambda: random((*tokens, streams)),
@@ -62,7 +69,7 @@ def case(name, tokens, streams, width, dtype, device):
     )
 
 
-def assert_right(case):
+def assert_right(case: SimpleNamespace) -> Tensors:
     """Each result has the accuracy of its own dtype, so what is FP32 is held to FP32 beside a 16-bit residual."""
     actual, exact = evaluate(case.ours, case.inputs), evaluate(case.oracle, case.inputs, torch.float64)
     assert actual.keys() == exact.keys()
@@ -74,7 +81,15 @@ def assert_right(case):
     return actual
 
 
-def layers(count, posts, tokens, streams, width, dtype, device):
+def layers(
+    count: int,
+    posts: int,
+    tokens: int | tuple[int, ...],
+    streams: int,
+    width: int,
+    dtype: torch.dtype,
+    device: Device,
+) -> tuple[Any, ...]:
     """The arguments of `recompute`."""
     steps = [case("post", tokens, streams, width, dtype, device).inputs for _ in range(count)]
     return (
@@ -86,7 +101,13 @@ def layers(count, posts, tokens, streams, width, dtype, device):
     )
 
 
-def one_by_one(residual, pres, layer_outputs, posts, combs):
+def one_by_one(
+    residual: Tensor,
+    pres: Sequence[Tensor],
+    layer_outputs: Sequence[Tensor],
+    posts: Sequence[Tensor],
+    combs: Sequence[Tensor],
+) -> list[Tensor]:
     """What `recompute` returns, from the separate ops, as one list."""
     residuals = [residual]
     for layer_output, post, comb in zip(layer_outputs, posts, combs, strict=True):

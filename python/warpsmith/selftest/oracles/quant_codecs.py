@@ -1,17 +1,22 @@
 """The element formats and the random generator in NumPy, by tables and search where the library shifts bits."""
 
+from typing import Any
+
 import numpy as np
+
+# NumPy's own annotations lose the dtype in most arithmetic.
+Array = Any
 
 F32 = np.float32
 LARGEST = {"e4m3": F32(448), "e5m2": F32(57344), "e2m1": F32(6), "e5m6": F32(65024)}
 NAN_CODE = {"e4m3": 0x7F, "e5m2": 0x7F, "e2m1": 0x7, "e5m6": 0x7FF}
 
 
-def bits(values):
+def bits(values: Array) -> Array:
     return np.asarray(values, F32).view(np.uint32).astype(np.int64)
 
 
-def _table(exponent_bits, mantissa_bits, specials):
+def _table(exponent_bits: int, mantissa_bits: int, specials: list[float]) -> Array:
     exponent, mantissa = np.divmod(np.arange(1 << (exponent_bits + mantissa_bits)), 1 << mantissa_bits)
     bias = (1 << (exponent_bits - 1)) - 1
     magnitudes = ((exponent > 0) + mantissa / (1 << mantissa_bits)) * 2.0 ** (np.maximum(exponent, 1) - bias)
@@ -29,28 +34,28 @@ VALUES = {
 E8M0_VALUES = np.append(2.0 ** np.arange(-127, 128), np.nan).astype(F32)
 
 
-def magnitudes(element):
+def magnitudes(element: str) -> Array:
     """The finite ones, in the order of their codes."""
     positive = VALUES[element][: len(VALUES[element]) // 2]
     return positive[np.isfinite(positive)].astype(np.float64)
 
 
-def midpoints(element):
+def midpoints(element: str) -> Array:
     grid = magnitudes(element)
     return (grid[:-1] + grid[1:]) / 2
 
 
-def sizes(values):
+def sizes(values: Array) -> Array:
     """With 0 for NaN."""
     return np.where(np.isnan(values), F32(0), np.abs(values))
 
 
-def _signed(codes, values, element):
+def _signed(codes: Array, values: Array, element: str) -> Array:
     codes = codes + np.signbit(values) * (len(VALUES[element]) // 2)
     return np.where(np.isnan(values), NAN_CODE[element], codes)
 
 
-def encode(values, element):
+def encode(values: Array, element: str) -> Array:
     """To nearest, ties to the even code, saturating."""
     size = np.minimum(sizes(values), LARGEST[element])
     if element == "e5m6":  # Its rule looks at fixed bits of the float32, even where the result is subnormal.
@@ -60,21 +65,21 @@ def encode(values, element):
     return _signed(np.where(down % 2, up, down), values, element)
 
 
-def encode_stochastically(values, random_bytes):
+def encode_stochastically(values: Array, random_bytes: Array) -> Array:
     size = sizes(values).astype(np.float64)
     step = np.where(size < 2, 0.5, np.where(size < 4, 1.0, 2.0))
     lifted = (size + random_bytes / 256 * step).astype(F32)
     return _signed(np.searchsorted(magnitudes("e2m1"), lifted, "right") - 1, values, "e2m1")
 
 
-def to_bfloat16(values):
+def to_bfloat16(values: Array) -> Array:
     """Rounded to nearest-even, as float32."""
     word = bits(values)
     rounded = ((word + 0x7FFF + (word >> 16 & 1)) & 0xFFFF0000).astype(np.uint32).view(F32)
     return np.where(np.isnan(values), F32("nan"), rounded)
 
 
-def pack(codes, element):
+def pack(codes: Array, element: str) -> Array:
     """Rows of codes as rows of bytes, filled up with zero codes."""
     group = {"e2m1": 2, "e5m6": 8}.get(element, 1)
     codes = np.pad(codes, ((0, 0), (0, -codes.shape[1] % group)))
@@ -87,7 +92,7 @@ def pack(codes, element):
     return np.ascontiguousarray(codes, np.uint8)
 
 
-def philox(key, subsequence, offset):
+def philox(key: Array, subsequence: Array, offset: Array) -> Array:
     """Four words of Philox4x32-10 for each entry of the broadcast uint64 arguments."""
     low, half = np.uint64(0xFFFFFFFF), np.uint64(32)
     key, subsequence, offset = np.broadcast_arrays(key, subsequence, offset)

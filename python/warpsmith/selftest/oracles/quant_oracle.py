@@ -1,11 +1,13 @@
 """Every cast in NumPy's IEEE float32, on whole matrices. Of the library it uses only a format's fields."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from support import quant_codecs as codecs
-from support.quant_codecs import E8M0_VALUES, F32, LARGEST, VALUES, bits, sizes
+from warpsmith.quant import QuantFormat
+from warpsmith.selftest.oracles import quant_codecs as codecs
+from warpsmith.selftest.oracles.quant_codecs import E8M0_VALUES, F32, LARGEST, VALUES, Array, bits, sizes
 
 FLOAT_MAX = np.finfo(F32).max
 BFLOAT_MAX = F32((2 - 2**-7) * 2.0**127)
@@ -15,23 +17,23 @@ quiet = np.errstate(all="ignore")
 class Cast(NamedTuple):
     """In the coordinates of the input."""
 
-    format: Any
-    codes: np.ndarray
-    grid: np.ndarray  # float32 scales, or their bytes.
-    amax: np.ndarray | None = None
+    format: QuantFormat
+    codes: Array
+    grid: Array  # float32 scales, or their bytes.
+    amax: Array = None
 
 
-def _sides(shape, block):
+def _sides(shape: Sequence[int], block: Sequence[Any]) -> list[int]:
     return [max(size, 1) if side == "whole" else side for size, side in zip(shape, block, strict=True)]
 
 
-def spread(grid, shape, block):
+def spread(grid: Array, shape: Sequence[int], block: Sequence[Any]) -> Array:
     """Each block's value at each of its elements."""
     height, width = _sides(shape, block)
     return grid[np.ix_(np.arange(shape[0]) // height, np.arange(shape[1]) // width)]
 
 
-def block_max(values, block, square=False):
+def block_max(values: Array, block: Sequence[Any], square: bool = False) -> Array:
     """Of values that are not negative."""
     if square:
         tile = (max(block), max(block))
@@ -43,33 +45,33 @@ def block_max(values, block, square=False):
     return padded.reshape(down, height, across, width).max((1, 3))
 
 
-def hadamard_matrix(signs):
+def hadamard_matrix(signs: int) -> Array:
     return np.array([[(-1) ** ((signs >> i & 1) + (i & j).bit_count()) / 4 for j in range(16)] for i in range(16)])
 
 
-def _transform_columns(x, matrix):
+def _transform_columns(x: Array, matrix: Array) -> Array:
     runs = x.astype(np.float64).reshape(x.shape[0] // 16, 16, x.shape[1])
     return np.einsum("rik,ij->rjk", runs, matrix).reshape(x.shape).astype(F32)
 
 
-def hadamard(x, signs):
+def hadamard(x: Array, signs: int) -> Array:
     """The library's bits wherever its float32 sums are exact."""
     return codecs.to_bfloat16(_transform_columns(x, hadamard_matrix(signs)))
 
 
-def _round_up(values):
+def _round_up(values: Array) -> Array:
     return (bits(values) + 0x7FFFFF) >> 23
 
 
-def _stored(exponents, format):
+def _stored(exponents: Array, format: QuantFormat) -> Array:
     return E8M0_VALUES[exponents] if format.scale_type == "float32" else exponents.astype(np.uint8)
 
 
-def scale_values(grid, format):
+def scale_values(grid: Array, format: QuantFormat) -> Array:
     return grid if format.scale_type == "float32" else {"e8m0": E8M0_VALUES, **VALUES}[format.scale_type][grid]
 
 
-def _cast_blocks(x, format):
+def _cast_blocks(x: Array, format: QuantFormat) -> Cast:
     largest, amax = LARGEST[format.element], block_max(sizes(x), format.block, format.square)
     floored = np.maximum(amax, F32(format.amax_floor or (6 * 2.0**-126 if format.element == "e2m1" else 1e-4)))
     spoiled = np.isinf(amax) & (format.rule != "mx")
@@ -92,14 +94,16 @@ def _cast_blocks(x, format):
     return Cast(format, np.where(spread(spoiled, x.shape, format.block), filler, codes), grid)
 
 
-def _random_bytes(shape, state, columnwise):
+def _random_bytes(shape: Sequence[int], state: Sequence[int] | None, columnwise: bool) -> Array:
     blocks = -(-shape[1] // 16)
     key, offset = np.asarray(state, np.int64).view(np.uint64)
     words = codecs.philox(key, 2 * np.arange(shape[0] * blocks, dtype=np.uint64) + np.uint64(columnwise), offset)
     return words.view(np.uint8).reshape(shape[0], 16 * blocks)[:, : shape[1]]
 
 
-def _cast_nvfp4(x, format, grid, amax, state, fast):
+def _cast_nvfp4(
+    x: Array, format: QuantFormat, grid: Array, amax: Array, state: Sequence[int] | None, fast: bool
+) -> Cast:
     columnwise = format.block[1] == 1
     turn = np.transpose if columnwise else np.asarray
     x = turn(hadamard(x, format.hadamard_signs) if format.hadamard else x)
@@ -124,7 +128,15 @@ def _cast_nvfp4(x, format, grid, amax, state, fast):
 
 
 @quiet
-def cast(x, format, *, grid=None, amax=None, state=None, plain_bfloat16=False):
+def cast(
+    x: Array,
+    format: QuantFormat,
+    *,
+    grid: Array = None,
+    amax: Array = None,
+    state: Sequence[int] | None = None,
+    plain_bfloat16: bool = False,
+) -> Cast:
     """`grid` and `amax` are given scales, and `state` is the key and offset of stochastic rounding."""
     if format.rule == "nvfp4":
         return _cast_nvfp4(x, format, grid, amax, state, format.fast_math and plain_bfloat16 and not format.square)
@@ -136,7 +148,7 @@ def cast(x, format, *, grid=None, amax=None, state=None, plain_bfloat16=False):
 
 
 @quiet
-def cast_losslessly(source, format):
+def cast_losslessly(source: Cast, format: QuantFormat) -> Cast:
     scales = spread(scale_values(source.grid, source.format), source.codes.shape, source.format.block)
     exponents = np.where(np.isnan(scales), 0, bits(scales) >> 23)
     chosen = np.maximum(block_max(exponents, format.block) - 6, 0)
@@ -146,7 +158,7 @@ def cast_losslessly(source, format):
 
 
 @quiet
-def decode(source, keep_hadamard=False):
+def decode(source: Cast, keep_hadamard: bool = False) -> Array:
     format = source.format
     scales = scale_values(source.grid, format)
     if source.amax is not None:
@@ -157,15 +169,15 @@ def decode(source, keep_hadamard=False):
     return y
 
 
-def data_bytes(source):
+def data_bytes(source: Cast) -> Array:
     return codecs.pack(source.codes.T if source.format.transposed_data else source.codes, source.format.element)
 
 
-def _up(size, multiple):
+def _up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def scale_buffer(source):
+def scale_buffer(source: Cast) -> Array:
     """Flat, with zeros for padding."""
     format = source.format
     grid, block = (source.grid.T, format.block[::-1]) if format.transposed_scales else (source.grid, format.block)
@@ -184,21 +196,28 @@ def scale_buffer(source):
     return buffer
 
 
-def gather(x, rows):
+def gather(x: Array, rows: Array) -> Array:
     return np.concatenate([x, np.zeros((1, x.shape[1]), F32)])[np.where(rows < 0, -1, rows)]
 
 
-def _row_weights(slots, weights):
+def _row_weights(slots: Array, weights: Array) -> Array:
     return F32(1) if slots is None else gather(weights.reshape(-1, 1), slots)
 
 
-def _clamped(x, limit):
+def _clamped(x: Array, limit: float | None) -> tuple[Array, Array]:
     gate, up = np.split(x, 2, axis=1)
     return (gate, up) if limit is None else (np.minimum(gate, F32(limit)), np.clip(up, -F32(limit), F32(limit)))
 
 
 @quiet
-def swiglu(x, limit=None, slots=None, weights=None, experts=None, round_to_bfloat16=False):
+def swiglu(
+    x: Array,
+    limit: float | None = None,
+    slots: Array = None,
+    weights: Array = None,
+    experts: Array = None,
+    round_to_bfloat16: bool = False,
+) -> Array:
     """In the dtype of `x`."""
     gate, up = _clamped(x, limit)
     y = gate / (1 + np.exp(-gate)) * up * _row_weights(slots, weights)
@@ -206,13 +225,15 @@ def swiglu(x, limit=None, slots=None, weights=None, experts=None, round_to_bfloa
     return codecs.to_bfloat16(y) if round_to_bfloat16 else y
 
 
-def clamp_counts(x, limit):
+def clamp_counts(x: Array, limit: float) -> list[int]:
     gate, up = np.split(x, 2, axis=1)
     return [int((gate > limit).sum()), int((up > limit).sum()), int((up < -limit).sum())]
 
 
 @quiet
-def swiglu_backward(x, grad_y, limit=None, slots=None, weights=None):
+def swiglu_backward(
+    x: Array, grad_y: Array, limit: float | None = None, slots: Array = None, weights: Array = None
+) -> tuple[Array, Array]:
     """The gradients of x, in its dtype, and of the weights."""
     (gate, up), (raw_gate, raw_up) = _clamped(x, limit), _clamped(x, None)
     sigmoid = 1 / (1 + np.exp(-gate))

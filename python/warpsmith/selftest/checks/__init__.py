@@ -1,0 +1,21 @@
+"""For each op, functions that draw one case and compare its results with the reference's."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from warpsmith.selftest.checks import engram, gemm, loss, mhc, quant, routing, rows, scaled
+from warpsmith.selftest.stage import Stage
+
+
+class Check(NamedTuple):
+    #: The op whose backend is under test. Any others that it calls take their usual backends.
+    op: str
+    run: Callable[[Stage], None]
+
+
+CHECKS = {
+    name: Check(op, run)
+    for family in (rows, loss, routing, gemm, quant, scaled, engram, mhc)
+    for op, checks in family.CHECKS.items()
+    for name, run in checks.items()
+}

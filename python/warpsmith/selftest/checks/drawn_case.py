@@ -1,0 +1,30 @@
+"""What the checks of the ops that have a `Case` share."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from warpsmith.selftest.compare import Function, Tensors
+from warpsmith.selftest.oracles.cases import CASES, check_case
+from warpsmith.selftest.stage import Stage
+
+#: A family's checks by op, and then by name.
+Checks = Mapping[str, Mapping[str, Callable[[Stage], None]]]
+
+_CASES = {case.name: case for case in CASES}
+
+
+def compare(stage: Stage, name: str, ours: Function, oracle: Function, inputs: Tensors, **bound: Any) -> None:
+    """Outputs and gradients, within the bounds of the case of that name."""
+    case = dataclasses.replace(_CASES[name], ours=ours, oracle=oracle)
+    check_case(case, inputs, upstream=stage.upstream(), **bound)
+
+
+def with_leading_axes(stage: Stage, inputs: Tensors, *names: str) -> Tensors:
+    """Splits the first axis of those of the named inputs that are there."""
+    leading = stage.leading(len(inputs[names[0]]))
+    return {name: x.reshape((*leading, *x.shape[1:])) if name in names else x for name, x in inputs.items()}
+
+
+def without_some(stage: Stage, inputs: Tensors, *names: str) -> Tensors:
+    return {name: x for name, x in inputs.items() if name not in names or stage.chance(0.75)}

@@ -1,0 +1,114 @@
+"""Cross-entropy and the divergences, with and without a head."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+import warpsmith as ws
+from warpsmith import reference
+from warpsmith.ops.chunked_head import finish_gradients
+from warpsmith.selftest.checks.drawn_case import Checks, compare, with_leading_axes, without_some
+from warpsmith.selftest.compare import assert_equal
+from warpsmith.selftest.oracles import inputs as make
+from warpsmith.selftest.stage import Stage
+
+_BETAS = (0, 0.1, 0.3, 0.5, 0.9, 1)
+
+
+def _loss_options(stage: Stage, classes: int, smoothing: float) -> dict[str, Any]:
+    options = {
+        "weight": (torch.rand(classes) + 0.1).to(stage.pick(torch.float32, torch.bfloat16)),
+        "label_smoothing": smoothing,
+        "softcap": stage.pick(3.0, 30.0),
+        "z_loss": 1e-2,
+        "use_token_scaling": True,
+    }
+    chosen = {name: value for name, value in options.items() if stage.chance(0.3)}
+    return chosen | {"reduction": stage.pick("mean", "sum", "none")}
+
+
+def _chunk_tokens(stage: Stage, tokens: int) -> int | None:
+    return stage.pick(None, max(16, tokens // 3))
+
+
+def _cross_entropy(stage: Stage) -> None:
+    rows, classes = stage.matrix()
+    inputs = make.loss_inputs(rows, classes, stage.dtype, "cpu")
+    options = _loss_options(stage, classes, stage.pick(0.1, 1.0))
+    options["ignore_index"] = stage.pick(-100, -123, 2, 10**6)
+    logits, target = inputs.values()
+    target[target == -100] = options["ignore_index"]
+    ours = stage.on_device(ws.cross_entropy, **options)
+    # Near a cap its slope, 1 - tanh**2, cancels.
+    ulps = 3 if "softcap" in options else 2
+    compare(stage, "cross_entropy", ours, partial(reference.cross_entropy, **options), inputs, ulps=ulps)
+    if stage.chance(0.3):
+        predicted = ours(logits, target, return_predicted_tokens=True).predicted_tokens
+        assert_equal(predicted, logits.argmax(-1).masked_fill(target == options["ignore_index"], -1), "predictions")
+
+
+def _linear_cross_entropy(stage: Stage) -> None:
+    tokens, classes = stage.matrix(widest=50257, elements=2**16)
+    inputs = make.linear_loss_inputs(
+        tokens, classes, stage.dtype, "cpu", stage.width(24 if classes > 4099 else 70, 8)
+    )
+    inputs = with_leading_axes(stage, without_some(stage, inputs, "bias"), "hidden", "target")
+    # With a smoothing of 1 the gradient is p - 1 / V, which cancels down to the rounding of the logits.
+    options = _loss_options(stage, classes, 0.1)
+    ours = stage.on_device(ws.linear_cross_entropy, **options, chunk_tokens=_chunk_tokens(stage, tokens))
+
+    def oracle(hidden: torch.Tensor, **rest: Any) -> torch.Tensor:
+        return reference.linear_cross_entropy(torch.atleast_2d(hidden), **rest, **options)
+
+    compare(stage, "linear_cross_entropy", ours, oracle, inputs)
+
+
+def _scale_gradient(stage: Stage) -> None:
+    rows, width = stage.matrix(widest=9000)
+    hidden, head, bias = (
+        torch.randn(rows, width).to(stage.dtype),
+        torch.randn(rows + 1, width),
+        torch.randn(rows + 1),
+    )
+    split, factor = stage.integer(1, rows + 1), torch.tensor(stage.pick(0.3, 1.0, -1024.0))
+    expected = [(x.float() * factor).to(stage.dtype) for x in (hidden, head, bias)]
+
+    def finish(factor: torch.Tensor, **sums: torch.Tensor) -> Any:
+        return finish_gradients(list(sums.values()), factor, stage.dtype)
+
+    sums = {"hidden": hidden, "first": head[:split], "rest": head[split:], "bias": bias}
+    for actual, wanted in zip(stage.on_device(finish, *sums)(factor, **sums), expected, strict=True):
+        assert_equal(actual, wanted)
+
+
+def _kl_div(stage: Stage) -> None:
+    inputs = with_leading_axes(stage, make.kl_inputs(*stage.matrix(), stage.dtype, "cpu"), "log_q", "target")
+    options: dict[str, Any] = {"reduction": stage.pick("mean", "batchmean", "sum", "none"), "log_target": True}
+    if inputs["target"].shape[-1] <= 600 and stage.chance():  # Smaller probabilities are subnormal in FP16.
+        inputs["target"], options["log_target"] = inputs["target"].exp(), False
+    compare(stage, "kl_div", stage.on_device(ws.kl_div, **options), partial(reference.kl_div, **options), inputs)
+
+
+def _jsd(stage: Stage) -> None:
+    inputs = without_some(stage, make.jsd_inputs(*stage.matrix(), stage.dtype, "cpu"), "labels")
+    inputs, beta = with_leading_axes(stage, inputs, *inputs), stage.pick(*_BETAS)
+    compare(stage, "jsd", stage.on_device(ws.jsd, beta=beta), partial(reference.jsd, beta=beta), inputs)
+
+
+def _linear_jsd(stage: Stage) -> None:
+    tokens, classes = stage.matrix(widest=50257, elements=2**16)
+    inputs = make.linear_jsd_inputs(tokens, classes, stage.dtype, "cpu")
+    options: dict[str, Any] = {"beta": stage.pick(*_BETAS), "temperature": stage.pick(1.0, 1.0, 0.5, 2.0)}
+    how = {"low_memory": stage.chance(), "chunk_tokens": _chunk_tokens(stage, tokens)}
+    ours = stage.on_device(ws.linear_jsd, **options, **how)
+    compare(stage, "linear_jsd", ours, partial(reference.linear_jsd, **options), inputs)
+
+
+CHECKS: Checks = {
+    "cross_entropy": {"cross_entropy": _cross_entropy, "linear_cross_entropy": _linear_cross_entropy},
+    "scale_gradient": {"scale_gradient": _scale_gradient},
+    "kl_div": {"kl_div": _kl_div},
+    "jsd": {"jsd": _jsd},
+    "linear_jsd": {"linear_jsd": _linear_jsd},
+}

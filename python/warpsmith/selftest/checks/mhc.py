@@ -1,0 +1,54 @@
+"""The hyper-connection ops."""
+
+from functools import partial
+
+from warpsmith import mhc
+from warpsmith.mhc import reference
+from warpsmith.mhc.arguments import MAX_STREAMS
+from warpsmith.selftest.checks.drawn_case import Checks
+from warpsmith.selftest.compare import assert_close
+from warpsmith.selftest.oracles import mhc as exact
+from warpsmith.selftest.stage import Stage
+
+
+def _shape(stage: Stage, elements: int = 2**17) -> tuple[tuple[int, ...], int, int]:
+    streams = stage.pick(4, stage.integer(1, MAX_STREAMS))
+    tokens, width = stage.matrix(widest=7168, elements=elements // streams)
+    return stage.leading(min(tokens, 1100)), streams, width
+
+
+def _differentiable(stage: Stage, names: tuple[str, ...]) -> None:
+    name = stage.pick(*names)
+    stage.note(function=name)
+    case = exact.case(name, *_shape(stage), stage.dtype, "cpu")
+    case.ours = stage.on_device(case.ours)
+    exact.assert_right(case)
+
+
+def _recompute(stage: Stage) -> None:
+    """Each step is compared from the residual before it, as that was rounded."""
+    count = stage.size(stage.pick(3, 25), 1)
+    arguments = exact.layers(count, count - stage.pick(0, 1), *_shape(stage, 2**16 // count), stage.dtype, "cpu")
+    layer_inputs, residuals = stage.on_device(mhc.recompute)(*arguments)
+    first, pres, *steps = arguments
+    before = [x.double() for x in (first, *residuals)]
+    for layer, (actual, pre) in enumerate(zip(layer_inputs, pres, strict=True)):
+        assert_close(actual, reference.apply(before[layer], pre), name=f"layer input {layer}")
+    for layer, (actual, output, post, comb) in enumerate(zip(residuals, *steps, strict=True)):
+        assert_close(actual, reference.post(output.double(), before[layer], post, comb), name=f"residual {layer}")
+
+
+_FUNCTIONS = {
+    "mhc_expand": ("expand",),
+    "mhc_apply": ("apply",),
+    "mhc_post": ("post",),
+    "mhc_project": ("project",),
+    "mhc_split": ("split", "head_mix"),
+    "mhc_sinkhorn": ("sinkhorn",),
+    "mhc_pre": ("pre", "head", "round"),
+}
+
+CHECKS: Checks = {
+    **{op: {op: partial(_differentiable, names=names)} for op, names in _FUNCTIONS.items()},
+    "mhc_recompute": {"mhc_recompute": _recompute},
+}

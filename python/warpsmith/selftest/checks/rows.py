@@ -1,0 +1,93 @@
+"""The norms, softmax, the gated activations, RoPE and the transpose."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+import warpsmith as ws
+from warpsmith import reference
+from warpsmith.selftest.checks.drawn_case import Checks, compare, with_leading_axes, without_some
+from warpsmith.selftest.compare import Tensors, assert_equal, evaluate
+from warpsmith.selftest.oracles import inputs as make
+from warpsmith.selftest.stage import Stage
+
+
+def _widened_sometimes(stage: Stage, inputs: Tensors, *names: str) -> Tensors:
+    return {name: x.float() if name in names and stage.chance(0.25) else x for name, x in inputs.items()}
+
+
+def _rms_norm(stage: Stage, name: str) -> None:
+    adds = name == "add_rms_norm"
+    inputs = (make.add_norm_inputs if adds else make.norm_inputs)(*stage.matrix(), stage.dtype, "cpu")
+    inputs = with_leading_axes(stage, inputs, "x", "residual")
+    inputs = _widened_sometimes(
+        stage, inputs if adds else without_some(stage, inputs, "weight"), "weight", "residual"
+    )
+    inputs["x"] = stage.broadcast(inputs["x"])
+    options = {"eps": stage.pick(1e-6, 0.1), "offset": stage.pick(0.0, 1.0)}
+    mode = stage.pick("gemma", "gemma", "llama", "none")
+    ours = stage.on_device(getattr(ws, name), **options, casting_mode=mode)
+    # The other modes round more often.
+    compare(
+        stage, name, ours, partial(getattr(reference, name), **options), inputs, ulps=2 if mode == "gemma" else 3
+    )
+
+
+def _layer_norm(stage: Stage) -> None:
+    inputs = with_leading_axes(stage, make.layer_norm_inputs(*stage.matrix(), stage.dtype, "cpu"), "x")
+    inputs = _widened_sometimes(stage, without_some(stage, inputs, "weight", "bias"), "weight", "bias")
+    inputs["x"], eps = stage.broadcast(inputs["x"]), stage.pick(1e-5, 0.5)
+    compare(
+        stage, "layer_norm", stage.on_device(ws.layer_norm, eps=eps), partial(reference.layer_norm, eps=eps), inputs
+    )
+
+
+def _softmax(stage: Stage) -> None:
+    inputs = with_leading_axes(stage, make.softmax_inputs(*stage.matrix(), stage.dtype, "cpu"), "x")
+    compare(stage, "softmax", stage.on_device(ws.softmax), reference.softmax, {"x": stage.broadcast(inputs["x"])})
+
+
+def _gated(stage: Stage, name: str) -> None:
+    inputs = stage.pick(make.swiglu_inputs, make.packed_swiglu_inputs)(*stage.matrix(), stage.dtype, "cpu")
+    inputs = {key: stage.broadcast(x) for key, x in with_leading_axes(stage, inputs, "gate", "up").items()}
+    options: dict[str, Any] = {"approximate": stage.pick("tanh", "none")}
+    if name == "swiglu":
+        options = stage.pick({}, {"gate_multiplier": 0.7, "down_multiplier": 1.3})
+    ours, oracle = stage.on_device(getattr(ws, name), **options), partial(getattr(reference, name), **options)
+    compare(stage, name, ours, oracle, inputs)
+
+
+def _rope(stage: Stage) -> None:
+    batch, heads = stage.size(3, 1), (stage.size(8, 1), stage.size(4, 1))
+    tokens, width = stage.matrix(widest=600, elements=2**17 // (batch * sum(heads)))
+    inputs = make.rope_inputs(tokens, width, stage.dtype, "cpu", batch, heads)
+    rotary = stage.pick(width, width, width // 2, stage.integer(0, width))
+    rows: Any = stage.pick(slice(None), slice(1), 0)
+    inputs |= {table: inputs[table][..., :rotary][rows].contiguous() for table in ("cos", "sin")}
+    if stage.chance(0.25):
+        inputs |= {table: inputs[table].float() for table in ("cos", "sin")}
+    compare(stage, "rope", stage.on_device(ws.rope), reference.rope, inputs)
+
+
+def _transpose(stage: Stage) -> None:
+    batch = stage.pick((), (), (stage.size(5),), (2, stage.size(3)))
+    shape = (*batch, stage.width(400), stage.width(400))
+    dtype = stage.pick(torch.uint8, torch.int16, torch.int32, torch.int64)
+    x = stage.broadcast(torch.randint(-(2**62), 2**62, shape).to(dtype))
+    transpose = stage.on_device(ws.transpose)
+    assert_equal(transpose(x), x.mT)
+    inputs, upstream = {"x": make.randn(*shape, dtype=stage.dtype, device="cpu")}, stage.upstream()
+    actual = evaluate(transpose, inputs, upstream=upstream)
+    for name, expected in evaluate(lambda x: x.mT, inputs, upstream=upstream).items():
+        assert_equal(actual[name], expected, name)
+
+
+CHECKS: Checks = {
+    **{name: {name: partial(_rms_norm, name=name)} for name in ("rms_norm", "add_rms_norm")},
+    "layer_norm": {"layer_norm": _layer_norm},
+    "softmax": {"softmax": _softmax},
+    **{name: {name: partial(_gated, name=name)} for name in ("swiglu", "geglu")},
+    "rope": {"rope": _rope},
+    "transpose": {"transpose": _transpose},
+}

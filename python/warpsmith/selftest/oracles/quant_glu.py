@@ -1,0 +1,76 @@
+"""The backward pass of a gated activation from FP8 to FP8. Past a gate of 18 every `exp` gives the same bits."""
+
+import torch
+from torch import Tensor
+
+from warpsmith import quant
+from warpsmith.ops.glu import Glu
+from warpsmith.quant import QuantFormat, QuantizedTensor
+from warpsmith.selftest.compare import Device
+from warpsmith.selftest.oracles import quant_oracle as oracle
+from warpsmith.selftest.oracles.quant import FP8_COLUMNS, FP8_ROWS, array, assert_cast, quantized, sample
+from warpsmith.selftest.oracles.quant_codecs import Array
+
+SWIGLU = Glu()
+CLAMPED = Glu(alpha=1.702, limit=24.0, up_offset=1.0)
+
+
+def inputs_of(
+    rows: int, width: int, device: Device, format: QuantFormat = FP8_ROWS, saturated: bool = True
+) -> tuple[QuantizedTensor, Array, Tensor, Tensor]:
+    """The preactivation and its values, `grad_y` and `row_scale`."""
+    gate = 20 + 12 * torch.rand(rows, width) if saturated else 3 * torch.randn(rows, width)
+    x = torch.cat([gate, 12 * torch.randn(rows, width)], 1).to(device)
+    return *quantized(x, format), sample(rows, width, device=device), torch.randn(rows).to(device)
+
+
+def reference(
+    values: Array, grad_y: Tensor, row_scale: Tensor | None, glu: Glu, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradient, the scaled result and the terms of the row dots."""
+    gate, up = torch.from_numpy(values).to(dtype).tensor_split(2, 1)
+    scale = 1.0 if row_scale is None else row_scale.cpu().to(dtype)[:, None]
+    grad_y = grad_y.cpu().to(dtype)
+    g, u = gate.clamp(max=glu.limit), up.clamp(-glu.limit, glu.limit) + glu.up_offset
+    sigmoid = torch.sigmoid(glu.alpha * g)
+    slope = sigmoid * (1 + glu.alpha * g * (1 - sigmoid))
+    grad_gate = torch.where(gate > glu.limit, 0, scale * grad_y * u * slope)
+    grad_up = torch.where(up.abs() > glu.limit, 0, scale * grad_y * (g * sigmoid))
+    y = g * sigmoid * u
+    return torch.cat([grad_gate, grad_up], 1), scale * y, (grad_y * y).double()
+
+
+def expected_casts(
+    grad: Tensor, scaled_y: Tensor, rowwise: QuantFormat, columnwise: QuantFormat
+) -> list[oracle.Cast]:
+    pairs = (grad, rowwise), (grad, columnwise), (scaled_y, columnwise)
+    return [oracle.cast(array(values.bfloat16()), format) for values, format in pairs]
+
+
+def assert_dots(row_dots: Tensor, terms: Tensor) -> None:
+    terms = terms.view(len(terms), terms.shape[1] // 128, 128)
+    wanted, actual = terms.sum(2), row_dots.cpu().double()
+    assert (row_dots.dtype, row_dots.shape) == (torch.float32, wanted.shape)
+    finite = wanted.isfinite()
+    assert ((actual - wanted).abs() <= 2e-6 * terms.abs().sum(2))[finite].all()
+    assert not actual[~finite].isfinite().any()
+
+
+def check(
+    x: QuantizedTensor,
+    values: Array,
+    grad_y: Tensor,
+    row_scale: Tensor | None,
+    rowwise: QuantFormat = FP8_ROWS,
+    columnwise: QuantFormat = FP8_COLUMNS,
+    glu: Glu = SWIGLU,
+) -> None:
+    *casts, row_dots = quant.glu_backward(x, grad_y, rowwise, columnwise, row_scale=row_scale, glu=glu)
+    grad, scaled_y, terms = reference(values, grad_y, row_scale, glu, torch.float32)
+    for cast, wanted in zip(casts, expected_casts(grad, scaled_y, rowwise, columnwise), strict=True):
+        assert_cast(cast, wanted)
+    if row_scale is None:
+        assert row_dots is None
+    else:
+        assert row_dots is not None
+        assert_dots(row_dots, terms)
