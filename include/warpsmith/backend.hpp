@@ -24,6 +24,12 @@ struct Execution {
 /// One line: the device's name and, for a GPU, its compute capability and the SMs in use.
 [[nodiscard]] std::string describe(Device device);
 
+/// Plans every later call in the process for this many fewer SMs, which stay free for a collective's kernels. A
+/// card keeps at least one. Change it only between calls, and not between sizing a workspace and using it.
+void reserve_sms(int count);
+
+[[nodiscard]] int reserved_sms();
+
 /// The backends of this build that can run on `device`, best rank first.
 [[nodiscard]] std::vector<std::string> backend_names(Device device);
 

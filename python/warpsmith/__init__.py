@@ -1,6 +1,6 @@
 """Fused C++ and CUDA kernels for training language models in PyTorch."""
 
-from warpsmith import engram, mhc, nn, plugins, quant, routing, scaled
+from warpsmith import distributed, engram, mhc, nn, plugins, quant, routing, scaled
 from warpsmith._native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.patch import patch, unpatch
@@ -40,6 +40,7 @@ __all__ = [
     "add_rms_norm",
     "available_backends",
     "cross_entropy",
+    "distributed",
     "engram",
     "explain_backend",
     "geglu",

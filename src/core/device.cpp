@@ -1,6 +1,7 @@
 #include "core/device.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -11,6 +12,8 @@
 
 namespace warpsmith {
 namespace {
+
+std::atomic<int> reserved{0};
 
 // Each GPU is probed on its first use, since probing makes a context on it.
 const DeviceInfo& probed(int index) {
@@ -46,8 +49,16 @@ DeviceInfo with_sm_cap(DeviceInfo info, int sm_count) {
 DeviceInfo device_info(Device device) {
   if (device.type == DeviceType::kCpu) return {};
   const DeviceInfo& info = probed(device.index);
-  return with_sm_cap(info, environment_count("WARPSMITH_SM_COUNT").value_or(info.sm_count));
+  const int free = std::max(info.sm_count - reserved, 1);
+  return with_sm_cap(info, std::min(environment_count("WARPSMITH_SM_COUNT").value_or(free), free));
 }
+
+void reserve_sms(int count) {
+  if (count < 0) fail(ErrorKind::kValue, "reserve_sms: count is ", count, ", expected 0 or more");
+  reserved = count;
+}
+
+int reserved_sms() { return reserved; }
 
 DeviceGuard::DeviceGuard(Device device) {
   if (device.type == DeviceType::kCpu) return;

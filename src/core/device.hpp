@@ -30,7 +30,7 @@ struct DeviceInfo {
 /// `info` as if the card had no more than `sm_count` SMs.
 DeviceInfo with_sm_cap(DeviceInfo info, int sm_count);
 
-/// The facts of a real device, capped by WARPSMITH_SM_COUNT.
+/// The facts of a real device, capped by WARPSMITH_SM_COUNT and by `reserve_sms`.
 DeviceInfo device_info(Device device);
 
 /// Makes a GPU current for the calling thread until the end of the scope. Does nothing for the CPU.

@@ -38,6 +38,8 @@ void on_warning(const tvm::ffi::Function& handler) {
 WS_EXPORT(built_with_cuda, built_with_cuda)
 WS_EXPORT(gpu_count, gpu_count)
 WS_EXPORT(describe_device, describe_device)
+WS_EXPORT(reserve_sms, reserve_sms)
+WS_EXPORT(reserved_sms, reserved_sms)
 WS_EXPORT(list_backends, list_backends)
 WS_EXPORT(list_ops, list_ops)
 WS_EXPORT(set_backend, set_backend)

@@ -63,7 +63,7 @@ def _rank_main(rank, world, folder, device_type, environment, source, arguments)
 
 
 def run_ranks(function, world, device_type="cpu", /, **arguments):
-    """Calls a top-level function in each of `world` processes, all seeded alike. The first to fail stops the rest."""
+    """Calls a top-level function in `world` processes, all seeded alike. The first to fail stops the rest."""
     source = inspect.getsourcefile(function), function.__name__
     with tempfile.TemporaryDirectory() as folder:
         shared = world, folder, device_type, dict(os.environ), source, arguments

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -75,9 +75,20 @@ def _hooks_stock_forward(module: nn.Module) -> bool:
     return "_hf_hook" in attributes and attributes.get(_HOOKED) == MethodType(type(module).forward, module)
 
 
+def _parallel_cell(module: nn.Module) -> CellType | None:
+    """Where the wrapper of transformers' expert or tensor parallelism keeps the stock forward."""
+    wrapper = vars(module).get("forward")
+    if not (isinstance(wrapper, FunctionType) and wrapper.__module__.startswith("transformers.distributed.")):
+        return None
+    cell = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)).get("original_forward")
+    return cell if cell is not None and cell.cell_contents == MethodType(type(module).forward, module) else None
+
+
 def is_free(module: nn.Module) -> bool:
     """Whether `install` would take effect: any forward that the instance has is ours, or would call ours."""
-    return "forward" not in vars(module) or _FORWARD in vars(module) or _hooks_stock_forward(module)
+    if "forward" not in vars(module) or _FORWARD in vars(module):
+        return True
+    return _hooks_stock_forward(module) or _parallel_cell(module) is not None
 
 
 def installed(module: nn.Module) -> PatchedForward | None:
@@ -91,6 +102,8 @@ def install(module: nn.Module, function: Callable[..., Any], *args: Any) -> None
     attributes = vars(module)
     if "forward" in attributes and _FORWARD in attributes:
         _become(attributes[_FORWARD], PatchedForward, function, module, *args)
+    elif (cell := _parallel_cell(module)) is not None:
+        cell.cell_contents = attributes[_FORWARD] = PatchedForward(function, module, *args)
     else:
         name = _HOOKED if "forward" in attributes else "forward"
         attributes[name] = attributes[_FORWARD] = PatchedForward(function, module, *args)

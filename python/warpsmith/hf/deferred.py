@@ -1,6 +1,7 @@
 """What lets a model's stock forward run to its loss without making the logits."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,20 @@ class DeferredLogits:
         if math.isclose(scale, 1.0, rel_tol=1e-12):
             return self.hidden, self.head.weight, bias
         return self.hidden * scale, self.head.weight, None if bias is None else bias * scale
+
+    def apply(self, function: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+        """`function(*operands)`, which makes a "loss". A head that FSDP wraps is gathered for it, as for a call."""
+        if not self.head._forward_pre_hooks:
+            return function(*self.operands())
+        results: dict[str, Any] = {}
+
+        def forward(hidden: Tensor) -> Any:
+            results.update(function(*DeferredLogits(self.head, hidden, self.scale, self.cap).operands()))
+            return results["loss"]  # FSDP hooks its backward pass onto this, and may return a narrower copy.
+
+        head: Any = StandIn(self.head, {"forward": forward})
+        torch.nn.Module._call_impl(head, self.hidden)
+        return results
 
     def __mul__(self, factor: Any) -> Any:
         if not (isinstance(factor, int | float) and factor > 0):

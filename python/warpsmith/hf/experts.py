@@ -1,5 +1,7 @@
 """The `warpsmith` experts implementation, for any module under transformers' `use_experts_implementation`."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -7,11 +9,12 @@ from torch import Tensor
 from warpsmith import routing
 from warpsmith.hf import guards
 from warpsmith.hf.activations import SWIGLU, Gate, gate_for
+from warpsmith.ops.expert_parallel import ExpertParallel
 from warpsmith.ops.glu import Glu
 from warpsmith.ops.grouped_mm import grouped_mm
 from warpsmith.ops.moe import moe
 from warpsmith.ops.tensors import is_autocasting
-from warpsmith.recipes.recipe import Recipe
+from warpsmith.recipes.recipe import Recipe, precision_for
 
 _SPLIT_GATE = "transformers.integrations.moe._default_apply_gate"
 _CLAMPED_GATE = "transformers.models.gpt_oss.modeling_gpt_oss._apply_gate"
@@ -53,6 +56,12 @@ def fusion_obstacle(module: Any) -> str | None:
     return None if _gate_name(module) == _CLAMPED_GATE else "_apply_gate is not one that warpsmith knows"
 
 
+def parallel_of(module: Any) -> ExpertParallel | None:
+    """What `shard_experts` has set."""
+    parallel: ExpertParallel | None = module.__dict__.get("expert_parallel")
+    return parallel
+
+
 def _projection(module: Any, name: str) -> tuple[Tensor, Tensor | None]:
     return getattr(module, name), getattr(module, f"{name}_bias") if module.has_bias else None
 
@@ -66,25 +75,32 @@ def _fused(module: Any, precision: str | Recipe, x: Tensor, ids: Tensor, weights
     elif _gate_name(module) == _CLAMPED_SPLIT_GATE:
         glu = Glu(limit=module.limit)
     options = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "transposed": module.is_transposed}
-    return moe(x, gate_up, down, ids, weights, precision=precision, glu=glu, **options)
+    return moe(
+        x, gate_up, down, ids, weights, precision=precision, glu=glu, parallel=parallel_of(module), **options
+    )
 
 
-def _unfused(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    mapping = routing.expert_mapping(ids, module.num_experts)
+def _own_steps(module: Any, parameters: Sequence[Any], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    mapping = routing.expert_mapping(ids, parameters[0].shape[0])
 
-    def project(rows: Tensor, name: str) -> Tensor:
-        weight, bias = _projection(module, name)
+    def project(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return grouped_mm(rows, weight if module.is_transposed else weight.mT, mapping.expert_end, bias=bias)
 
     rows = routing.expand(x, mapping.token_topk_to_pos, mapping.pos_to_expert)
-    if module.has_gate:
-        rows = (own_gate(module) or module._apply_gate)(project(rows, "gate_up_proj"))
-    else:
-        rows = module.act_fn(project(rows, "up_proj"))
-    rows = project(rows, "down_proj")
+    activation = (own_gate(module) or module._apply_gate) if module.has_gate else module.act_fn
+    rows = project(activation(project(rows, *parameters[:2])), *parameters[2:])
     if _normalises_outputs(module):
         rows = module._apply_post_expert_norm(rows, mapping.pos_to_expert.clamp(min=0).long())
     return routing.reduce(rows, mapping.token_topk_to_pos, weights)
+
+
+def _unfused(module: Any, *batch: Tensor) -> Tensor:
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    parameters: Sequence[Any] = *_projection(module, first), *_projection(module, "down_proj")
+    if (parallel := parallel_of(module)) is None:
+        return _own_steps(module, parameters, *batch)
+    parameters = parallel.own_shares(*parameters)
+    return parallel.run(functools.partial(_own_steps, module, parameters), parameters, *batch)
 
 
 def run_experts(module: Any, recipe: Recipe | None, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -92,7 +108,7 @@ def run_experts(module: Any, recipe: Recipe | None, hidden_states: Tensor, ids: 
     x = hidden_states if is_autocasting(hidden_states) else hidden_states.to(module.down_proj.dtype)
     if fusion_obstacle(module):
         return _unfused(module, x, ids, weights).to(hidden_states.dtype)
-    return _fused(module, recipe or "bf16", x, ids, weights).to(hidden_states.dtype)
+    return _fused(module, precision_for(module, recipe) or "bf16", x, ids, weights).to(hidden_states.dtype)
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -58,7 +58,11 @@ def skip_obstacle(module: nn.Module, is_called: bool = False) -> str | None:
     One that `is_called` all the same, and returns that work, may have hooks on its output.
     """
     output_hooks = module._forward_hooks and not is_called
-    if output_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    return "has a hook" if output_hooks or module._forward_pre_hooks else _other_obstacle(module)
+
+
+def _other_obstacle(module: nn.Module) -> str | None:
+    if module._backward_hooks or module._backward_pre_hooks:
         return "has a hook"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "is under a global hook"
@@ -70,6 +74,16 @@ def only_records(module: nn.Module) -> bool:
     return all(
         getattr(hook, "__module__", "").startswith("transformers.") for hook in module._forward_hooks.values()
     )
+
+
+def is_fsdp_linear(module: Any) -> bool:
+    """Whether it is a plain `nn.Linear`, but for the class and the hooks that `fully_shard` gave it."""
+    bases = type(module).__bases__
+    if bases[0].__name__ != "FSDPModule" or bases[1:] != (nn.Linear,) or module.weight.dtype not in KERNEL_DTYPES:
+        return False
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    are_its_own = all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.") for hook in hooks)
+    return are_its_own and not _other_obstacle(module)
 
 
 def weight_obstacle(module: Any, name: str = "weight") -> str | None:

@@ -2,16 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from warpsmith.hf import binding, guards, parts
 from warpsmith.hf.experts import fusion_obstacle, own_gate
 from warpsmith.hf.forwards import attention, balance, causal_lm, decoder, hyper, norms, sparse
-from warpsmith.hf.sites import Site, recognise
+from warpsmith.hf.parts import Part
+from warpsmith.hf.sites import Site, inherited_part, recognise
+from warpsmith.recipes.recipe import is_under_fsdp
 
 
 @dataclass
@@ -153,8 +156,32 @@ def _adapter_parts(module: nn.Module) -> list[nn.Module]:
     return [part for part in module.modules() if not binding.installed(part)]
 
 
+@contextmanager
+def _as_in_a_call(model: nn.Module) -> Iterator[None]:
+    """FSDP and expert parallelism put plain tensors in their DTensors' place while a module runs."""
+    sharded = [
+        (module._parameters, name, parameter)
+        for module in model.modules()
+        if is_under_fsdp(module) or (inherited_part(module) is Part.EXPERTS and guards.has_foreign_forward(module))
+        for name, parameter in module._parameters.items()
+        if hasattr(parameter, "to_local")
+    ]
+    try:
+        for parameters, name, parameter in sharded:
+            parameters[name] = cast(Any, parameter).to_local()
+        yield
+    finally:
+        for parameters, name, parameter in sharded:
+            parameters[name] = parameter
+
+
 def patch_report(model: nn.Module) -> PatchReport:
     """How the model would run a training step now, given its hooks, adapters and dtypes. Print it for a summary."""
+    with _as_in_a_call(model):
+        return _report(model)
+
+
+def _report(model: nn.Module) -> PatchReport:
     report = PatchReport()
     absorbed: set[nn.Module] = set()
     for name, module in model.named_modules():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from warpsmith.ops.linear import linear
-from warpsmith.recipes.recipe import Recipe, resolve
+from warpsmith.recipes.recipe import Recipe, precision_for, resolve
 
 
 class Linear(nn.Linear):
@@ -36,7 +36,7 @@ class Linear(nn.Linear):
         return converted.train(module.training)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias, precision=self.precision)
+        return linear(input, self.weight, self.bias, precision=precision_for(self, self.precision))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, precision={self.precision}"

@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from warpsmith import routing
+from warpsmith.ops.expert_parallel import ExpertParallel
 from warpsmith.ops.glu import Glu
 from warpsmith.ops.moe import moe
-from warpsmith.recipes.recipe import Recipe, resolve
+from warpsmith.recipes.recipe import Recipe, precision_for, resolve
 
 
 class Experts(nn.Module):
     """The parameters of `warpsmith.moe`, for use behind any router."""
 
     precision: str | Recipe = "bf16"  # For modules that were pickled without one.
+    expert_parallel: ExpertParallel | None = None  # `shard_experts` sets it.
 
     def __init__(
         self,
@@ -58,11 +60,12 @@ class Experts(nn.Module):
             self.down_proj,
             expert_ids,
             expert_weights,
-            precision=self.precision,
+            precision=precision_for(self, self.precision),
             gate_up_bias=self.gate_up_proj_bias,
             down_bias=self.down_proj_bias,
             glu=self.glu,
             finalize=self.finalize,
+            parallel=self.expert_parallel,
         )
 
     def extra_repr(self) -> str:

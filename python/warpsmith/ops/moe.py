@@ -13,6 +13,7 @@ from torch import Tensor
 from warpsmith import routing
 from warpsmith._native import native
 from warpsmith.ops import grouped_steps as steps
+from warpsmith.ops.expert_parallel import ExpertParallel
 from warpsmith.ops.expert_rows import ExpertRows
 from warpsmith.ops.glu import Glu, glu_options
 from warpsmith.ops.grouped_mm import product_op
@@ -136,6 +137,7 @@ def moe(
     transposed: bool = False,
     glu: Glu = _SWIGLU,
     finalize: str = "gather",
+    parallel: ExpertParallel | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """For each token of `x` `[..., H]`, the sum over its `K` experts of `weight * down(glu(gate_up(x)))`.
@@ -146,8 +148,14 @@ def moe(
 
     `finalize` is how a token's results are summed. "gather" gives the same bits on every run. "scatter" and
     "scatter_fp32" add them from inside the product, in `x`'s dtype or float32, in an order that varies.
+
+    With `parallel`, the weights and biases are this rank's share of the experts, and the ids number all ranks'.
     """
     recipe = resolve("moe", precision)
+    if parallel is not None:
+        gate_up, down, gate_up_bias, down_bias = parallel.own_shares(gate_up, down, gate_up_bias, down_bias)
+    elif hasattr(gate_up, "device_mesh"):
+        raise TypeError("moe: gate_up is a DTensor, expected parallel=ExpertParallel(mesh) with it")
     if finalize not in FINALIZES:
         raise ValueError(f"moe: finalize is {finalize!r}, expected one of {', '.join(FINALIZES)}")
     if x.dim() == 0 or expert_ids.dim() == 0 or gate_up.dim() != 3:
@@ -172,15 +180,18 @@ def moe(
     ):
         require_operand("moe", name, tensor, shape, dtypes, x)
 
-    tokens, ids, weights = (t[None].flatten(0, -2) if t.dim() != 2 else t for t in (x, expert_ids, expert_weights))
-    if recipe is not None:
-        operands = tokens, (gate_up, None, down), (gate_up_bias, down_bias), recipe, (ids, weights)
-        y = gated_mlp(*operands, transposed=transposed, glu=glu, finalize=finalize, backend=backend or "")
-    else:
+    def local(tokens: Tensor, ids: Tensor, weights: Tensor) -> Any:
+        if recipe is not None:
+            operands = tokens, (gate_up, None, down), (gate_up_bias, down_bias), recipe, (ids, weights)
+            return gated_mlp(*operands, transposed=transposed, glu=glu, finalize=finalize, backend=backend or "")
         matrices = (gate_up, down) if transposed else (gate_up.mT, down.mT)
         inputs = (tokens, *matrices, weights, gate_up_bias, down_bias)
         keeps = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
         rows = routing.expert_mapping(ids, experts)
         tables = (rows.expert_end, rows.pos_to_token, rows.pos_to_expert, rows.token_topk_to_pos)
-        y = _moe_op(*inputs, *tables, keeps, finalize, *glu_options(glu), backend or "")[0]
+        return _moe_op(*inputs, *tables, keeps, finalize, *glu_options(glu), backend or "")[0]
+
+    batch = [t[None].flatten(0, -2) if t.dim() != 2 else t for t in (x, expert_ids, expert_weights)]
+    shares = gate_up, down, gate_up_bias, down_bias
+    y: Tensor = local(*batch) if parallel is None else parallel.run(local, shares, *batch)
     return y if x.dim() == 2 else y.view(x.shape)

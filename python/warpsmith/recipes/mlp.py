@@ -61,7 +61,8 @@ class _Call(NamedTuple):
 
 
 def _allocate(x: Tensor, *arguments: Any) -> _Outputs:
-    return x.new_empty(x.shape), passes.allocate_kept(x, _Call.of(arguments[6:]).plan(x).kept())
+    plan = _Call.of(arguments[6:]).plan(x)
+    return x.new_empty(x.shape), passes.allocate_kept(x, plan.kept()[: None if plan.recipe.keeps_weights else -2])
 
 
 def _forward(x: Tensor, gate: Tensor, up: Tensor | None, down: Tensor, *arguments: Any) -> _Outputs:
@@ -100,7 +101,9 @@ _backward_op = passes.define_backward(
 
 def _save(ctx: Any, outputs: _Outputs, _x: Tensor, gate: Tensor, up: Any, down: Tensor, *arguments: Any) -> None:
     call = _Call.of(arguments[3:])
-    ctx.save_for_backward(arguments[1] if Wanted(*call.wanted).row_weights else None, *call.routing, *outputs[1])
+    down_bias = arguments[1] if Wanted(*call.wanted).row_weights else None
+    masters = (None,) * 3 if parse(call.recipe).keeps_weights else (gate, up, down)
+    ctx.save_for_backward(down_bias, *masters, *call.routing, *outputs[1])
     ctx.dtypes, ctx.is_joined, ctx.options = (gate.dtype, down.dtype), up is not None, arguments[3 + _ROUTING :]
 
 
@@ -112,12 +115,16 @@ def _bias_gradient(call: _Call, grad: Tensor, is_by_token: bool) -> Tensor:
 
 
 def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
-    down_bias, *kept = ctx.saved_tensors
+    down_bias, gate, up, down, *kept = ctx.saved_tensors
     ctx.maybe_clear_saved_tensors()
     arguments = (*kept[:_ROUTING], *ctx.options)
     del kept[:_ROUTING]
     call, grad, made = _Call.of(arguments), by_rows(grad), Gradients(None, None, None, None, None)
     if any(call.wanted):
+        if down is not None:
+            if Wanted(*call.wanted).x:
+                kept += passes.recast_op([gate] if up is None else [gate, up], call.transposed, call.recipe)
+            kept += passes.recast_op([down], call.transposed, call.recipe)
         states = passes.random_states(parse(call.recipe), grad)
         made = Gradients(*_backward_op(grad, kept, states, *ctx.dtypes, *arguments))
     gate, up = made.gate_up.chunk(2) if made.gate_up is not None and ctx.is_joined else (made.gate_up, None)

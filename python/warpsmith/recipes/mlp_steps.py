@@ -63,7 +63,7 @@ class Plan(NamedTuple):
         return [Weight(self.recipe, self.experts, *shape, self.transposed) for shape in shapes]
 
     def kept(self) -> list[Spec | None]:
-        """The input, the preactivation and the two weights."""
+        """The input, the preactivation and the two weights, as the backward pass takes them."""
         if not any(self.wanted):
             return []
         recipe, (gate_up, down) = self.recipe, self.weights
@@ -90,13 +90,13 @@ def forward(
 ) -> tuple[Tensor, list[Tensor]]:
     recipe, keeps, (gate_up, down) = plan.recipe, any(plan.wanted), plan.weights
     operand, kept_x = rows.cast_input(x, plan.wanted.gate_up)
-    stack, kept_gate_up = gate_up.cast(parts[0], plan.wanted.x, shares)
+    stack, kept_gate_up = gate_up.cast(parts[0], plan.wanted.x and recipe.keeps_weights, shares)
     activation = casts.empty(x, recipe.activations[0], (plan.rows, plan.width))
     preactivation = casts.empty(x, recipe.kept, (plan.rows, 2 * plan.width)) if keeps else None
     product = Product(operand, stack, rows.groups, rows.gather, biases[0], backend=rows.backend)
     product.glu_quantize(plan.glu, activation, preactivation)
     del operand, stack, product
-    stack, kept_down = down.cast(parts[1], keeps, shares)
+    stack, kept_down = down.cast(parts[1], keeps and recipe.keeps_weights, shares)
     y = rows.to_tokens(activation, stack, biases[1], weighted=True)
     return y, passes.pack(kept_x, preactivation, kept_gate_up, kept_down)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from warpsmith.ops.operator import define_composite
 from warpsmith.quant.buffers import new_buffers
 from warpsmith.quant.tensor import QuantizedTensor
-from warpsmith.recipes.recipe import Recipe
-from warpsmith.recipes.weights import Spec
+from warpsmith.recipes.recipe import Recipe, parse
+from warpsmith.recipes.weights import Spec, Weight
 
 
 def allocate_kept(beside: Tensor, specs: Iterable[Spec | None]) -> list[Tensor]:
@@ -29,6 +29,19 @@ def unpack(buffers: list[Tensor], specs: Iterable[Spec | None]) -> list[Any]:
         return QuantizedTensor(format, (rows, columns), *parts)
 
     return [None if spec is None else take(*spec) for spec in specs]
+
+
+def _weight(parts: list[Tensor], transposed: bool, recipe: str) -> Weight:
+    matrices, rows = parts[0].shape[:-2].numel(), sum(part.shape[-2] for part in parts)
+    return Weight(parse(recipe), matrices, rows, parts[0].shape[-1], transposed)
+
+
+#: The backward copy of a weight, as the forward pass would have kept it.
+recast_op = define_composite(
+    "recast_weight(Tensor[] parts, bool transposed, str recipe) -> Tensor[]",
+    lambda parts, *options: allocate_kept(parts[0], [_weight(parts, *options).spec(True)]),
+    lambda parts, *options: pack(*_weight(parts, *options).copies(parts, [True], shares=False)),
+)
 
 
 def needs_gradients(*groups: Sequence[Tensor | None]) -> list[bool]:

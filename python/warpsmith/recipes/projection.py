@@ -30,7 +30,7 @@ def _joined(recipe: str, parts: Sequence[Tensor | None]) -> tuple[Weight, list[T
 def _allocate(x: Tensor, _bias: Tensor | None, *arguments: Any) -> _Outputs:
     *parts, for_input, for_weight, recipe, _shares, _backend = arguments
     weight, _ = _joined(recipe, parts)
-    specs = _kept(weight, x.shape[:-1].numel(), for_input, for_weight)
+    specs = _kept(weight, x.shape[:-1].numel(), for_input and weight.recipe.keeps_weights, for_weight)
     return x.new_empty((*x.shape[:-1], weight.rows)), passes.allocate_kept(x, specs)
 
 
@@ -39,7 +39,7 @@ def _forward(x: Tensor, bias: Tensor | None, *arguments: Any) -> _Outputs:
     weight, parts = _joined(recipe, parts)
     rows = Tokens(x, weight.recipe, backend)
     operand, kept_x = rows.cast_input(x, for_weight)
-    stack, kept_weight = weight.cast(parts, for_input, shares)
+    stack, kept_weight = weight.cast(parts, for_input and weight.recipe.keeps_weights, shares)
     return rows.to_tokens(operand, stack, None if bias is None else bias[None]), passes.pack(kept_x, kept_weight)
 
 
@@ -75,14 +75,17 @@ _backward_op = passes.define_backward(
 
 def _save(ctx: Any, outputs: _Outputs, x: Tensor, _bias: Tensor | None, *arguments: Any) -> None:
     *parts, for_input, for_weight, ctx.recipe, _shares, backend = arguments
-    ctx.save_for_backward(*outputs[1])
-    ctx.sizes = [part.shape[0] for part in parts if part is not None]
+    parts = [part for part in parts if part is not None]
+    ctx.sizes, ctx.recasts = [part.shape[0] for part in parts], for_input and not parse(ctx.recipe).keeps_weights
+    ctx.save_for_backward(*outputs[1], *(parts if ctx.recasts else ()))
     ctx.options = x.shape[-1], parts[0].dtype, for_input, for_weight, ctx.recipe, backend
 
 
 def _backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     kept = list(ctx.saved_tensors)
     ctx.maybe_clear_saved_tensors()
+    if ctx.recasts:
+        kept[-len(ctx.sizes) :] = passes.recast_op(kept[-len(ctx.sizes) :], False, ctx.recipe)
     grad_x, grad_weight = _backward_op(grad, kept, *ctx.options, passes.random_states(parse(ctx.recipe), grad))
     gradients = grad_x, as_matrix(grad).sum(0) if ctx.needs_input_grad[1] else None
     if grad_weight is None:

@@ -12,6 +12,7 @@ from warpsmith.quant.format import QuantFormat
 
 Pair = tuple[QuantFormat, QuantFormat]
 _PAIRS = ("activations", "gradients", "weights")
+_RECASTS = "|recasts"
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Recipe:
 
     `kept` is the format in which the backward pass finds a gated activation's input, and the experts' input.
     `bf16_share` is the share of a model's last decoder layers that `patch` leaves unquantized by default.
+    Without `keeps_weights` no cast of a weight outlives its product, and the backward pass makes its own.
     """
 
     activations: Pair
@@ -27,6 +29,7 @@ class Recipe:
     weights: Pair
     kept: QuantFormat
     bf16_share: float = 0.0
+    keeps_weights: bool = True
     # What stands for the formats in an operator's arguments, and `parse` reads.
     text: str = field(init=False, compare=False, repr=False)
 
@@ -44,7 +47,8 @@ class Recipe:
         if not 0 <= self.bf16_share <= 1:
             raise ValueError(f"Recipe: bf16_share is {self.bf16_share}, expected 0 to 1")
         every = (*self.activations, *self.gradients, *self.weights, self.kept)
-        object.__setattr__(self, "text", "|".join([format.text for format in every]))
+        ending = "" if self.keeps_weights else _RECASTS
+        object.__setattr__(self, "text", "|".join([format.text for format in every]) + ending)
 
     @staticmethod
     def preset(name: str, **changes: Any) -> "Recipe":
@@ -55,12 +59,13 @@ class Recipe:
 
     def __str__(self) -> str:
         """The preset's name, if it has a preset's formats."""
-        return next((name for name, preset in PRESETS.items() if preset.text == self.text), "a custom recipe")
+        text = self.text.removesuffix(_RECASTS)
+        return next((name for name, preset in PRESETS.items() if preset.text == text), "a custom recipe")
 
     @functools.cached_property
     def is_fp8(self) -> bool:
         """Only these operands are multiplied as they are stored, so only they can be taken a part at a time."""
-        return self.text == PRESETS["fp8"].text
+        return str(self) == "fp8"
 
     @functools.cached_property
     def is_stochastic(self) -> bool:
@@ -139,7 +144,23 @@ def resolve(op: str, precision: str | Recipe) -> Recipe | None:
     return PRESETS.get(precision)
 
 
+def is_under_fsdp(module: Any) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def precision_for(module: Any, precision: str | Recipe | None) -> Any:
+    """The precision in which to use a module's weights.
+
+    FSDP gathers them for each pass. A cast that was kept would undo its saving, and miss changes to the shards.
+    """
+    if precision is None or not is_under_fsdp(module):
+        return precision
+    recipe = resolve(type(module).__name__, precision)
+    return precision if recipe is None else dataclasses.replace(recipe, keeps_weights=False)
+
+
 @functools.lru_cache(maxsize=256)
 def parse(text: str) -> Recipe:
-    *pairs, kept = map(formats.parse, text.split("|"))
-    return Recipe((pairs[0], pairs[1]), (pairs[2], pairs[3]), (pairs[4], pairs[5]), kept)
+    *pairs, kept = map(formats.parse, text.removesuffix(_RECASTS).split("|"))
+    operands = (pairs[0], pairs[1]), (pairs[2], pairs[3]), (pairs[4], pairs[5])
+    return Recipe(*operands, kept, keeps_weights=not text.endswith(_RECASTS))

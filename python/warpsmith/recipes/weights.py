@@ -48,8 +48,12 @@ class Weight(NamedTuple):
 
     def cast(self, parts: Sequence[Tensor], for_backward: bool, shares: bool) -> tuple[Stack, Any]:
         """The forward copy of the parts, each under the one before, and perhaps the values of the backward one."""
-        specs = [self.spec(False), self.spec(True)][: 1 + for_backward]
-        copies = shared_copies(parts, self.pitch) if shares else {}
+        copies = self.copies(parts, (False, True)[: 1 + for_backward], shares)
+        return self.stack(copies[0]), copies[1] if for_backward else None
+
+    def copies(self, parts: Sequence[Tensor], backward: Sequence[bool], shares: bool) -> list[QuantizedTensor]:
+        specs = [self.spec(direction) for direction in backward]
+        copies = shared_copies(parts, self.pitch) if shares and self.recipe.keeps_weights else {}
         if missing := [self._empty(parts[0], *spec) for spec in specs if spec[0].text not in copies]:
             if len(parts) > 1 and all(_can_join(parts, copy.format) for copy in missing):
                 _cast_joined(parts, missing)
@@ -58,7 +62,7 @@ class Weight(NamedTuple):
                 gather = casts.padding_gather(whole, self.matrices, self.rows, self.pitch)
                 casts.cast_into(whole.flatten(0, -2), missing, gather)
             copies.update((copy.format.text, copy) for copy in missing)
-        return self.stack(copies[specs[0][0].text]), copies[specs[1][0].text] if for_backward else None
+        return [copies[spec[0].text] for spec in specs]
 
     def _empty(self, beside: Tensor, format: QuantFormat, rows: int, columns: int) -> QuantizedTensor:
         if self.matrices == 1 or format.transposed_data or not self.recipe.is_fp8:

@@ -14,6 +14,7 @@ from warpsmith.hf.sites import Site
 from warpsmith.ops.rope import rope
 from warpsmith.ops.tensors import autocast_operand
 from warpsmith.recipes.projection import project
+from warpsmith.recipes.recipe import precision_for
 
 
 def rotation_obstacle(site: Site) -> str | None:
@@ -84,7 +85,7 @@ def _rotated_heads(self: Any, site: Site, x: Tensor, cos: Tensor, sin: Tensor) -
         and guards.quantizes(x, linears[0])
     ):
         weights = [linear.weight for linear in linears]
-        packed = project(autocast_operand(x), weights, joined_bias(*linears), site.recipe)
+        packed = project(autocast_operand(x), weights, joined_bias(*linears), precision_for(self, site.recipe))
         if kind.qk_norm is None and guards.trains(x) and (tables := _kernel_tables(kind, x, cos, sin)):
             return RotatedHeads.apply(packed, *tables, self.head_dim, *_head_counts(self, linears))
         projections = _split(self, linears, packed)

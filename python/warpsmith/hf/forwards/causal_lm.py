@@ -8,6 +8,7 @@ from warpsmith.hf.deferred import DeferredLogits, StandIn
 from warpsmith.hf.forwards.balance import balanced_forward
 from warpsmith.hf.forwards.loss import METRICS, Fields, LossRequest, active_head, has_stock_loss, head_obstacle
 from warpsmith.hf.sites import Site
+from warpsmith.recipes.recipe import precision_for
 
 
 def loss_obstacle(self: Any, site: Site) -> str | None:
@@ -32,8 +33,8 @@ def _run(self: Any, site: Site, request: LossRequest, skip_logits: bool, kwargs:
 
     def loss_function(logits: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(logits, DeferredLogits):
-            options: dict[str, Any] = {"softcap": logits.cap, "precision": site.recipe or "bf16"}
-            made.update(request.of_hidden(*logits.operands(), **options))
+            precision = precision_for(logits.head, site.recipe) or "bf16"
+            made.update(logits.apply(functools.partial(request.of_hidden, softcap=logits.cap, precision=precision)))
         else:
             made.update(request.of_logits(logits))
             if request.labels is not None and not request.changes_loss:

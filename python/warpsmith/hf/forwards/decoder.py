@@ -16,13 +16,13 @@ from warpsmith.ops.norm import add_rms_norm
 from warpsmith.ops.tensors import autocast_operand
 from warpsmith.recipes.mlp import gated_mlp
 from warpsmith.recipes.projection import project
-from warpsmith.recipes.recipe import Recipe
+from warpsmith.recipes.recipe import Recipe, precision_for
 
 
 def projection(self: Any, recipe: Recipe, input: Tensor) -> Any:
     if type(self) is not nn.Linear or guards.weight_obstacle(self) or not guards.quantizes(input, self):
         return type(self).forward(self, input)
-    return project(autocast_operand(input), (self.weight,), joined_bias(self), recipe)
+    return project(autocast_operand(input), (self.weight,), joined_bias(self), precision_for(self, recipe))
 
 
 def mlp_gate(self: Any, kind: Mlp) -> Gate | str:
@@ -53,7 +53,7 @@ def _unscaled_mlp(self: Any, site: Site, gate: Gate, x: Tensor) -> Any:
     inputs = [getattr(self, name) for name in kind.inputs]
     if site.recipe is not None:
         if not mlp_obstacle(self, kind) and guards.quantizes(x, inputs[0], down):
-            return _quantized_mlp(autocast_operand(x), inputs, down, gate, site.recipe)
+            return _quantized_mlp(autocast_operand(x), inputs, down, gate, precision_for(self, site.recipe))
     elif torch.is_grad_enabled() and x.dim() > 1 and not (guards.tensor_obstacle(x) or mlp_obstacle(self, kind)):
         return GatedMlp.apply(autocast_operand(x), gate, *linear_parameters(down), *linear_parameters(*inputs))
     halves = [linear(x) for linear in inputs]

@@ -117,4 +117,5 @@ def has_stock_loss(model: Any) -> bool:
 
 
 def head_obstacle(model: Any) -> str | None:
-    return guards.linear_obstacle(*_head_owner(model))
+    obstacle = guards.linear_obstacle(*_head_owner(model))
+    return None if obstacle and guards.is_fsdp_linear(active_head(model)) else obstacle

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from warpsmith import routing
 from warpsmith.hf import guards
-from warpsmith.hf.experts import run_experts, silu_obstacle
+from warpsmith.hf.experts import parallel_of, run_experts, silu_obstacle
 from warpsmith.hf.fused import linear_and_input
 from warpsmith.hf.sites import Site
 from warpsmith.ops.moe import moe
 from warpsmith.ops.tensors import autocast_operand
+from warpsmith.recipes.recipe import precision_for
 
 
 def router_obstacle(self: Any, site: Site) -> str | None:
@@ -38,6 +39,8 @@ def router(self: Any, site: Site, hidden_states: Tensor, *, logits: Tensor | Non
 
 
 def experts_obstacle(self: Any) -> str | None:
+    if parallel_of(self):  # No stock forward could run these.
+        return None
     return guards.weight_obstacle(self, "gate_up_proj") or guards.weight_obstacle(self, "down_proj")
 
 
@@ -54,7 +57,7 @@ def block_obstacle(self: Any, site: Site) -> str | None:
         return "adds jitter to its input"
     # The router is still called, so the hook by which transformers records its logits is no obstacle.
     obstacle = guards.child_obstacle(self, site.kind.router, is_called=True)
-    return obstacle or guards.child_obstacle(self, "experts", weight="down_proj")
+    return obstacle or guards.child_obstacle(self, "experts", None if parallel_of(self.experts) else "down_proj")
 
 
 def block(self: Any, site: Site, hidden_states: Tensor) -> Any:
@@ -91,5 +94,6 @@ def input_weighted_block(self: Any, site: Site, hidden_states: Tensor) -> Any:
     scores, logits = self.router(x)
     weights, ids = (chosen[..., None] for chosen in scores.topk(self.router.top_k))
     operands = x[:, None] * weights, experts.gate_up_proj, experts.down_proj, ids, torch.ones_like(weights)
-    routed = moe(*operands, transposed=True, precision=site.recipe or "bf16")
+    precision = precision_for(experts, site.recipe) or "bf16"
+    routed = moe(*operands, transposed=True, precision=precision, parallel=parallel_of(experts))
     return self.shared_expert(x) + (routed.sum(1) if routed.shape[1] > 1 else routed.squeeze(1)), logits
