@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support.compare import relative_error
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import warpsmith as ws
-from support.compare import relative_error
 from support.jobs import assert_same_step, job_step, rank_batches, single_step, whole
 from support.models import assert_same_results, small_model
 from support.recipes import PRECISIONS

@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support.compare import assert_close, relative_error
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 import warpsmith as ws
-from support.compare import assert_close, relative_error
 from support.families import specimen
 from support.jobs import assert_same_step, job_step, rank_batches, single_step
 from support.models import EXPERTS, FINE, assert_same_results, small_model

@@ -4,6 +4,7 @@ from warpsmith.distributed.experts import shard_experts
 from warpsmith.distributed.layout import Layout
 from warpsmith.distributed.models import parallelize
 from warpsmith.distributed.reductions import clip_gradients, gradient_norm, mean_token_count, shared_amax
+from warpsmith.distributed.tensors import shard_tensors
 from warpsmith.ops.expert_parallel import ExpertParallel
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "mean_token_count",
     "parallelize",
     "shard_experts",
+    "shard_tensors",
     "shared_amax",
 ]

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from warpsmith.distributed.experts import shard_experts, shardable_experts
 from warpsmith.distributed.layout import Layout
+from warpsmith.distributed.tensors import shard_tensors
 from warpsmith.distributed.units import units
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -58,8 +59,6 @@ def parallelize(
         shard(experts, _data_axes(layout.expert_mesh), set())
         spread.update(parameter for module in experts for parameter in module.parameters())
     if layout.tensor > 1:
-        from warpsmith.distributed.tensors import shard_tensors  # type: ignore[import-untyped, unused-ignore]
-
         shard_tensors(model, layout.dense_mesh["tensor"], sequence_parallel=sequence_parallel)
     shard(units(model, spread), _data_axes(layout.dense_mesh), spread)
     if not any(parameter.is_meta for parameter in model.parameters()):

@@ -16,6 +16,8 @@ from warpsmith.ops.tensors import KERNEL_DTYPES, is_autocasting
 
 #: The attribute of a module that `patch` was asked to leave.
 LEFT_MARK = "_warpsmith_left"
+#: That of a head which `shard_tensors` has split. It holds the forward that gathers the logits.
+SPLIT_MARK = "_warpsmith_split"
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
@@ -27,7 +29,10 @@ def is_patched(module: nn.Module) -> bool:
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
-    return "forward" in module.__dict__ and not is_patched(module)
+    attributes = module.__dict__
+    if "forward" not in attributes or is_patched(module):
+        return False
+    return SPLIT_MARK not in attributes or attributes["forward"] is not attributes[SPLIT_MARK]
 
 
 def tensor_obstacle(x: Tensor) -> str | None:

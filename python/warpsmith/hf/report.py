@@ -158,11 +158,14 @@ def _adapter_parts(module: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def _as_in_a_call(model: nn.Module) -> Iterator[None]:
-    """FSDP and expert parallelism put plain tensors in their DTensors' place while a module runs."""
+    """Each kind of parallelism puts plain tensors in its DTensors' place while a module runs."""
+    is_split = any(guards.SPLIT_MARK in vars(module) for module in model.modules())
     sharded = [
         (module._parameters, name, parameter)
         for module in model.modules()
-        if is_under_fsdp(module) or (inherited_part(module) is Part.EXPERTS and guards.has_foreign_forward(module))
+        if is_split
+        or is_under_fsdp(module)
+        or (inherited_part(module) is Part.EXPERTS and guards.has_foreign_forward(module))
         for name, parameter in module._parameters.items()
         if hasattr(parameter, "to_local")
     ]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import as_rows, dense_like
+from warpsmith.ops.tensors import any_dtensor, as_rows, dense_like
 
 
 def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -80,6 +80,11 @@ def swiglu(
 
     Without `up`, `gate` is a packed `[..., 2F]` tensor with the gate in its first half.
     """
+    if any_dtensor(gate, up):
+        from warpsmith.ops.sharded import layers
+
+        multipliers = {"gate_multiplier": gate_multiplier, "down_multiplier": down_multiplier}
+        return layers.gated(swiglu, gate, up, **multipliers, backend=backend)
     y: Tensor = swiglu_op(gate, up, gate_multiplier, down_multiplier, backend or "")
     return y
 
@@ -91,5 +96,9 @@ def geglu(
 
     Without `up`, `gate` is a packed `[..., 2F]` tensor with the gate in its first half.
     """
+    if any_dtensor(gate, up):
+        from warpsmith.ops.sharded import layers
+
+        return layers.gated(geglu, gate, up, approximate=approximate, backend=backend)
     y: Tensor = geglu_op(gate, up, approximate, backend or "")
     return y

@@ -17,7 +17,7 @@ from warpsmith.ops.loss_steps import (
     public_results,
 )
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import dense_like, is_autocasting
+from warpsmith.ops.tensors import any_dtensor, dense_like, is_autocasting
 
 __all__ = ["CrossEntropyOutput", "cross_entropy"]
 
@@ -110,6 +110,11 @@ def cross_entropy(
     options = LossOptions(
         ignore_index, reduction, label_smoothing, softcap, z_loss, use_token_scaling, backend or "", *wants
     )
-    loss, *others = _op(logits, kernel_target(target), weight, *options)[:4]
+    if any_dtensor(logits, target, weight):
+        from warpsmith.ops.sharded.cross_entropy import of_logits
+
+        loss, *others = of_logits(logits, target, weight, options)
+    else:
+        loss, *others = _op(logits, kernel_target(target), weight, *options)[:4]
     dtype = torch.float32 if is_autocasting(logits) else logits.dtype
     return public_results(CrossEntropyOutput(loss.to(dtype), *others), options, dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 from warpsmith._native import native
 from warpsmith.ops.loss_steps import flat_labels
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import KERNEL_DTYPES, as_rows, dense_like, is_autocasting
+from warpsmith.ops.tensors import KERNEL_DTYPES, any_dtensor, as_rows, dense_like, is_autocasting
 
 _WORKSPACE_BYTES: int = native.divergence_workspace_bytes()
 _KL_OPTIONS = "str reduction, bool log_target, float eps, str backend"
@@ -73,6 +73,10 @@ def kl_div(
     `reduction` is "mean" over the elements, "batchmean" over the first axis, "sum" or "none". Where P is 0 the term
     is 0, even if `log_q` is -inf. A target that requires grad gets its gradient.
     """
+    if any_dtensor(log_q, target):
+        from warpsmith.ops.sharded import divergences
+
+        return divergences.kl_div(kl_div, log_q, target, reduction, log_target=log_target, eps=eps, backend=backend)
     loss: Tensor = _kl_op(*_in_one_dtype(log_q, target), reduction, log_target, eps, backend or "")
     return loss
 
@@ -104,6 +108,14 @@ _jsd_op = define(
 )
 
 
+def _fp32_jsd(
+    log_q: Tensor, log_p: Tensor, labels: Tensor | None, beta: float, ignore_index: int, backend: str | None
+) -> Tensor:
+    labels = flat_labels("jsd", labels, log_q)
+    loss: Tensor = _jsd_op(*_in_one_dtype(log_q, log_p), labels, beta, ignore_index, backend or "")[0]
+    return loss
+
+
 def jsd(
     log_q: Tensor,
     log_p: Tensor,
@@ -119,6 +131,10 @@ def jsd(
     Rows whose `labels` `[...]` are `ignore_index` are left out, and a mean over no rows is 0. The loss has log_q's
     dtype, or FP32 under autocast. A teacher that requires grad gets its gradient.
     """
-    labels = flat_labels("jsd", labels, log_q)
-    loss: Tensor = _jsd_op(*_in_one_dtype(log_q, log_p), labels, beta, ignore_index, backend or "")[0]
+    if any_dtensor(log_q, log_p, labels):
+        from warpsmith.ops.sharded import divergences
+
+        loss = divergences.jsd(_fp32_jsd, log_q, log_p, labels, beta, ignore_index, backend)
+    else:
+        loss = _fp32_jsd(log_q, log_p, labels, beta, ignore_index, backend)
     return loss if is_autocasting(log_q) else loss.to(log_q.dtype)

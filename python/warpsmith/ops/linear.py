@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpsmith.ops.tensors import KERNEL_DTYPES, autocast_operand, require_operand, weight_dtypes
+from warpsmith.ops.tensors import KERNEL_DTYPES, any_dtensor, autocast_operand, require_operand, weight_dtypes
 from warpsmith.recipes.projection import project
 from warpsmith.recipes.recipe import Recipe, resolve
 
@@ -20,6 +20,10 @@ def linear(
 
     `precision="bf16"` is `F.linear` itself.
     """
+    if any_dtensor(x, weight, bias):
+        from warpsmith.ops.sharded import layers
+
+        return layers.linear(linear, x, weight, bias, precision=precision, backend=backend)
     if (recipe := resolve("linear", precision)) is None:
         return F.linear(x, weight, bias)
     if x.dim() == 0 or weight.dim() != 2:

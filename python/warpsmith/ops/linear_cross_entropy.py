@@ -31,7 +31,7 @@ from warpsmith.ops.loss_steps import (
     public_results,
 )
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import autocast_operand, require_operand
+from warpsmith.ops.tensors import any_dtensor, autocast_operand, require_operand
 from warpsmith.recipes.head import QuantizedHead
 from warpsmith.recipes.recipe import Recipe, parse, resolve
 
@@ -60,27 +60,27 @@ def _fp16_boost(totals: Tensor, weight: Tensor | None, upstream: Tensor | None, 
     return torch.exp2(exponent.clamp(-100, 100).float())
 
 
-def _launch(
-    outputs: tuple[Any, ...],
+def run_chunks(
+    batch: BatchLoss,
+    gradients: HeadGradients,
+    factor: Tensor,
     hidden: Tensor,
     head: Tensor,
     bias: Tensor | None,
-    target: Tensor,
     weight: Tensor | None,
     divisor: Tensor | None,
     upstream: Tensor | None,
-    *args: Any,
+    settings: tuple[Any, ...],
+    z_loss: float,
 ) -> None:
-    *needs, accumulator, chunk_tokens, recipe = args[:6]
-    options = LossOptions(*args[6:])
-    gradients, factor = HeadGradients(*outputs[4:8]), outputs[8]
-    totals = factor.new_empty(TOTALS_SIZE)
-    batch = BatchLoss(CrossEntropyOutput(*outputs[:4]), totals, target, weight, len(head), options)
+    """Fills the batch's results, the gradients and the factor that those lack."""
+    accumulator, chunk_tokens, recipe = settings
+    needs = [gradient is not None for gradient in (gradients.hidden, gradients.head_rest, gradients.bias)]
     if divisor is not None:
-        totals[LOSS_SCALE : Z_LOSS_SCALE + 1].div_(divisor)
+        batch.totals[LOSS_SCALE : Z_LOSS_SCALE + 1].div_(divisor)
 
     if any(needs) and hidden.dtype == torch.float16 and accumulator == torch.float32:
-        boost = _fp16_boost(totals, weight, upstream, options.z_loss)
+        boost = _fp16_boost(batch.totals, weight, upstream, z_loss)
         torch.reciprocal(boost, out=factor)
         upstream = boost if upstream is None else upstream * boost
     else:
@@ -94,6 +94,14 @@ def _launch(
         batch.add_rows(logits, rows, upstream=chunk_upstream, grad_logits=logits if any(needs) else None)
         gradients.add_chunk(rows, logits, hidden, matmuls)
     batch.finish()
+
+
+def _launch(outputs: tuple[Any, ...], hidden: Tensor, head: Tensor, bias: Tensor | None, *args: Any) -> None:
+    target, weight, divisor, upstream = args[:4]
+    settings, options, factor = args[7:10], LossOptions(*args[10:]), outputs[8]
+    results, gradients = CrossEntropyOutput(*outputs[:4]), HeadGradients(*outputs[4:8])
+    batch = BatchLoss(results, factor.new_empty(TOTALS_SIZE), target, weight, len(head), options)
+    run_chunks(batch, gradients, factor, hidden, head, bias, weight, divisor, upstream, settings, options.z_loss)
 
 
 def _save(ctx: Any, outputs: tuple[Any, ...], *args: Any) -> None:
@@ -136,7 +144,7 @@ def _check_operands(hidden: Tensor, head: Tensor, bias: Tensor | None, target: T
         raise ValueError(f"{op}: target has shape {list(target.shape)}, expected {list(hidden.shape[:-1])}")
 
 
-def _divisor_tensor(divisor: Tensor | float | None, reduction: str, hidden: Tensor) -> Tensor | None:
+def divisor_tensor(divisor: Tensor | float | None, reduction: str, hidden: Tensor) -> Tensor | None:
     if divisor is None:
         return None
     if reduction != "sum":
@@ -196,11 +204,16 @@ def linear_cross_entropy(
     options = LossOptions(
         ignore_index, reduction, label_smoothing, softcap, z_loss, use_token_scaling, backend or "", *wants
     )
+    settings = accum_dtype or hidden.dtype, chunk_tokens, "" if recipe is None else recipe.text
+    if any_dtensor(hidden, head_weight, bias, target, weight):
+        from warpsmith.ops.sharded.cross_entropy import of_hidden
+
+        whole = of_hidden((hidden, head_weight, bias), target, weight, divisor, settings, options)
+        return public_results(whole, options, hidden.dtype)
     early = torch.is_grad_enabled() and reduction != "none"
     needs = [early and x is not None and x.requires_grad for x in (hidden, head_weight, bias)]
     operands = (hidden.reshape(target.numel(), hidden.shape[-1]), head_weight, bias)
-    labels = (kernel_target(target).reshape(-1), weight, _divisor_tensor(divisor, reduction, hidden))
-    settings = accum_dtype or hidden.dtype, chunk_tokens, "" if recipe is None else recipe.text
+    labels = (kernel_target(target).reshape(-1), weight, divisor_tensor(divisor, reduction, hidden))
     results = _op(*operands, *labels, None, *needs, *settings, *options)[:4]
     shaped = [x if x is None or x.dim() == 0 else x.view(target.shape) for x in results]
     return public_results(CrossEntropyOutput(*shaped), options, hidden.dtype)

@@ -28,7 +28,7 @@ from warpsmith.ops.chunked_head import (
 )
 from warpsmith.ops.loss_steps import flat_labels
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import autocast_operand, dense_like, require_operand
+from warpsmith.ops.tensors import any_dtensor, autocast_operand, dense_like, require_operand
 
 _STATISTICS = 5  # kLogitJsdStatistics of include/warpsmith/divergence.hpp.
 _OPERANDS = "Tensor hidden, Tensor head, Tensor teacher_hidden, Tensor teacher_head, Tensor? labels"
@@ -197,6 +197,12 @@ def linear_jsd(
     - `chunk_tokens` overrides how many tokens' logits exist at a time.
     """
     operands = [autocast_operand(x) for x in (student_hidden, student_weight, teacher_hidden, teacher_weight)]
+    if any_dtensor(*operands, labels):
+        from warpsmith.ops.sharded import divergences
+
+        options = {"beta": beta, "ignore_index": ignore_index, "temperature": temperature, "backend": backend}
+        sizes = {"low_memory": low_memory, "chunk_tokens": chunk_tokens}
+        return divergences.linear_jsd(linear_jsd, *operands, labels=labels, **options, **sizes)
     hidden, head, teacher_hidden, teacher_head = operands
     check_head("linear_jsd", "student_hidden", hidden, "student_weight", head)
     shape = (*hidden.shape[:-1], *(teacher_hidden.shape[-1:] or (0,)))

@@ -11,7 +11,7 @@ from warpsmith.ops.tensors import require_operand
 _WORKSPACE_BYTES: int = native.cross_entropy_workspace_bytes()
 
 # The `totals` vector of include/warpsmith/loss.hpp.
-LOSS_SCALE, Z_LOSS_SCALE, TOTALS_SIZE = 0, 1, 4
+LOSS_SCALE, Z_LOSS_SCALE, CLASS_WEIGHT_SUM, KEPT_ROWS, TOTALS_SIZE = range(5)
 
 OPTIONS_SCHEMA = (
     "int ignore_index, str reduction, float label_smoothing, float? softcap, float z_loss, bool token_scaling,"
@@ -97,7 +97,7 @@ class BatchLoss:
         classes: int,
         options: LossOptions,
     ) -> None:
-        self._results, self._totals, self._options = results, totals, options
+        self._results, self.totals, self._options = results, totals, options
         self._target, self._weight = target, weight
         self._workspace = totals.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
         native.cross_entropy_totals(target, weight, totals, *options.for_kernels, classes, self._workspace)
@@ -116,10 +116,15 @@ class BatchLoss:
     ) -> None:
         """Takes the logits of `rows`, or of the whole batch."""
         target, *outputs = (x if x is None or rows is None else x[rows] for x in (self._target, *self._rows))
-        labels = (target, self._weight, self._totals, *self._options.for_kernels)
+        labels = (target, self._weight, self.totals, *self._options.for_kernels)
         native.cross_entropy_rows(*labels, logits, *outputs, statistics, upstream, grad_logits)
+
+    def write_gradient(self, logits: Tensor, statistics: Tensor, upstream: Tensor, out: Tensor) -> None:
+        """Later, from the `statistics` of the whole batch."""
+        labels = (self._target, self._weight, self.totals, *self._options.for_kernels)
+        native.cross_entropy_backward(*labels, logits, statistics, upstream, out)
 
     def finish(self) -> None:
         if self._options.reduction != "none":
             terms = (*self._rows[:3], *self._results[:3])
-            native.cross_entropy_reduce(*terms, self._totals, self._workspace, self._options.backend)
+            native.cross_entropy_reduce(*terms, self.totals, self._workspace, self._options.backend)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import as_rows, dense_like
+from warpsmith.ops.tensors import any_dtensor, as_rows, dense_like
 
 _CASTING_CODES: dict[str | int, str] = {0: "llama", 1: "gemma", -1: "none"}
 _OPTIONS = "float eps, float offset, str casting, str backend"
@@ -110,6 +110,11 @@ def rms_norm(
     `casting_mode` says where a 16-bit result is rounded: "gemma" (or 1) only at the end; "llama" (0) also before
     the weight multiplies; "none" (-1) also the reciprocal RMS and `weight + offset`. Statistics are always FP32.
     """
+    if any_dtensor(x, weight):
+        from warpsmith.ops.sharded import layers
+
+        options = {"eps": eps, "offset": offset, "casting_mode": casting_mode, "backend": backend}
+        return layers.rowwise(rms_norm, {"x": x}, {"weight": weight}, **options)
     y: Tensor = rms_norm_op(x, weight, eps, offset, _casting_name(casting_mode), backend or "")
     return y
 
@@ -130,6 +135,11 @@ def add_rms_norm(
     """
     if not isinstance(residual, Tensor):
         raise TypeError(f"add_rms_norm: residual is {type(residual).__name__}, expected a tensor")
+    if any_dtensor(x, residual, weight):
+        from warpsmith.ops.sharded import layers
+
+        options = {"eps": eps, "offset": offset, "casting_mode": casting_mode, "backend": backend}
+        return layers.rowwise(add_rms_norm, {"x": x, "residual": residual}, {"weight": weight}, **options)
     if residual.dtype != x.dtype and residual.dtype in (torch.bfloat16, torch.float16):
         residual = residual.float()
     y, total = _add_rms_norm_op(x, residual, weight, eps, offset, _casting_name(casting_mode), backend or "")

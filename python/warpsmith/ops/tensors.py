@@ -14,6 +14,14 @@ def round_up(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
+def any_dtensor(*tensors: object) -> bool:
+    """Without importing that class."""
+    for x in tensors:  # noqa: SIM110  # A generator would take three times as long.
+        if hasattr(x, "device_mesh"):
+            return True
+    return False
+
+
 def dense_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from warpsmith.hf import guards
 from warpsmith.ops.cross_entropy import cross_entropy
 from warpsmith.ops.linear_cross_entropy import linear_cross_entropy
+from warpsmith.ops.tensors import KERNEL_DTYPES, any_dtensor, autocast_operand
 
 #: Those of a model's output.
 Fields = dict[str, Any]
@@ -23,6 +25,14 @@ _LOSS_OPTIONS = {
 }
 _METRIC_OPTIONS = {f"return_{name}": f"return_{name}" for name in METRICS}
 _OPTIONS = _LOSS_OPTIONS | _METRIC_OPTIONS
+
+
+def _split_head_loss(hidden: Tensor, head_weight: Any, **options: Any) -> Any:
+    """Every rank has all of `hidden`, and gets plain results."""
+    from torch.distributed.tensor import DTensor
+
+    whole = DTensor.from_local(autocast_operand(hidden), head_weight.device_mesh)
+    return tree_map_only(DTensor, DTensor.to_local, linear_cross_entropy(whole, head_weight, **options))
 
 
 @dataclass
@@ -81,8 +91,8 @@ class LossRequest:
     def of_hidden(self, hidden: Tensor, head_weight: Tensor, bias: Tensor | None, **options: Any) -> Fields:
         """The loss and the metrics, without the logits. `options` go to `linear_cross_entropy`."""
         options = {**self._arguments(hidden), **self.tuning, **options}
-        hidden = hidden.flatten(0, -2)
-        return self._fields(linear_cross_entropy(hidden, head_weight, bias=bias, divisor=self.items, **options))
+        loss = _split_head_loss if any_dtensor(head_weight) else linear_cross_entropy
+        return self._fields(loss(hidden.flatten(0, -2), head_weight, bias=bias, divisor=self.items, **options))
 
     def of_logits(self, logits: Tensor) -> Fields:
         """The same from the logits, which are widened as in the stock loss."""
@@ -117,5 +127,8 @@ def has_stock_loss(model: Any) -> bool:
 
 
 def head_obstacle(model: Any) -> str | None:
-    obstacle = guards.linear_obstacle(*_head_owner(model))
-    return None if obstacle and guards.is_fsdp_linear(active_head(model)) else obstacle
+    if not (obstacle := guards.linear_obstacle(*_head_owner(model))):
+        return None
+    head = active_head(model)
+    is_split = guards.SPLIT_MARK in head.__dict__ and head.weight.dtype in KERNEL_DTYPES
+    return None if guards.is_fsdp_linear(head) or (is_split and not guards.skip_obstacle(head)) else obstacle

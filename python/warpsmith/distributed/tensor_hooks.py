@@ -1,0 +1,220 @@
+"""The hooks by which a model whose parameters are DTensors computes on plain shards.
+
+Within a hooked module's forward, each parameter's name stands for this rank's shard. Both the stock and the fused
+forwards then see a narrower model, and only the borders of a sublayer communicate.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from warpsmith.distributed.tensor_plan import Plan, places
+from warpsmith.hf.guards import SPLIT_MARK
+from warpsmith.ops.sharded.shards import from_shard, to_shard
+from warpsmith.ops.tensors import autocast_operand
+
+WHOLE, TERM, TOKENS = Replicate(), Partial(), Shard(1)
+
+
+def wrap(x: Tensor, mesh: DeviceMesh, placement: Placement, length: int = 0) -> DTensor:
+    """`length` is that of a sharded axis over all ranks."""
+    shape = list(x.shape)
+    if isinstance(placement, Shard):
+        shape[placement.dim] = length
+    return from_shard(x.contiguous(), mesh, (placement,), shape)
+
+
+def unwrap(x: DTensor, placement: Placement, gradient: Placement | None = None) -> Tensor:
+    """The backward pass takes a gradient that is placed as `gradient` back to x's placement."""
+    return x.redistribute(placements=(placement,)).to_local(grad_placements=(gradient or placement,)).contiguous()
+
+
+def _with_input(args: Any, kwargs: dict[str, Any], change: Callable[[Any], Tensor]) -> Any:
+    if args:
+        return (change(args[0]), *args[1:]), kwargs
+    name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+    return args, kwargs | {name: change(kwargs[name])}
+
+
+def _with_output(output: Any, change: Callable[[Any], Tensor]) -> Any:
+    return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+
+
+class Hooks:
+    """Changes the first of a module's inputs, and the first of its outputs."""
+
+    def enter(self, x: Any) -> Any:
+        return x
+
+    def leave(self, y: Any) -> Any:
+        return y
+
+    def before(self, _module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return _with_input(args, kwargs, self.enter)
+
+    def after(self, _module: nn.Module, _args: Any, output: Any) -> Any:
+        return _with_output(output, self.leave)
+
+    def attach(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self.before, with_kwargs=True)
+        module.register_forward_hook(self.after, prepend=True)  # Other hooks see the finished result.
+
+
+class Slot(NamedTuple):
+    """Where a parameter is, and how its shard is used."""
+
+    module: nn.Module
+    name: str
+    #: It is whole, but meets only this rank's heads or tokens, so the ranks add their gradients.
+    is_summed: bool
+    #: A bias before a sum over ranks. All but the first add 0, and all get its whole gradient.
+    is_muted: bool
+
+
+class Scope(Hooks):
+    """Shows the shards. They shadow the parameters, so FSDP and state dicts never see them."""
+
+    def __init__(self, mesh: DeviceMesh, slots: Sequence[Slot]) -> None:
+        self.mesh, self.slots = mesh, slots
+
+    def open(self) -> None:
+        for module, name, is_summed, is_muted in self.slots:
+            parameter = module._parameters[name]
+            if not isinstance(parameter, DTensor) or parameter.device_mesh.ndim != 1:
+                raise RuntimeError(
+                    f"shard_tensors: the {name} of a {type(module).__name__} is no longer on the tensor mesh alone;"
+                    " keep the parameters that it made, and apply fully_shard to nothing smaller than a layer"
+                )
+            shard = unwrap(parameter, WHOLE, TERM) if is_summed else to_shard(parameter, parameter.placements)
+            vars(module)[name] = shard - shard.detach() if is_muted else shard
+
+    def close(self, *_: Any) -> None:
+        for slot in self.slots:
+            vars(slot.module).pop(slot.name, None)
+
+    def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.open()
+        return super().before(module, args, kwargs)
+
+    def attach(self, module: nn.Module) -> None:
+        super().attach(module)
+        module.register_forward_hook(self.close, always_call=True)
+
+
+class Layer(Scope):
+    """With `by_tokens` it holds a share of the tokens. Its result is then a DTensor, which knows their number."""
+
+    def __init__(self, mesh: DeviceMesh, slots: Sequence[Slot], by_tokens: bool) -> None:
+        super().__init__(mesh, slots)
+        self.placement, self.tokens = TOKENS if by_tokens else WHOLE, 0
+
+    def enter(self, x: Tensor) -> Tensor:
+        self.tokens = x.shape[1]
+        if self.placement == WHOLE:
+            return x
+        return x.to_local() if isinstance(x, DTensor) else unwrap(wrap(x, self.mesh, WHOLE), TOKENS)
+
+    def leave(self, y: Tensor) -> Tensor:
+        return y if self.placement == WHOLE else self.wrap(y)
+
+    def wrap(self, x: Tensor) -> DTensor:
+        return wrap(x, self.mesh, self.placement, self.tokens)
+
+
+class Sublayer(Hooks):
+    """Takes all tokens. Its result and its input's gradient are terms of a sum if it `is_split`, or else whole."""
+
+    def __init__(self, layer: Layer, is_split: bool) -> None:
+        self.layer, self.is_split = layer, is_split
+
+    def enter(self, x: Tensor) -> Tensor:
+        if self.is_split:  # Only matmuls read it, so it may travel in their dtype.
+            return unwrap(self.layer.wrap(autocast_operand(x)), WHOLE, TERM)
+        return unwrap(self.layer.wrap(x), WHOLE)
+
+    def leave(self, y: Tensor) -> Tensor:
+        if y.dim() == 2:  # Llama 4's experts leave the tokens flat.
+            y = y.unflatten(0, (-1, self.layer.tokens))
+        return unwrap(wrap(y, self.layer.mesh, TERM if self.is_split else WHOLE), self.layer.placement)
+
+
+class WideNorm(Hooks):
+    """A norm over all heads, which gathers them."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+
+    def enter(self, x: Tensor) -> Tensor:
+        return unwrap(wrap(x, self.mesh, Shard(x.dim() - 1), x.shape[-1] * self.mesh.size()), WHOLE, TERM)
+
+    def leave(self, y: Tensor) -> Tensor:
+        return y.chunk(self.mesh.size(), -1)[self.mesh.get_local_rank()]
+
+
+class FinalNorm(Scope):
+    def enter(self, x: Tensor) -> Tensor:
+        return unwrap(x, WHOLE) if isinstance(x, DTensor) else x
+
+
+class Embedding(Scope):
+    """Each rank looks up the tokens that it has, and the ranks add the rows."""
+
+    def __init__(self, mesh: DeviceMesh, module: nn.Embedding) -> None:
+        super().__init__(mesh, [Slot(module, "weight", False, False)])
+        self.module, self.size, self.padding = module, module.weight.shape[0], module.padding_idx
+        step = -(-self.size // mesh.size())
+        self.own = range(self.size)[step * mesh.get_local_rank() :][:step]
+
+    def enter(self, ids: Tensor) -> Tensor:
+        self.module.padding_idx = (
+            self.own.index(self.padding) if self.padding is not None and self.padding in self.own else None
+        )
+        # An id outside the vocabulary stays outside every shard, to be refused there.
+        self.is_foreign = ((ids >= 0) & (ids < self.own.start)) | ((ids >= self.own.stop) & (ids < self.size))
+        return (ids - self.own.start).masked_fill(self.is_foreign, 0)
+
+    def leave(self, rows: Tensor) -> Tensor:
+        return unwrap(wrap(rows.masked_fill(self.is_foreign[..., None], 0), self.mesh, TERM), WHOLE)
+
+    def close(self, *_: Any) -> None:
+        super().close()
+        self.module.padding_idx = self.padding
+
+
+def gathered_logits(head: Any, input: Tensor) -> Tensor:
+    """The head's forward, for callers that want the logits. The fused loss does without it."""
+    mesh, bias = head.weight.device_mesh, None if head.bias is None else head.bias.to_local()
+    x = unwrap(wrap(autocast_operand(input), mesh, WHOLE), WHOLE, TERM)
+    logits = F.linear(x, head.weight.to_local(), bias)
+    return unwrap(wrap(logits, mesh, Shard(x.dim() - 1), head.weight.shape[0]), WHOLE)
+
+
+def _hook_layer(layer: nn.Module, plan: Plan, mesh: DeviceMesh, by_tokens: bool) -> None:
+    slots: list[Slot] = []
+    scope = Layer(mesh, slots, by_tokens)
+    scope.attach(layer)
+    for child in layer.children():
+        output = plan.sublayers.get(child)
+        if output is not None or (by_tokens and child in plan.blocks):
+            Sublayer(scope, is_split=output is not None).attach(child)
+        sees_a_share = output is not None or (by_tokens and child not in plan.blocks)
+        for module, name, parameter in places(child):
+            is_last_bias = module is output and name == "bias"
+            is_summed = sees_a_share and parameter not in plan.dims and not is_last_bias
+            slots.append(Slot(module, name, is_summed, is_last_bias and mesh.get_local_rank() > 0))
+
+
+def attach_hooks(plan: Plan, mesh: DeviceMesh, by_tokens: bool) -> None:
+    Embedding(mesh, plan.embedding).attach(plan.embedding)
+    for layer in plan.layers:
+        _hook_layer(layer, plan, mesh, by_tokens)
+    for norm in plan.wide_norms:
+        WideNorm(mesh).attach(norm)
+    final = [Slot(module, name, False, False) for module, name, _ in places(plan.norm)]
+    FinalNorm(mesh, final).attach(plan.norm)
+    vars(plan.head)["forward"] = vars(plan.head)[SPLIT_MARK] = functools.partial(gathered_logits, plan.head)
