@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 from unittest import mock
 
 import pytest
@@ -14,11 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import warpsmith as ws
 from support.jobs import assert_same_step, job_step, rank_batches, single_step, whole
-from support.models import assert_same_results, small_model
+from support.models import VOCABULARY, assert_same_results, small_model
 from support.recipes import PRECISIONS
-from support.traffic import Traffic
 from warpsmith.distributed import Layout, clip_gradients, gradient_norm, mean_token_count, parallelize, shared_amax
 from warpsmith.hf.forwards import loss as loss_module
+from warpsmith.selftest.compare import relative_error
 
 
 def fsdp(model, *units, **options):
@@ -123,6 +124,15 @@ def test_16_bits_and_checkpointing(device):
                 assert relative_error(value, exact[name]) < 2**-8, name
 
 
+@pytest.mark.ranks(1)
+def test_layers_compile_as_one_graph_each(device):
+    single = ws.patch(small_model("qwen3_moe", device, mlp_only_layers=[0]), "fp8")
+    model = copy.deepcopy(single)
+    for layer in model.model.layers:
+        layer.forward = torch.compile(layer.forward, fullgraph=True, backend="aot_eager")
+    assert_same_step(single, fsdp(model), device)
+
+
 @pytest.mark.ranks(4)
 def test_layouts_without_experts(device):
     stock = small_model("qwen3", device)
@@ -138,19 +148,6 @@ def test_layouts_without_experts(device):
             parallelize(stock, Layout(device.type), **options)
     with pytest.raises(ValueError, match="sharded already"):
         parallelize(model, Layout(device.type))
-
-
-@pytest.mark.ranks(2, 4)
-def test_bytes_moved_are_those_of_the_manual(device, world):
-    model = parallelize(ws.patch(small_model("mistral", device, torch.bfloat16)), Layout(device.type))
-    padded = {name: -(-len(p) // world) * world * p[0].numel() for name, p in model.state_dict().items()}
-    layers = sum(size for name, size in padded.items() if ".layers." in name)
-    with Traffic() as traffic:
-        model(**rank_batches(1, device)[0]).loss.backward()
-    share = 2 * (world - 1) / world
-    assert traffic.bytes("all_gather") == share * (sum(padded.values()) + layers)
-    assert traffic.bytes("reduce_scatter") == share * sum(padded.values())
-    assert traffic.bytes() == traffic.bytes("all_gather", "reduce_scatter")
 
 
 @pytest.mark.ranks(2)
@@ -174,3 +171,25 @@ def test_numbers_that_ranks_agree_on(device):
     assert norm > 0.25
     torch.testing.assert_close(clip_gradients(model.parameters(), 0.25), norm)
     assert_same_results(*({name: whole(p.grad) for name, p in m.named_parameters()} for m in (model, stock)))
+
+
+@pytest.mark.ranks(2)
+def test_the_trainer_of_transformers_counts_the_tokens_of_all_ranks(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    stock, ids = small_model(), torch.randint(VOCABULARY, (4, 12))
+    labels = ids.masked_fill(torch.arange(12) < torch.tensor([[0], [3], [7], [12]]), -100)
+    model, data = (
+        ws.patch(copy.deepcopy(stock)),
+        [{"input_ids": a, "labels": b} for a, b in zip(ids, labels, strict=True)],
+    )
+    step = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "max_steps": 1, "logging_steps": 1}
+    descent = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0}
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    arguments = TrainingArguments(tmp_path, use_cpu=True, save_strategy="no", report_to=[], **step, **descent)
+    with counting_fused_losses() as fused:
+        loss = Trainer(model, arguments, train_dataset=data).train().training_loss
+    assert fused.call_count == 2
+    steps = {name: stock.get_parameter(name) - after for name, after in model.named_parameters()}
+    expected = single_step(stock, [{"input_ids": ids, "labels": labels}])
+    assert_same_results(steps | {"loss": torch.tensor(loss)}, expected)

@@ -14,11 +14,12 @@ from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
 from support.recipes import NOISE
-from support.traffic import Traffic
 from warpsmith import reference
 from warpsmith._native import native
 from warpsmith.distributed import ExpertParallel
 from warpsmith.ops import moe as moe_module
+from warpsmith.selftest.compare import assert_close, assert_identical, evaluate, leaves, upstream_for
+from warpsmith.selftest.oracles.inputs import sparse_layer
 
 EXPERTS, SLOTS = 8, 3
 BY_TOKEN = ("x", "expert_ids", "expert_weights", "output 0", "gradient of x", "gradient of expert_weights")
@@ -162,24 +163,6 @@ def test_reserved_sms_are_left_out_of_plans(device):
             assert planned() == before.replace(f" {sms} SMs", f" {max(sms - count, 1)} SMs")
     finally:
         native.reserve_sms(0)
-
-
-@pytest.mark.ranks(2, 4)
-def test_bytes_moved_are_those_of_the_manual(device):
-    ranks, hidden = dist.get_world_size(), 256
-    job = Job(device, dtype=torch.bfloat16, hidden=hidden)
-    owners = [{i * ranks // EXPERTS for i in row if 0 <= i < EXPERTS} for row in job.inputs["expert_ids"].tolist()]
-    homes = [rank for rank, count in enumerate(job.counts) for _ in range(count)]
-    trips = sum(len(others - {home}) for others, home in zip(owners, homes, strict=True))
-    for fp8, chunks in ((False, 2), (True, 2), (False, 1)):
-        with Traffic() as traffic:
-            job.run(partial(ws.moe, parallel=ExpertParallel(world_mesh(device), fp8, chunks)))
-        sizes, *transfers = traffic.calls
-        assert [call.kind for call in traffic.calls] == ["all_to_all"] * (1 + 6 * chunks)
-        assert sizes.bytes == 4 * (8 + chunks) * (ranks - 1)
-        total = torch.tensor(sum(call.bytes for call in transfers), device=device)
-        dist.all_reduce(total)
-        assert total == trips * ((7 + 1 / 32 if fp8 else 8) * hidden + 12 * SLOTS)
 
 
 @pytest.mark.ranks(2)

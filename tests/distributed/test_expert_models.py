@@ -19,6 +19,7 @@ from support.models import EXPERTS, FINE, assert_same_results, small_model
 from support.recipes import NOISE
 from warpsmith.distributed import Layout, parallelize, shard_experts
 from warpsmith.hf import experts as experts_module
+from warpsmith.selftest.compare import assert_close, relative_error
 from warpsmith.train.models import load_model
 
 

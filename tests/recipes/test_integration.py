@@ -36,6 +36,23 @@ def test_what_is_saved_is_quantized(device, precision):
     assert sum(x.nbytes for x in floats) <= sum(x.nbytes for x in codes) / 32
 
 
+@pytest.mark.parametrize("frozen", [(), ("x", "weight"), ("weight", "gate_up", "down")], ids=str)
+def test_weights_that_are_cast_again_give_the_same_bits(device, precision, frozen):
+    def run(keeps):
+        saved, recipe = [], ws.Recipe.preset(precision, keeps_weights=keeps)
+        assert str(recipe) == precision
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            results = seeded(partial(both_layers, precision=recipe, **fixed), inputs)
+        return results, sum(x.dtype == torch.uint8 and x.dim() == 2 for x in saved)
+
+    for width in (128, 20):
+        inputs = operands(device, width=width)
+        fixed = {name: inputs.pop(name) for name in frozen}
+        (kept, codes), (recast, fewer_codes) = run(True), run(False)
+        assert_identical(recast, kept)
+        assert codes - fewer_codes == (1 if "x" in frozen else 3)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_changes_nothing(device, precision, reentrant):
     inputs = operands(device)
