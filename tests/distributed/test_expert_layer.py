@@ -6,8 +6,6 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from support.cases import sparse_layer
-from support.compare import assert_close, assert_identical, evaluate, leaves, upstream_for
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
