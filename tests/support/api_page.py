@@ -1,0 +1,63 @@
+"""docs/api.md, from the package's docstrings. `PYTHONPATH=tests python -m support.api_page` writes it."""
+
+import inspect
+from pathlib import Path
+
+import warpsmith as ws
+
+PAGE = Path(__file__).parents[2] / "docs" / "api.md"
+_HEAD = """# API reference
+
+Every public name, with `import warpsmith as ws`. `help()` on any of them has the rest, and the C++ API is in the
+headers under `include/warpsmith/`. Keyword-only arguments are listed without their defaults.
+"""
+_GUIDES = {
+    ws: "[Patching](patching.md), [Ops](ops.md), [Experts](moe.md), [Precision](precision.md)",
+    ws.nn: "[Modules](modules.md), [Engram](engram.md), [Hyper-connections](mhc.md)",
+    ws.distributed: "[Several GPUs](distributed.md), [Tensor parallel](tensor-parallel.md)",
+    ws.routing: "[Routing](routing.md)",
+    ws.quant: "[Quantization](quantization.md)",
+    ws.scaled: "[Products of quantized tensors](scaled-gemm.md)",
+    ws.engram: "[Engram](engram.md)",
+    ws.mhc: "[The ops of hyper-connections](mhc-ops.md)",
+    ws.plugins: "[Plug-ins](plugins.md)",
+}
+_CONSTANTS = {
+    "PRESETS": "The formats that have names.",
+    "OPT_IN": "The rank of a backend that runs only on request.",
+}
+
+
+def _call(name, thing):
+    if name in _CONSTANTS or (inspect.isclass(thing) and issubclass(thing, BaseException)):
+        return name
+    signature, parameters = inspect.signature(thing), []
+    for parameter in signature.parameters.values():
+        is_simple = isinstance(parameter.default, bool | int | float | str | None)
+        default = (
+            parameter.default if is_simple and parameter.kind is not parameter.KEYWORD_ONLY else parameter.empty
+        )
+        parameters.append(parameter.replace(annotation=parameter.empty, default=default))
+    return name + str(inspect.Signature(parameters, __validate_parameters__=False))
+
+
+def _summary(name, thing):
+    text = _CONSTANTS.get(name) or thing.__doc__.split("\n\n")[0]
+    return "A named tuple." if text.startswith(f"{name}(") else " ".join(text.split()).replace("|", "\\|")
+
+
+def fresh_page():
+    lines, listed = [_HEAD], set()
+    for module, guides in _GUIDES.items():
+        lines += [f"## `{module.__name__.replace('warpsmith', 'ws')}`", "", f"See {guides}.", ""]
+        lines += ["| Name | Summary |", "| --- | --- |"]
+        for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
+            if not inspect.ismodule(thing := getattr(module, name)) and id(thing) not in listed:
+                listed.add(id(thing))
+                lines.append(f"| `{_call(name, thing)}` | {_summary(name, thing)} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(fresh_page())
