@@ -12,21 +12,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.models import small_model
+from support.runs import checkpoints, losses
 from warpsmith.recipes.weights import Weight
 from warpsmith.train.checkpoint import Checkpoint
 from warpsmith.train.documents import builtin_documents
 
 SMALL = ("--seq-len", 32, "--batch-size", 4, "--warmup-steps", 2)
-
-
-def losses(run, name="loss"):
-    records = [json.loads(line) for line in Path(run, "metrics.jsonl").read_text().splitlines()]
-    assert [record["step"] for record in records] == list(range(records[0]["step"], records[-1]["step"] + 1))
-    return [record[name] for record in records]
-
-
-def checkpoints(run):
-    return sorted(path.name for path in Path(run).iterdir() if path.is_dir())
 
 
 @pytest.fixture
@@ -268,8 +259,8 @@ def test_a_resume_that_could_not_match_is_refused(train, warpsmith):
 
     state = Path("run/checkpoint-000002/training_state.json")
     saved = state.read_text()
-    state.write_text(saved.replace('"format_version": 1', '"format_version": 2'))
-    assert "format version 2, and this release reads 1" in refusal()
+    state.write_text(saved.replace('"format_version": 1', '"format_version": 3'))
+    assert "format version 3, and this release reads 1 and 2" in refusal()
     state.write_text(saved[:50])
     assert "is damaged" in refusal()
     state.write_text(saved)
@@ -290,6 +281,7 @@ def test_a_resume_that_could_not_match_is_refused(train, warpsmith):
         (("--balance-loss", 0.1), "LlamaForCausalLM has no balance loss"),
         (("--device", "tpu"), "--device is 'tpu', expected one of: cpu"),
         (("--resume", "."), "has no training_state.json"),
+        (("--tensor-parallel", 2), "--tensor-parallel 2 needs ranks: torchrun"),
     ],
 )
 def test_mistakes_get_a_message_and_leave_nothing(train, flags, message):

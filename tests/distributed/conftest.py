@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.ranks import run_ranks
+from support.runs import write_data
 from warpsmith import backends
 
 
@@ -35,3 +36,10 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: given[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     run_ranks(pyfuncitem.obj, given["world"], given.get("device", torch.device("cpu")).type, **arguments)
     return True
+
+
+@pytest.fixture
+def run_folder(tmp_path, monkeypatch):
+    """The test and its ranks work in an empty folder, but for `data.txt`."""
+    monkeypatch.chdir(tmp_path)
+    write_data()

@@ -62,8 +62,12 @@ def _rank_main(rank, world, folder, device_type, environment, source, arguments)
     os._exit(0)
 
 
-def run_ranks(function, world, device_type="cpu", /, **arguments):
-    """Calls a top-level function in `world` processes, all seeded alike. The first to fail stops the rest."""
+def run_ranks(function, world, device_type="cpu", expected=None, /, **arguments):
+    """Calls a top-level function in each of `world` processes, all seeded alike.
+
+    The first whose exit code is not the `expected` one, by default 0, stops the rest.
+    """
+    expected = expected or [0] * world
     source = inspect.getsourcefile(function), function.__name__
     with tempfile.TemporaryDirectory() as folder:
         shared = world, folder, device_type, dict(os.environ), source, arguments
@@ -73,13 +77,14 @@ def run_ranks(function, world, device_type="cpu", /, **arguments):
         deadline = time.monotonic() + _SECONDS
         try:
             while running := [process.sentinel for process in processes if process.exitcode is None]:
-                if any(process.exitcode for process in processes) or not wait(running, deadline - time.monotonic()):
+                failed = any(p.exitcode not in (None, code) for p, code in zip(processes, expected, strict=True))
+                if failed or not wait(running, deadline - time.monotonic()):
                     break
             codes = [process.exitcode for process in processes]
         finally:
             for process in processes:
                 process.kill()
                 process.join()
-        if codes != [0] * world:
+        if codes != expected:
             errors = [path.read_text() for path in sorted(Path(folder).glob("*.error"))]
             raise AssertionError(errors[0] if errors else f"the ranks' exit codes are {codes}; None is a hang")

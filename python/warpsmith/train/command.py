@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from warpsmith.presets import PRESETS
 from warpsmith.recipes.recipe import PRECISIONS
 from warpsmith.train.checkpoint import Checkpoint, list_checkpoints
 from warpsmith.train.documents import FORMATS
+from warpsmith.train.export import add_whole_weights
+from warpsmith.train.job import Job, JobOptions, open_job
 from warpsmith.train.settings import Settings
 from warpsmith.train.trainer import Trainer
-from warpsmith.usage import UsageError, add_device_argument, at_least, use_device
+from warpsmith.usage import UsageError, add_device_argument, at_least
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--text-field", "the key of the text in JSON Lines (default: 'text', or the only string)", metavar="KEY"
     )
     setting("--steps", "optimizer steps (default: {})", type=at_least(1))
-    setting("--batch-size", "sequences in one forward pass (default: the preset's, or {})", type=at_least(1))
+    setting(
+        "--batch-size", "sequences in one forward pass of one rank (default: the preset's, or {})", type=at_least(1)
+    )
     setting("--seq-len", "tokens in a sequence (default: the preset's, or {})", type=at_least(2))
     setting("--grad-accum", "batches in a step (default: {})", type=at_least(1))
     setting("--lr", "peak learning rate (default: the preset's, or {})", type=at_least(0, float))
@@ -74,6 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
     parser.add_argument("--out", type=Path, help="the run's folder (default: a new one under runs/)")
     parser.add_argument("--resume", type=Path, metavar="PATH", help="a run's folder, or one of its checkpoints")
+    JobOptions.add_arguments(parser)
 
 
 def _new_folder() -> Path:
@@ -99,27 +104,57 @@ def _check_folder(folder: Path, resumed: Checkpoint | None) -> None:
             raise UsageError(f"{folder} has {latest.name}, which is not the one being resumed; give another --out")
 
 
+def _make_folder(folder: Path | None, job: Job) -> Path:
+    with job.together():
+        if job.leads:
+            folder = folder or _new_folder()
+            folder.mkdir(parents=True, exist_ok=True)
+    folder = job.from_leader(folder)
+    assert folder
+    with job.together():
+        if not folder.is_dir():
+            raise UsageError(f"rank 0 made {folder}, but it is not here; give an --out that all ranks share")
+    return folder
+
+
+def _train(arguments: argparse.Namespace, job: Job) -> Path | None:
+    """Returns the last checkpoint that it wrote."""
+    flags = {
+        field.name: value for field in fields(Settings) if (value := getattr(arguments, field.name)) is not None
+    }
+    with job.together():
+        resumed = Checkpoint.open(arguments.resume) if arguments.resume else None
+        if resumed:
+            settings = resumed.settings.resumed_with(flags, resumed.data_ranks, job.data_ranks)
+        else:
+            settings = Settings.from_flags(flags, job.device.type == "cuda")
+    job.require_same("the step to resume from", resumed and resumed.step)
+    job.require_same("their settings", replace(settings, data=[]))
+    if resumed and resumed.step >= settings.steps:
+        job.say(f"{resumed.folder} is at step {resumed.step} of {settings.steps}; raise --steps to go on.")
+        return None
+    folder = arguments.out or (resumed.folder.resolve().parent if resumed else None)
+    with job.together():
+        if folder:
+            _check_folder(folder, resumed)
+
+    kind = Trainer
+    if job.has_ranks:  # Its imports would slow a plain start.
+        from warpsmith.train.sharded_trainer import ShardedTrainer
+
+        kind = ShardedTrainer
+    trainer = kind(settings, job.device, resumed, job)
+    folder = _make_folder(folder, job)
+    job.say(trainer.describe())
+    return trainer.train(folder)
+
+
 def run(arguments: argparse.Namespace) -> None:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    device = use_device(arguments.device)
-    flags = {
-        field.name: value for field in fields(Settings) if (value := getattr(arguments, field.name)) is not None
-    }
-    resumed = Checkpoint.open(arguments.resume) if arguments.resume else None
-    settings = (
-        resumed.settings.resumed_with(flags) if resumed else Settings.from_flags(flags, device.type == "cuda")
-    )
-    if resumed and resumed.step >= settings.steps:
-        print(f"{resumed.folder} is at step {resumed.step} of {settings.steps}; raise --steps to go on.")
-        return
-    folder = arguments.out or (resumed.folder.resolve().parent if resumed else None)
-    if folder:
-        _check_folder(folder, resumed)
-
-    trainer = Trainer(settings, device, resumed)
-    folder = folder or _new_folder()
-    folder.mkdir(parents=True, exist_ok=True)
-    print(trainer.describe(), flush=True)
-    trainer.train(folder)
+    with open_job(arguments) as job:
+        last = _train(arguments, job)
+    if last and job.leads and job.has_ranks:  # Only now, so that no rank has to wait for it.
+        add_whole_weights(Checkpoint.open(last))
+        print("It now has the whole weights too, and loads with from_pretrained.")

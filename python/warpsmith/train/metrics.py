@@ -34,6 +34,10 @@ def _drop_steps_after(path: Path, step: int) -> None:
         file.truncate(kept)
 
 
+def ignore(_metrics: dict[str, float]) -> None:
+    pass
+
+
 @contextmanager
 def progress(run: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, float]], None]]:
     """Yields a function that takes each step's metrics."""

@@ -61,6 +61,46 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
 
 
+def named_weights(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The state dict, with tied weights under their first name alone."""
+    weights = model.state_dict(keep_vars=True)
+    names = {id(weight): name for name, weight in reversed(weights.items())}
+    return {name: weight for name, weight in weights.items() if names[id(weight)] == name}
+
+
+def set_weight(model: torch.nn.Module, name: str, weight: torch.Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    setattr(model.get_submodule(owner), leaf, weight)
+
+
+def _to_meta(_module: Any, _name: str, parameter: torch.nn.Parameter) -> Any:
+    return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def empty_model(config: Any, generation_config: Any, dtypes: dict[str, torch.dtype], device: torch.device) -> Any:
+    """A model whose `named_weights` are unset, and have these dtypes. Its other buffers are worked out as usual."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(f"transformers makes no model from a {type(config).__name__} alone, which sharding needs")
+    with torch.nn.modules.module.register_module_parameter_registration_hook(_to_meta):
+        model = AutoModelForCausalLM.from_config(config, dtype=config.dtype)
+    model.generation_config = generation_config
+    weights, made = model.state_dict(keep_vars=True), dict[int, torch.Tensor]()
+    if strangers := dtypes.keys() - weights.keys():
+        raise UsageError(f"a {type(model).__name__} made from its config has no {min(strangers)}")
+    for name, old in weights.items():
+        if name in dtypes:
+            new = torch.empty_like(old, dtype=dtypes[name], device=device)
+            made[id(old)] = (
+                torch.nn.Parameter(new, old.requires_grad) if isinstance(old, torch.nn.Parameter) else new
+            )
+        elif id(old) not in made:
+            raise UsageError(f"a {type(model).__name__} made from its config has {name}, and the weights do not")
+        set_weight(model, name, made[id(old)])
+    return model
+
+
 def set_balance_loss(model: Any, weight: float | None) -> dict[str, Any]:
     """Returns the keywords that turn the loss on or off in a call. None leaves that to the model's config.
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from warpsmith.presets import PRESETS
 from warpsmith.usage import UsageError
 
@@ -11,6 +13,7 @@ from warpsmith.usage import UsageError
 CHANGEABLE = frozenset(
     ("steps", "save_every", "keep", "stock", "checkpointing", "deterministic", "data", "data_format", "text_field")
 )
+_SPLIT = ("batch_size", "grad_accum")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Settings:
     save_every: int = 100
     keep: int = 2
 
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.dtype == "bf16" else torch.float32
+
     @staticmethod
     def from_flags(flags: dict[str, Any], on_gpu: bool) -> "Settings":
         defaults: dict[str, Any] = {}
@@ -52,7 +59,10 @@ class Settings:
             defaults["dtype"] = "bf16" if preset else "mixed"
         return Settings(**defaults | flags)
 
-    def resumed_with(self, flags: dict[str, Any]) -> "Settings":
+    def resumed_with(self, flags: dict[str, Any], ranks_before: int = 1, data_ranks: int = 1) -> "Settings":
+        if data_ranks != ranks_before:
+            fitted = self._spread(ranks_before * self.grad_accum * self.batch_size, data_ranks, flags)
+            return fitted.resumed_with({name: value for name, value in flags.items() if name not in _SPLIT})
         for name, value in flags.items():
             if name not in CHANGEABLE and value != (saved := getattr(self, name)):
                 raise UsageError(
@@ -60,6 +70,25 @@ class Settings:
                     " out, or start a new run with the checkpoint as its --model"
                 )
         return replace(self, **flags)
+
+    def _spread(self, sequences: int, data_ranks: int, flags: dict[str, Any]) -> "Settings":
+        """Has other ranks take a step's sequences: in no larger batches, unless a flag was changed to say how."""
+        share, rest = divmod(sequences, data_ranks)
+        if rest:
+            raise UsageError(
+                f"the run being resumed takes {sequences} sequences a step, which {data_ranks} data ranks cannot"
+                f" share evenly; use a divisor of {sequences}"
+            )
+        asked = {name: flags[name] for name in _SPLIT if name in flags and flags[name] != getattr(self, name)}
+        largest = next(size for size in range(self.batch_size, 0, -1) if share % size == 0)
+        batch_size = asked.get("batch_size", share // asked["grad_accum"] if "grad_accum" in asked else largest)
+        grad_accum = asked.get("grad_accum") or share // batch_size
+        if batch_size * grad_accum != share:
+            raise UsageError(
+                f"the run being resumed takes {sequences} sequences a step, so --batch-size x --grad-accum must now"
+                f" be {share}; leave them out to have them fitted"
+            )
+        return replace(self, batch_size=batch_size, grad_accum=grad_accum)
 
     def learning_rate(self, step: int) -> float:
         """Rises linearly over the warm-up, then follows a cosine down to a tenth. Steps count from 1."""

@@ -1,0 +1,43 @@
+"""The optimizer of a run."""
+
+from typing import Any
+
+import torch
+
+from warpsmith.nn import Engram
+from warpsmith.train.settings import Settings
+
+_TABLE_LR_FACTOR = 5
+
+
+def parameter_groups(model: torch.nn.Module, settings: Settings) -> list[dict[str, Any]]:
+    """A checkpoint of format version 1 numbers the parameters in this order."""
+    tables = [module.table for module in model.modules() if isinstance(module, Engram)]
+    parameters = [p for p in model.parameters() if p.requires_grad and not any(p is table for table in tables)]
+    groups = [
+        {"params": [p for p in parameters if p.dim() > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in parameters if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    if tables:
+        # Few steps reach any one row. Decay would act on it in all the others.
+        groups.append({"params": tables, "weight_decay": 0.0, "lr_factor": _TABLE_LR_FACTOR})
+    return groups
+
+
+def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
+    """One fused update takes the tensors of one mesh."""
+    meshes: dict[Any, list[torch.Tensor]] = {}
+    for parameter in group["params"]:
+        meshes.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    return [group | {"params": parameters} for parameters in meshes.values()] or [group]
+
+
+def new_optimizer(model: torch.nn.Module, settings: Settings, **options: Any) -> torch.optim.AdamW:
+    groups = [part for group in parameter_groups(model, settings) for part in _by_mesh(group)]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True, **options)
+
+
+def empty_state(parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    """What the optimizer keeps for a parameter, placed as it would place it."""
+    step = torch.zeros((), dtype=torch.float32, device=parameter.device)
+    return {"step": step, "exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}

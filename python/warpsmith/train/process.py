@@ -1,0 +1,47 @@
+"""What a run changes in its process: the signals' handlers and PyTorch's global state."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[list[int]]:
+    """Collects the first Ctrl-C or SIGTERM, so that the loop can stop between steps. A second acts at once."""
+    received: list[int] = []
+
+    def handle(number: int, _frame: Any) -> None:
+        if received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def determinism() -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+def seed_generators(device: torch.device, seed: int, step: int, batch: int) -> None:
+    """Gives a batch of a step its own random numbers, whichever rank takes it."""
+    value = int(np.random.SeedSequence([seed, step, batch]).generate_state(1, np.uint64)[0])
+    torch.default_generator.manual_seed(value)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(value)
