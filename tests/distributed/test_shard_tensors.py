@@ -21,8 +21,7 @@ from warpsmith.selftest.compare import relative_error
 _REFUSED = {
     "phi3": "self_attn has no q_proj",
     "glm4": "mlp has no gate_proj",
-    "deepseek_v2": "self_attn has no k_proj|self_attn.q_proj|has no q_proj",
-    "deepseek_v3": "self_attn has no k_proj|self_attn.q_proj|has no q_proj",
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3"), "self_attn has no q_proj"),
     "deepseek_v4": r"model has parameters in \['embed_tokens', 'hc_head'",
     "falcon_h1": "model has parameters in",
     "gemma4_text": "model has parameters in",
@@ -149,6 +148,8 @@ def test_generation_and_what_is_refused(device):
     for by_tokens in (False, True):
         model = _sharded(stock, mesh, sequence_parallel=by_tokens)
         assert torch.equal(model.generate(ids, **options), stock.generate(ids, **options))
+        with torch.inference_mode():
+            assert_same_results(*({"logits": m(ids).logits} for m in (model, stock)))
     if device.type == "cpu":
         for bad in (-1, 101):
             with pytest.raises(IndexError):
@@ -157,7 +158,12 @@ def test_generation_and_what_is_refused(device):
 
     adapted = small_model(device=device)
     adapted.model.layers[1].mlp.up_proj = torch.nn.Sequential(adapted.model.layers[1].mlp.up_proj)
+    hooked, wrapped = small_model(), small_model()
+    hooked.model.layers[0].self_attn.o_proj.register_forward_hook(lambda _module, _args, y: y.relu())
+    wrapped.lm_head.forward = torch.relu
     for refused, reason in (
+        (hooked, "o_proj has a hook"),
+        (wrapped, "lm_head has a forward of its own"),
         (model, "embed_tokens.weight is a DTensor already"),
         (stock.model, "this Qwen3Model is not the causal language model"),
         (adapted, "layers.1.mlp.up_proj is a .*Sequential, expected a plain nn.Linear"),
@@ -177,9 +183,11 @@ def test_fsdp_trains_and_saves_the_shards(device, tmp_path):
     mesh = layout.dense_mesh
     for family, by_tokens in (("llama", False), ("qwen3_moe", True)):
         stock = small_model(family, device, intermediate_size=87)
-        if by_tokens:  # With the head as a unit of its own.
+        if by_tokens:  # With units within the layers, and the head as one of its own.
             model = _sharded(stock, mesh["tensor"], sequence_parallel=True)
-            for module in (*model.model.layers, model.model.embed_tokens, model.lm_head, model):
+            first, second = model.model.layers
+            inner = first.input_layernorm, first.self_attn, second.self_attn.q_norm, second.mlp.experts
+            for module in (*inner, first, second, model.model.embed_tokens, model.lm_head, model):
                 fully_shard(module, mesh=mesh["shard"])
         else:
             model = parallelize(ws.patch(copy.deepcopy(stock)), layout)
@@ -203,3 +211,9 @@ def test_fsdp_trains_and_saves_the_shards(device, tmp_path):
         loaded = {name: torch.empty_like(x) for name, x in stock.state_dict().items()}
         checkpoint.load(loaded, checkpoint_id=tmp_path / family)
         assert_same_results(loaded, stock.state_dict())
+
+    stock, batch = small_model("llama", device), batches[0]
+    model = parallelize(ws.patch(copy.deepcopy(stock)), layout, sequence_parallel=True, param_dtype=torch.bfloat16)
+    exact, narrow, actual = (_whole(step(m, batch)) for m in (stock, copy.deepcopy(stock).bfloat16(), model))
+    for name in (name for name in exact if name.endswith("weight")):
+        assert relative_error(actual[name], exact[name]) < 2 * relative_error(narrow[name], exact[name]), name

@@ -146,6 +146,9 @@ def _check_partial_input_and_module(device, mesh):
         {SCATTER: 1, GATHER: 1},
         {Y: S1},
     )
+    x, weight = (placed(torch.ones(3, 7, device=device), mesh, S1).requires_grad_() for _ in range(2))
+    ws.linear(x, weight).sum().backward()
+    assert weight.grad.placements == (S1,)  # Uneven columns, in a leaf.
     norm = ws.nn.RMSNorm(6, 1e-6, device=device)
     norm.weight = torch.nn.Parameter(placed(inputs["weight"], mesh, R))
     with Traffic() as traffic:

@@ -62,6 +62,8 @@ class _Planner:
         for layer in self.plan.layers:
             self.add_layer(layer)
         for module in self.names:
+            if module is not model and has_foreign_forward(module):
+                self.refuse(module, "has a forward of its own, which may not suit a shard")
             # Ranks with other seeds would disagree about values that they take to be the same.
             if (isinstance(module, nn.Dropout) and module.p > 0) or getattr(module, "jitter_noise", 0) > 0:
                 self.refuse(module, "adds noise to what all ranks hold, expected none")
@@ -94,8 +96,6 @@ class _Planner:
         if not isinstance(embedding, nn.Embedding) or embedding.max_norm or embedding.scale_grad_by_freq:
             self.refuse(embedding, "is not an nn.Embedding without max_norm and scale_grad_by_freq")
         self.require_children(embedding, {"weight"})
-        if has_foreign_forward(head):
-            self.refuse(head, "has a forward of its own")
         for module in (embedding, head):
             self.require_shares(module, len(module.weight), "tokens")
             self.plan.dims.update(dict.fromkeys(module.parameters(), 0))
@@ -116,6 +116,9 @@ class _Planner:
         if part is Part.MLP and hasattr(module, "up_proj"):
             names = tuple(name for name in names if hasattr(module, name))  # Nemotron's has no gate.
         inputs, output = [self.linear(module, name) for name in names], self.linear(module, last)
+        for linear in (*inputs, output):
+            if linear._forward_hooks or linear._forward_pre_hooks:
+                self.refuse(linear, "has a hook, which would see a shard")
         self.plan.sublayers[module] = output
         self.plan.dims.update({parameter: 0 for linear in inputs for parameter in linear.parameters()})
         self.plan.dims[output.weight] = 1  # type: ignore[index]

@@ -32,7 +32,8 @@ def _split_head_loss(hidden: Tensor, head_weight: Any, **options: Any) -> Any:
     from torch.distributed.tensor import DTensor
 
     whole = DTensor.from_local(autocast_operand(hidden), head_weight.device_mesh)
-    return tree_map_only(DTensor, DTensor.to_local, linear_cross_entropy(whole, head_weight, **options))
+    results = linear_cross_entropy(whole, head_weight, **options)
+    return tree_map_only(DTensor, lambda x: x.to_local().clone(), results)  # Models add to their loss in place.
 
 
 @dataclass
