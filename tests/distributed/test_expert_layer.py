@@ -174,7 +174,7 @@ def test_weights_may_be_dtensors(device):
     assert torch.equal(inputs["x"].grad, expected["gradient of x"])
     for name in names:
         assert torch.equal(inputs[name].grad.to_local() * 2, expected[f"gradient of {name}"])
-    with pytest.raises(TypeError, match="gate_up is a DTensor, expected parallel="):
+    with pytest.raises(TypeError, match="the weights are DTensors, expected parallel="):
         ws.moe(**inputs)
     for wrong in (Replicate(), Shard(1)):
         down = distribute_tensor(job.inputs["down"], mesh, [wrong])

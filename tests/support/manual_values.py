@@ -124,6 +124,11 @@ def scaled_gemm():
     yield _floats(main_grad=(2, 128, 256), ga=(2,), gb=(2,))
 
 
+def tensor_parallel():
+    models = {"model": small_model(), "other": small_model()}
+    yield models | {"device": torch.device("cpu"), "mesh": init_device_mesh("cpu", (2,))}
+
+
 def training():
     PRESETS["tiny-engram"].build(torch.device("cpu"), torch.float32).save_pretrained("runs/first/checkpoint-000200")
     yield {}

@@ -11,6 +11,7 @@ from warpsmith.hf.forwards.sparse import input_weighted_obstacle
 from warpsmith.hf.sites import inherited_part
 from warpsmith.nn import Experts
 from warpsmith.ops.expert_parallel import ExpertParallel
+from warpsmith.ops.tensors import any_dtensor
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -41,7 +42,7 @@ def shardable_experts(model: nn.Module, ranks: int) -> list[nn.Module]:
         raise ValueError(f"shard_experts: this {type(model).__name__} has no experts that warpsmith runs")
     for experts, name in found.items():
         parameters = dict(experts.named_parameters())
-        if parallel_of(experts) or any(hasattr(parameter, "device_mesh") for parameter in parameters.values()):
+        if parallel_of(experts) or any_dtensor(*parameters.values()):
             raise ValueError(f"shard_experts: {name} is sharded already, expected this to come before FSDP")
         if others := sorted(parameters.keys() - _PROJECTIONS):
             raise ValueError(f"shard_experts: {name} has {', '.join(others)}, expected its projections alone")

@@ -10,6 +10,7 @@ from warpsmith.distributed.experts import shard_experts, shardable_experts
 from warpsmith.distributed.layout import Layout
 from warpsmith.distributed.tensors import shard_tensors
 from warpsmith.distributed.units import units
+from warpsmith.ops.tensors import any_dtensor
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -25,7 +26,7 @@ def _check(model: nn.Module, layout: Layout, sequence_parallel: bool, send_fp8: 
         raise ValueError("parallelize: sequence_parallel is on, expected a layout with tensor of 2 or more")
     if send_fp8 and layout.expert == 1:
         raise ValueError("parallelize: send_fp8 is on, expected a layout with expert of 2 or more")
-    if any(hasattr(parameter, "device_mesh") for parameter in model.parameters()):
+    if any_dtensor(*model.parameters()):
         raise ValueError("parallelize: the model is sharded already, expected whole weights")
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from warpsmith.ops.tensors import any_dtensor
 from warpsmith.quant import QuantFormat, compute_amax
 
 
@@ -43,7 +44,7 @@ def _by_mesh(parameters: Iterable[Tensor]) -> list[list[Any]]:
 
 
 def _local(grad: Any) -> Any:
-    if not hasattr(grad, "device_mesh"):
+    if not any_dtensor(grad):
         return grad
     if any(placement.is_partial() for placement in grad.placements):
         raise ValueError(f"gradient_norm: a gradient is {grad.placements}, expected one that has been summed")

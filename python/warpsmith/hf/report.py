@@ -14,6 +14,7 @@ from warpsmith.hf.experts import fusion_obstacle, own_gate
 from warpsmith.hf.forwards import attention, balance, causal_lm, decoder, hyper, norms, sparse
 from warpsmith.hf.parts import Part
 from warpsmith.hf.sites import Site, inherited_part, recognise
+from warpsmith.ops.tensors import any_dtensor
 from warpsmith.recipes.recipe import is_under_fsdp
 
 
@@ -167,7 +168,7 @@ def _as_in_a_call(model: nn.Module) -> Iterator[None]:
         or is_under_fsdp(module)
         or (inherited_part(module) is Part.EXPERTS and guards.has_foreign_forward(module))
         for name, parameter in module._parameters.items()
-        if hasattr(parameter, "to_local")
+        if any_dtensor(parameter)
     ]
     try:
         for parameters, name, parameter in sharded:

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from warpsmith import routing
 from warpsmith.ops.expert_routes import Route, destinations
-from warpsmith.ops.tensors import KERNEL_DTYPES
+from warpsmith.ops.tensors import KERNEL_DTYPES, any_dtensor
 from warpsmith.recipes.reuse import reuse_weight_casts
 
 #: This rank's experts, on rows, their ids among those experts, and their weights.
@@ -85,7 +85,7 @@ class ExpertParallel:
         return [None if parameter is None else self._own_share(parameter) for parameter in parameters]
 
     def _own_share(self, parameter: Any) -> Any:
-        if hasattr(parameter, "device_mesh"):
+        if any_dtensor(parameter):
             is_split = len(parameter.placements) == 1 and parameter.placements[0].is_shard(0)
             if parameter.device_mesh != self.mesh or not is_split or len(parameter) % self.mesh.size():
                 raise ValueError(

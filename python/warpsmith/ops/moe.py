@@ -18,7 +18,7 @@ from warpsmith.ops.expert_rows import ExpertRows
 from warpsmith.ops.glu import Glu, glu_options
 from warpsmith.ops.grouped_mm import product_op
 from warpsmith.ops.operator import define_composite
-from warpsmith.ops.tensors import KERNEL_DTYPES, autocast_operand, require_operand, weight_dtypes
+from warpsmith.ops.tensors import KERNEL_DTYPES, any_dtensor, autocast_operand, require_operand, weight_dtypes
 from warpsmith.recipes.mlp import gated_mlp
 from warpsmith.recipes.recipe import Recipe, resolve
 
@@ -154,8 +154,8 @@ def moe(
     recipe = resolve("moe", precision)
     if parallel is not None:
         gate_up, down, gate_up_bias, down_bias = parallel.own_shares(gate_up, down, gate_up_bias, down_bias)
-    elif hasattr(gate_up, "device_mesh"):
-        raise TypeError("moe: gate_up is a DTensor, expected parallel=ExpertParallel(mesh) with it")
+    elif any_dtensor(gate_up, down):
+        raise TypeError("moe: the weights are DTensors, expected parallel=ExpertParallel(mesh) with them")
     if finalize not in FINALIZES:
         raise ValueError(f"moe: finalize is {finalize!r}, expected one of {', '.join(FINALIZES)}")
     if x.dim() == 0 or expert_ids.dim() == 0 or gate_up.dim() != 3:
