@@ -189,7 +189,11 @@ def test_what_has_no_rule_is_refused_on_every_rank(device):
             TypeError,
             "rms_norm: weight is a Tensor, expected a DTensor, as x is",
         ),
-        (lambda: ws.linear(torch.ones(2, 8), x), TypeError, "linear: x is a Tensor, expected a DTensor"),
+        (
+            lambda: ws.rms_norm(torch.ones(8, device=device), sharded(8)),
+            RuntimeError,
+            "mixed torch.Tensor and DTensor",
+        ),
         (lambda: ws.swiglu(x, sharded(6, 8)), ValueError, r"swiglu: up has shape \[6, 8\], expected \[5, 8\]"),
         (lambda: ws.geglu(x, sharded(5)), ValueError, r"geglu: up has shape \[5\], expected \[5, 8\]"),
         (lambda: ws.cross_entropy(x, torch.zeros(3).long()), ValueError, r"target has shape \[3\], expected \[5\]"),

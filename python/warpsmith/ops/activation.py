@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import any_dtensor, as_rows, dense_like
+from warpsmith.ops.tensors import DTENSOR_MARK, as_rows, dense_like
 
 
 def _halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -80,7 +80,7 @@ def swiglu(
 
     Without `up`, `gate` is a packed `[..., 2F]` tensor with the gate in its first half.
     """
-    if any_dtensor(gate, up):
+    if hasattr(gate, DTENSOR_MARK):
         from warpsmith.ops.sharded import layers
 
         multipliers = {"gate_multiplier": gate_multiplier, "down_multiplier": down_multiplier}
@@ -96,7 +96,7 @@ def geglu(
 
     Without `up`, `gate` is a packed `[..., 2F]` tensor with the gate in its first half.
     """
-    if any_dtensor(gate, up):
+    if hasattr(gate, DTENSOR_MARK):
         from warpsmith.ops.sharded import layers
 
         return layers.gated(geglu, gate, up, approximate=approximate, backend=backend)

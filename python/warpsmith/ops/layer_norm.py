@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import any_dtensor, as_rows, dense_like
+from warpsmith.ops.tensors import DTENSOR_MARK, as_rows, dense_like
 
 _Gradients = tuple[Tensor, Tensor | None, Tensor | None]
 
@@ -65,7 +65,7 @@ def layer_norm(
     backend: str | None = None,
 ) -> Tensor:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over the last axis, rounded once to x's dtype."""
-    if any_dtensor(x, weight, bias):
+    if hasattr(x, DTENSOR_MARK):
         from warpsmith.ops.sharded import layers
 
         return layers.rowwise(layer_norm, {"x": x}, {"weight": weight, "bias": bias}, eps=eps, backend=backend)

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpsmith.ops.tensors import KERNEL_DTYPES, any_dtensor, autocast_operand, require_operand, weight_dtypes
+from warpsmith.ops.tensors import DTENSOR_MARK, KERNEL_DTYPES, autocast_operand, require_operand, weight_dtypes
 from warpsmith.recipes.projection import project
 from warpsmith.recipes.recipe import Recipe, resolve
 
@@ -20,7 +20,7 @@ def linear(
 
     `precision="bf16"` is `F.linear` itself.
     """
-    if any_dtensor(x, weight, bias):
+    if hasattr(x, DTENSOR_MARK):
         from warpsmith.ops.sharded import layers
 
         return layers.linear(linear, x, weight, bias, precision=precision, backend=backend)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import any_dtensor, as_rows, dense_like
+from warpsmith.ops.tensors import DTENSOR_MARK, as_rows, dense_like
 
 _CASTING_CODES: dict[str | int, str] = {0: "llama", 1: "gemma", -1: "none"}
 _OPTIONS = "float eps, float offset, str casting, str backend"
@@ -110,7 +110,7 @@ def rms_norm(
     `casting_mode` says where a 16-bit result is rounded: "gemma" (or 1) only at the end; "llama" (0) also before
     the weight multiplies; "none" (-1) also the reciprocal RMS and `weight + offset`. Statistics are always FP32.
     """
-    if any_dtensor(x, weight):
+    if hasattr(x, DTENSOR_MARK):
         from warpsmith.ops.sharded import layers
 
         options = {"eps": eps, "offset": offset, "casting_mode": casting_mode, "backend": backend}
@@ -135,7 +135,7 @@ def add_rms_norm(
     """
     if not isinstance(residual, Tensor):
         raise TypeError(f"add_rms_norm: residual is {type(residual).__name__}, expected a tensor")
-    if any_dtensor(x, residual, weight):
+    if hasattr(x, DTENSOR_MARK):
         from warpsmith.ops.sharded import layers
 
         options = {"eps": eps, "offset": offset, "casting_mode": casting_mode, "backend": backend}

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import any_dtensor
+from warpsmith.ops.tensors import DTENSOR_MARK
 
 
 def _tokens_first(name: str, x: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, backend: str | None 
     column `i` of the tables; with `r < d` the rest of each head passes through. The tables get no gradient. The
     results are `[B, H, T, d]` with the strides of `[B, T, H, d]` memory.
     """
-    if any_dtensor(q, k, cos, sin):
+    if hasattr(q, DTENSOR_MARK):
         from warpsmith.ops.sharded import layers
 
         return layers.rope(rope, q, k, cos, sin, backend=backend)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import any_dtensor, as_rows, dense_like
+from warpsmith.ops.tensors import DTENSOR_MARK, as_rows, dense_like
 
 _backward_op = define(
     "softmax_backward(Tensor grad_y, Tensor y, str backend) -> Tensor",
@@ -31,7 +31,7 @@ _op = define(
 
 def softmax(x: Tensor, *, backend: str | None = None) -> Tensor:
     """`torch.softmax(x, -1)`, in x's dtype. Only the result is kept for the backward pass."""
-    if any_dtensor(x):
+    if hasattr(x, DTENSOR_MARK):
         from warpsmith.ops.sharded import layers
 
         return layers.rowwise(softmax, {"x": x}, {}, backend=backend)

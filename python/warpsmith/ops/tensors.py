@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+#: An attribute of DTensors. The small ops ask only their first operand for it, to spare host time.
+DTENSOR_MARK = "device_mesh"
 # What stands in for any dtype of each size, in ops that only move bits.
 _CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
 
@@ -17,7 +19,7 @@ def round_up(size: int, multiple: int) -> int:
 def any_dtensor(*tensors: object) -> bool:
     """Without importing that class."""
     for x in tensors:  # noqa: SIM110  # A generator would take three times as long.
-        if hasattr(x, "device_mesh"):
+        if hasattr(x, DTENSOR_MARK):
             return True
     return False
 

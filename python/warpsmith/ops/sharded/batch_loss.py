@@ -60,16 +60,9 @@ class ClassShardLoss(TokenShardLoss):
     in, and that one element of the gradient is written again. The rest is `RowLoss`'s arithmetic on vectors.
     """
 
-    def __init__(
-        self,
-        split: Split,
-        results: CrossEntropyOutput,
-        target: Tensor,
-        weight: Any,
-        classes: int,
-        options: LossOptions,
-    ) -> None:
-        super().__init__(split, results, target, weight, classes, options)
+    def __init__(self, split: Split, results: CrossEntropyOutput, *arguments: Any) -> None:
+        super().__init__(split, results, *arguments)
+        target, weight, classes, options = arguments
         self._classes, self._own = classes, split.span(CLASSES, classes)[0]
         self._smooths = options.label_smoothing > 0
         self._predicts = options.wants_accuracy or options.wants_predicted
