@@ -147,6 +147,18 @@ def test_products_run_while_transfers_are_under_way(device):
     assert seen[4:] == [0] * 2
 
 
+@pytest.mark.ranks(1)
+@pytest.mark.skipif(ws.backends.default_device().type != "cuda", reason="no GPU")
+@pytest.mark.parametrize("device", [torch.device("cuda")], ids=["cuda"])
+def test_the_host_waits_once(device):
+    job, parallel = Job(device, dtype=torch.bfloat16), ExpertParallel(world_mesh(device), send_fp8=True)
+    job.run(partial(ws.moe, parallel=parallel))
+    torch.cuda.set_sync_debug_mode("warn")
+    with pytest.warns(UserWarning, match="synchronizing") as waits:
+        job.run(partial(ws.moe, parallel=parallel))
+    assert len(waits) == 1
+
+
 def test_reserved_sms_are_left_out_of_plans(device):
     def planned():
         return ws.backends.describe_device(device)

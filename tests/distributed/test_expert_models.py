@@ -61,6 +61,16 @@ def test_families(device):
         assert_same_step(stock, spread(stock, layout), device)
 
 
+@pytest.mark.ranks(2)
+def test_a_balance_loss_and_generation(device):
+    stock = small_model("qwen3_moe", device, output_router_logits=True)
+    model = spread(stock, Layout(device.type, expert=2))
+    assert_same_step(stock, model, device)
+    ids = rank_batches(2, device)[dist.get_rank()]["input_ids"]
+    options = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False, "output_router_logits": False}
+    assert torch.equal(model.eval().generate(ids, **options), stock.eval().generate(ids, **options))
+
+
 @pytest.mark.ranks(4)
 def test_precisions_and_checkpointing(device):
     stock, batches = small_model("qwen3_moe", device, num_experts_per_tok=EXPERTS), rank_batches(4, device, idle=2)
