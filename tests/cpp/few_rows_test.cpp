@@ -18,7 +18,10 @@ Call product(Element element, int mean_rows, int depth = 512) {
 }
 
 TEST(FewRows, TheMeanGroupChoosesTheRoute) {
-  for (const DeviceInfo& device : {card(90), card(90, 1), card(80, 108, 164), card(86, 84, 100)}) {
+  std::vector<DeviceInfo> cards = other_cards();
+  cards.insert(cards.end(), {card(90), card(90, 1), card(86, 84, 100)});
+  for (const DeviceInfo& device : cards) {
+    EXPECT_LE(few::kSharedBytes + 1024, device.shared_bytes_per_sm);
     EXPECT_TRUE(has_few_rows(product(Element::kE2M1, 160), device));
     EXPECT_FALSE(has_few_rows(product(Element::kE2M1, 161), device));
     EXPECT_TRUE(has_few_rows(product(Element::kE4M3, 128), device));

@@ -67,8 +67,9 @@ std::vector<Frame> frames() {
 }
 
 TEST(RowPlan, IsSoundOnEveryCardAndShape) {
-  for (const DeviceInfo& device :
-       {card(90), card(90, 114), card(90, 7), card(90, 1), card(80, 108, 164), card(86, 28, 100)}) {
+  std::vector<DeviceInfo> cards = other_cards();
+  cards.insert(cards.end(), {card(90), card(90, 114), card(90, 7), card(90, 1)});
+  for (const DeviceInfo& device : cards) {
     for (RowWork work : kKinds) {
       for (const Frame& frame : frames()) {
         for (const Index rows : {Index{0}, Index{1}, Index{9}, Index{1031}, Index{1} << 36}) {
