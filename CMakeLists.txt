@@ -1,10 +1,14 @@
 cmake_minimum_required(VERSION 3.25)
-project(warpsmith LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(warpsmith VERSION ${version} LANGUAGES CXX)
 
 set(WARPSMITH_CUDA AUTO CACHE STRING "Build the GPU backends: ON, OFF, or AUTO for when nvcc is found")
 option(WARPSMITH_FFI "Build the TVM FFI binding that the Python package loads" OFF)
 option(WARPSMITH_TESTS "Build the C++ tests and examples" OFF)
 option(WARPSMITH_WERROR "Treat warnings as errors" OFF)
+option(WARPSMITH_SANITIZE "Check the host code with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(WARPSMITH_OPTIMIZE_KERNELS "Off compiles the portable kernels sooner, where no GPU will run them" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -17,6 +21,12 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${WARPSMITH_WERROR})
 # Designated initialisers leave members to their defaults on purpose.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-unknown-pragmas>")
 
+if(WARPSMITH_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1;-D_GLIBCXX_ASSERTIONS>")
+  add_link_options(${sanitizers})
+endif()
+
 include(cmake/cuda.cmake)
 
 # A new source file under src/ joins the build by being there.
@@ -24,10 +34,14 @@ file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER host_sources EXCLUDE REGEX "/src/ffi/[^/]*$|/gpu_absent.cpp$")
 add_library(warpsmith SHARED ${host_sources})
 add_library(warpsmith::warpsmith ALIAS warpsmith)
-target_include_directories(warpsmith PUBLIC include PRIVATE src)
+target_include_directories(warpsmith PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(warpsmith PUBLIC cxx_std_20)
 # The static CUDA runtime must not meet the one that PyTorch loads.
 target_link_options(warpsmith PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+if(WARPSMITH_SANITIZE)
+  # Only here, so that an ordinary build still finds a missing include.
+  target_precompile_headers(warpsmith PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/cmake/standard.hpp>")
+endif()
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
@@ -44,7 +58,11 @@ if(warpsmith_with_cuda)
   target_sources(warpsmith PRIVATE ${device_sources})
   target_compile_definitions(warpsmith PRIVATE WARPSMITH_WITH_CUDA)
   set(cuda_options "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--compress-mode=size>")
-  target_compile_options(warpsmith PRIVATE "${cuda_options}")
+  if(WARPSMITH_OPTIMIZE_KERNELS)
+    target_compile_options(warpsmith PRIVATE "${cuda_options}")
+  else()
+    target_compile_options(warpsmith PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max;-Xcompiler=-O0>")
+  endif()
 
   # Code in an sm90 folder uses instructions that no other card has.
   include(cmake/cutlass.cmake)
@@ -74,8 +92,10 @@ if(WARPSMITH_FFI)
   target_include_directories(warpsmith_ffi PRIVATE src)
   target_link_libraries(warpsmith_ffi PRIVATE warpsmith tvm_ffi::header tvm_ffi::shared)
   set_target_properties(warpsmith_ffi PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
-  install(TARGETS warpsmith warpsmith_ffi LIBRARY DESTINATION warpsmith/lib COMPONENT python)
+  install(TARGETS warpsmith warpsmith_ffi LIBRARY DESTINATION warpsmith/lib COMPONENT python EXCLUDE_FROM_ALL)
 endif()
+
+include(cmake/package.cmake)
 
 if(WARPSMITH_TESTS)
   enable_testing()

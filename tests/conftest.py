@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import warnings
 
@@ -26,6 +27,12 @@ pytest.register_assert_rewrite("warpsmith.selftest.compare")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # A pool would import PyTorch again.
+
+# Inductor would compile a program, and start a Python, to try each instruction set that the CPU lists.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+# The collector would walk all of PyTorch and transformers over and over.
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
@@ -36,6 +43,21 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if source := config.getoption("--plugin"):
         config.pluginmanager.register(PluginTrial(source), "plugin_trial")
+
+
+def pytest_collection_modifyitems(items):
+    """Two tests in three need a GPU, and a mark skips them before their fixtures are made."""
+    if backends.built_with_cuda() and torch.cuda.is_available():
+        return
+    skip = pytest.mark.skip("no GPU" if backends.built_with_cuda() else "this build has the cpu backend alone")
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if given.get("device") in ("cuda", "sm90") or "gpu" in given:
+            item.add_marker(skip)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -57,11 +79,6 @@ def _isolated(monkeypatch):
 
 def _use_backend(request):
     name, trial = request.param, request.config.pluginmanager.get_plugin("plugin_trial")
-    if name != "cpu":
-        if not backends.built_with_cuda():
-            pytest.skip("this build has the cpu backend alone")
-        if not torch.cuda.is_available():
-            pytest.skip("no GPU")
     device, name = torch.device("cpu" if name == "cpu" else "cuda"), trial.name if trial else name
     if name not in ws.available_backends(device):
         pytest.skip(f"{name} does not run on this {'CPU' if device.type == 'cpu' else 'GPU'}")

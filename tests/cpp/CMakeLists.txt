@@ -8,5 +8,8 @@ file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(warpsmith_tests ${test_sources})
 target_include_directories(warpsmith_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(warpsmith_tests PRIVATE warpsmith GTest::gmock GTest::gtest_main)
+# Nearly all of these tests' time is in compiling them.
+set_target_properties(warpsmith_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(warpsmith_tests PRIVATE -O0)
 include(GoogleTest)
 gtest_discover_tests(warpsmith_tests DISCOVERY_MODE PRE_TEST)

@@ -11,23 +11,23 @@ namespace {
 
 using testing::FloatNear;
 using testing::Pointwise;
-using Floats = std::vector<float>;
+using Values = std::vector<float>;
 using Sizes = std::initializer_list<std::int64_t>;
 
-TensorView view(Floats& values, Sizes shape, Sizes strides = {}) {
+TensorView view(Values& values, Sizes shape, Sizes strides = {}) {
   return {values.data(), DType::kFloat32, {}, shape, strides};
 }
 
 TEST(Api, RmsNormForwardAndBackward) {
-  Floats x{1, 7};
-  Floats weight{2, 3};
-  Floats y(2);
+  Values x{1, 7};
+  Values weight{2, 3};
+  Values y(2);
   rms_norm_forward({.x = view(x, {1, 2}), .weight = view(weight, {2}), .y = view(y, {1, 2})}, {.eps = 0});
-  EXPECT_THAT(y, Pointwise(FloatNear(1e-6F), Floats{0.4F, 4.2F}));
+  EXPECT_THAT(y, Pointwise(FloatNear(1e-6F), Values{0.4F, 4.2F}));
 
-  Floats grad_y{1, 0};
-  Floats grad_x(2);
-  Floats grad_weight(2);
+  Values grad_y{1, 0};
+  Values grad_x(2);
+  Values grad_weight(2);
   RmsNormBackward tensors{.grad_y = view(grad_y, {1, 2}),
                           .input = view(x, {1, 2}),
                           .weight = view(weight, {2}),
@@ -38,31 +38,31 @@ TEST(Api, RmsNormForwardAndBackward) {
   std::vector<std::uint8_t> workspace(rms_norm_workspace_bytes(tensors));
   tensors.workspace = TensorView(workspace.data(), DType::kUInt8, {}, {std::ssize(workspace)});
   rms_norm_backward(tensors, {.eps = 0});
-  EXPECT_THAT(grad_x, Pointwise(FloatNear(1e-6F), Floats{0.392F, -0.056F}));
-  EXPECT_THAT(grad_weight, Pointwise(FloatNear(1e-6F), Floats{0.2F, 0}));
+  EXPECT_THAT(grad_x, Pointwise(FloatNear(1e-6F), Values{0.392F, -0.056F}));
+  EXPECT_THAT(grad_weight, Pointwise(FloatNear(1e-6F), Values{0.2F, 0}));
 }
 
 TEST(Api, NegativeStrides) {
-  Floats x{1, 7};
-  Floats y(2);
+  Values x{1, 7};
+  Values y(2);
   rms_norm_forward({.x = {&x[1], DType::kFloat32, {}, {2}, {-1}}, .y = view(y, {2})}, {.eps = 0});
-  EXPECT_THAT(y, Pointwise(FloatNear(1e-6F), Floats{1.4F, 0.2F}));
+  EXPECT_THAT(y, Pointwise(FloatNear(1e-6F), Values{1.4F, 0.2F}));
 }
 
 TEST(Api, RopeInPlace) {
-  Floats q{1, 2, 5};
-  Floats k{3, 4, 6};
-  Floats cos{0, 9};
-  Floats sin{1, 9};
+  Values q{1, 2, 5};
+  Values k{3, 4, 6};
+  Values cos{0, 9};
+  Values sin{1, 9};
   const TensorView q_view = view(q, {1, 1, 1, 3});
   const TensorView k_view = view(k, {1, 1, 1, 3});
   rope({q_view, k_view, view(cos, {1, 2}), view(sin, {1, 2}), q_view, k_view});
-  EXPECT_EQ(q, (Floats{-2, 1, 5}));
-  EXPECT_EQ(k, (Floats{-4, 3, 6}));
+  EXPECT_EQ(q, (Values{-2, 1, 5}));
+  EXPECT_EQ(k, (Values{-4, 3, 6}));
 }
 
 TEST(Api, RefusesTensorsThatAKernelCouldNotUseSafely) {
-  Floats memory(64);
+  Values memory(64);
   const TensorView good = view(memory, {2, 2});
   const auto with_output = [&](const TensorView& y) { return [=] { swiglu_forward({good, good, y}); }; };
   EXPECT_THAT(with_output(view(memory, {2, 2}, {0, 1})), fails_with("swiglu: y overlaps itself"));
@@ -79,7 +79,7 @@ TEST(Api, RefusesTensorsThatAKernelCouldNotUseSafely) {
 }
 
 TEST(Api, AGpuThatIsNotThereIsAnError) {
-  Floats memory(1);
+  Values memory(1);
   const TensorView x(memory.data(), DType::kFloat32, {DeviceType::kCuda, 999}, {1});
   EXPECT_THAT([&] { swiglu_forward({x, x, x}); }, fails_with("cuda:999"));
 }
