@@ -21,6 +21,7 @@ MESHES = {
         ("tiny", "--replicate 2", 2),
         ("tiny", "--tensor-parallel 2", 1),
         ("tiny-moe", "--expert-parallel 2", 2),
+        ("tiny-moe", "--tensor-parallel 2 --sequence-parallel", 1),
     ],
     4: [
         ("tiny-engram", "", 4),
@@ -104,6 +105,8 @@ def test_a_mesh_that_does_not_fit_is_refused_once():
         printed = _refusal(*flags.split())
         assert printed.startswith(f"warpsmith train: {flags} does not fit this job of 2 ranks: ")
         assert reason in printed.partition("ranks: ")[2]
+    assert "one of it and --stock" in _refusal("--model", "tiny-moe", "--expert-parallel", 2, "--stock")
+    assert "expected a decoder layer like" in _refusal("--model", "tiny-engram", "--tensor-parallel", 2)
 
 
 @pytest.mark.ranks(2)

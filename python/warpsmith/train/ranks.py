@@ -81,7 +81,7 @@ class Ranks(Job):
                 yield
             except ValueError as error:
                 mesh = self.options.flags(*_MESH_FLAGS) or "FSDP2"
-                reason = re.sub(r"^(Layout|parallelize): ", "", str(error))
+                reason = re.sub(r"^(Layout|parallelize|shard_\w+): ", "", str(error))
                 raise UsageError(f"{mesh} does not fit this job of {self._count()}: {reason}") from None
 
     def lay_out(self) -> None:

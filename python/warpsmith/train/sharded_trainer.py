@@ -74,6 +74,8 @@ class ShardedTrainer(Trainer):
         names = {parameter: name for name, parameter in model.named_parameters()}
         numbered = [names[p] for group in parameter_groups(model, self.settings) for p in group["params"]]
         with job.fitting_mesh():
+            if self.settings.stock and options.expert_parallel > 1:
+                raise ValueError("stock experts cannot be divided; leave out one of it and --stock")
             parallelize(model, job.layout, sequence_parallel=options.sequence_parallel, send_fp8=options.send_fp8)
         job.limit_waits()
         self.reuses_casts &= job.layout.shard == 1  # The casts are of whole weights.
