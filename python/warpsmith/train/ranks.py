@@ -19,6 +19,7 @@ from warpsmith.train.job import Job, JobOptions, Value
 from warpsmith.usage import UsageError, use_device
 
 _LONGEST_TIMEOUT = 10**7  # Seconds. Much more would overflow the backends' clocks.
+_GLOO_LOSS = re.compile("gloo/transport|pair closure")  # Its errors have no class of their own.
 _MESH_FLAGS = ("replicate", "expert_parallel", "tensor_parallel", "sequence_parallel", "send_fp8")
 
 
@@ -149,7 +150,9 @@ def _place(name: str | None, asked: str | None) -> tuple[torch.device, str]:
 
 
 def _explain_alone(error: BaseException) -> str | None:
-    if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error)):
+    if isinstance(error, dist.DistError):  # Such as NCCL's, which may be about the setup.
+        return f"the ranks cannot reach each other; checkpoints are whole: {error}"
+    if isinstance(error, RuntimeError) and _GLOO_LOSS.search(str(error)):
         cause = re.sub(r"^\[.*?\] ", "", str(error)).partition("\n")[0].partition(". ")[0]
         return f"another rank has died, or is later than --timeout allows; checkpoints are whole ({cause})"
     return explain(error)
