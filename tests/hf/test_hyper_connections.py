@@ -87,3 +87,15 @@ def test_the_report_knows_our_own_modules():
     model = ws.patch(PRESETS["tiny-engram"].build(torch.device("cpu"), torch.float32))
     left = ws.patch_report(model).left
     assert left[f"{LAYER}.mlp"] == left["model.layers.1.engram"] == "is one of warpsmith's own modules"
+
+
+def test_the_preset_takes_any_experts_implementation_whatever_was_built_before(monkeypatch):
+    from warpsmith.hf.engram_moe import EngramMoeForCausalLM, EngramMoeModel
+
+    for cls in (*EngramMoeModel.__mro__, *EngramMoeForCausalLM.__mro__):
+        if "_can_set_experts_implementation_cached_value" in vars(cls):
+            monkeypatch.delattr(cls, "_can_set_experts_implementation_cached_value")
+    model = PRESETS["tiny-engram"].build(torch.device("cpu"), torch.float32)
+    for name in ("grouped_mm", "warpsmith"):
+        model.set_experts_implementation(name)
+        assert model.model.layers[0].mlp.sublayer.body.experts.config._experts_implementation == name

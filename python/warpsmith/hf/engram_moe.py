@@ -55,7 +55,13 @@ class EngramMoeLayer(qwen.Qwen3MoeDecoderLayer):
         return self.mlp(hidden_states)
 
 
-class EngramMoeModel(qwen.Qwen3MoeModel):
+class _QwenExperts:
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        return True  # transformers would look for the experts in this file's text.
+
+
+class EngramMoeModel(_QwenExperts, qwen.Qwen3MoeModel):
     config_class = EngramMoeConfig
     _no_split_modules = ["EngramMoeLayer"]  # noqa: RUF012
 
@@ -85,7 +91,7 @@ class EngramMoeModel(qwen.Qwen3MoeModel):
         return super().forward(input_ids, **kwargs | {"use_cache": False}, token_ids=input_ids)
 
 
-class EngramMoeForCausalLM(qwen.Qwen3MoeForCausalLM):
+class EngramMoeForCausalLM(_QwenExperts, qwen.Qwen3MoeForCausalLM):
     config_class = EngramMoeConfig
 
     def __init__(self, config: Any) -> None:
