@@ -22,7 +22,7 @@ from warpsmith.bench.trial import ROUNDING, Trial
 _DIFFERENTIATED = 4
 
 
-def _ids_last(moe: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
+def ids_last(moe: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
     """`moe` on the order of `layer_operands`, where the inputs that get gradients come first."""
     return lambda x, gate_up, down, weights, ids: moe(x, gate_up, down, ids, weights, **options)
 
@@ -65,7 +65,7 @@ def _sonicmoe(shared: Operands) -> Contender:
 
 def layer_peers(operands: Operands, peers: list[str]) -> list[Contender]:
     functions = torch_peers(experts.moe, peers) | ({"liger": _liger} if "liger" in peers else {})
-    contenders = operands.contenders({name: _ids_last(moe) for name, moe in functions.items()})
+    contenders = operands.contenders({name: ids_last(moe) for name, moe in functions.items()})
     return contenders + ([_sonicmoe(operands)] if "sonicmoe" in peers else [])
 
 
@@ -73,7 +73,7 @@ def _recipes(operands: Operands, precisions: Sequence[str]) -> list[Contender]:
     return [
         Contender(
             f"warpsmith {precision}",
-            functools.partial(operands.run, _ids_last(warpsmith.moe, precision=precision)),
+            functools.partial(operands.run, ids_last(warpsmith.moe, precision=precision)),
             dispatched_as="scaled_mm",
             rounding=ROUNDING[precision],
         )
@@ -84,15 +84,15 @@ def _recipes(operands: Operands, precisions: Sequence[str]) -> list[Contender]:
 def time_layer(layer: experts.Layer, precisions: Sequence[str], setting: Setting) -> Iterator[list[Record]]:
     operands = layer_operands(layer, setting)
     ours = {
-        "warpsmith": _ids_last(warpsmith.moe),
-        "warpsmith scatter": _ids_last(warpsmith.moe, finalize="scatter"),
+        "warpsmith": ids_last(warpsmith.moe),
+        "warpsmith scatter": ids_last(warpsmith.moe, finalize="scatter"),
     }
 
     def race(name: str, contenders: list[Contender]) -> Iterator[list[Record]]:
         # Three projections, each with three products of two operations an element.
         flop = 18 * layer.tokens * layer.top * layer.hidden * layer.width
         return Trial(name, layer, setting, "grouped_mm", flop=flop, sustained=True).run(
-            contenders, lambda: operands.run(_ids_last(reference.moe), setting.wider)
+            contenders, lambda: operands.run(ids_last(reference.moe), setting.wider)
         )
 
     recipes = [dataclasses.replace(recipe, prepare=operands.restore) for recipe in _recipes(operands, precisions)]

@@ -42,7 +42,9 @@ def _runs(contender: Contender, what: str) -> bool:
     return True
 
 
-def time_op(workload: Workload, shape: Shape, setting: Setting) -> Iterator[list[Record]]:
+def time_op(
+    workload: Workload, shape: Shape, setting: Setting, oracle: Callable[..., Any] | None = None
+) -> Iterator[list[Record]]:
     inputs = workload.inputs(setting.random, *shape)
     upstream = [torch.randn_like(y) if y.dim() else torch.ones_like(y) for y in as_tuple(workload.ours(*inputs))]
     operands = Operands(inputs, workload.differentiated, upstream)
@@ -51,5 +53,5 @@ def time_op(workload: Workload, shape: Shape, setting: Setting) -> Iterator[list
     contenders = [contender for contender in contenders if _runs(contender, f"{workload.name} on {shape}")]
     operands.restore()
     return Trial(workload.name, shape, setting, dispatched_as, traffic, sustained=not traffic).run(
-        contenders, lambda: operands.run(workload.eager, setting.wider)
+        contenders, lambda: operands.run(oracle or workload.eager, setting.wider)
     )

@@ -57,6 +57,7 @@ def _notes(record: Record, ours: Record, earlier: Record | None) -> list[str]:
         notes.append(f"{record['median_ms'] / ours['median_ms']:.2f}x our time")
     formats = {
         "tflop_per_s": "{:.4g} TFLOP/s",
+        "growth_per_token": "{:.2f}x the usual time a token",
         "extra_gib": "{:.2f} GiB extra",
         "peak_gib": "{:.1f} GiB peak",
         "first_pass_s": "first pass {:.1f} s",

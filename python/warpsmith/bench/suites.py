@@ -12,6 +12,7 @@ from warpsmith.bench.report import Record
 from warpsmith.bench.routing import time_routing
 from warpsmith.bench.step import time_step
 from warpsmith.bench.timing import Setting
+from warpsmith.bench.tokens import time_tokens
 from warpsmith.bench.trial import ROUNDING
 from warpsmith.bench.workloads import WORKLOADS
 
@@ -81,13 +82,6 @@ def _sweep(selection: Selection, setting: Setting) -> Races:
             yield from time_op(WORKLOADS[op], (elements // width, width), setting)
 
 
-def _tokens(selection: Selection, setting: Setting) -> Races:
-    workload = WORKLOADS["linear_cross_entropy"]
-    tokens, *rest = workload.small_shape if selection.small else workload.shape
-    for count in (tokens // 2, tokens, tokens * 2, tokens * 3):
-        yield from time_op(workload, (count, *rest), setting)
-
-
 def _steps(selection: Selection, setting: Setting) -> Races:
     for preset in dict.fromkeys(selection.models or (_SMALL_MODELS if selection.small else _MODELS)):
         yield time_step(preset, selection.precisions, setting)
@@ -131,7 +125,12 @@ def _on_each(
 SUITES = {
     "ops": Suite("each op, forward plus backward", _ops, _OP_PEERS),
     "sweep": Suite("the row ops across widths", _sweep, _OP_PEERS, peers_by_default=False),
-    "tokens": Suite("linear_cross_entropy across token counts", _tokens, _OP_PEERS, peers_by_default=False),
+    "tokens": Suite(
+        "linear_cross_entropy and an MoE layer on up to ten times the tokens",
+        lambda selection, setting: time_tokens(selection.small, setting),
+        _OP_PEERS,
+        peers_by_default=False,
+    ),
     "host": Suite("the host's time for a small call", lambda _, setting: time_host(setting)),
     "grouped": Suite(
         "grouped GEMMs, forward and both gradients",
