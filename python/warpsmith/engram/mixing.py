@@ -8,6 +8,7 @@ from torch import Tensor
 from warpsmith._native import native
 from warpsmith.engram.arguments import by_token, require_shape, require_streams
 from warpsmith.engram.gating import empty_statistics, gate_workspace
+from warpsmith.limits import MAX_TAPS
 from warpsmith.ops.operator import define
 from warpsmith.ops.tensors import dense_like
 
@@ -90,6 +91,8 @@ def gated_conv(
     require_shape(_OP, "norm_weight", norm_weight, (streams, width))
     require_shape(_OP, "conv_weight", conv_weight, (streams, width, *(conv_weight.shape[2:3] or (1,))))
     require_shape(_OP, "depth", depth, tokens)
+    if conv_weight.shape[2] > MAX_TAPS:
+        raise ValueError(f"{_OP}: the filter's number of taps is {conv_weight.shape[2]}, expected 1 to {MAX_TAPS}")
     taps = (conv_weight.movedim(2, 0) * norm_weight.float()).contiguous()
     inputs = by_token(x, 2), by_token(kv, 2), weight, taps, by_token(depth, 0)
     y: Tensor = _forward_op(*inputs, eps, dilation, clamp, norm_eps, backend or "")[0]

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-
-MAX_STREAMS = 8
+from warpsmith.limits import MAX_STREAMS as MAX_STREAMS
 
 
 @overload

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.limits import MAX_COUNT, MAX_STREAMS, require_at_most, require_extents
 from warpsmith.mhc.arguments import by_token, fp32, require_axes, require_shape, residual_sizes, workspace
 from warpsmith.ops.main_grad import with_main_grad
 from warpsmith.ops.operator import define
@@ -26,9 +27,17 @@ def require_fn(op: str, residual: Tensor, fn: Tensor, head: bool) -> None:
     require_shape(op, "fn", fn, streams if head else streams * (streams + 2), streams * width)
 
 
+def require_repeat(op: str, repeat: int) -> None:
+    """The library takes 32 bits of it."""
+    if not 1 <= repeat <= MAX_COUNT:
+        raise ValueError(f"{op}: repeat is {repeat}, expected 1 or more, up to {MAX_COUNT}")
+
+
 def allocate_projection(residual: Tensor, fn: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     """The mixes and each token's reciprocal RMS."""
-    return fp32(residual, *residual.shape[:-2], fn.shape[0]), fp32(residual, *residual.shape[:-2])
+    *tokens, streams, width = residual.shape
+    require_extents("mhc_project", math.prod(tokens), streams * width)
+    return fp32(residual, *tokens, fn.shape[0]), fp32(residual, *tokens)
 
 
 def allocate_projection_gradients(residual: Tensor, fn: Tensor, needs_fn: bool, needs_norm: bool) -> Optionals:
@@ -165,6 +174,7 @@ def _split(mixes: Tensor, scale: Tensor, base: Tensor, head: bool, *options: Any
     if count == 0 or not (head or streams * (streams + 2) == count):
         expected = "one for each stream" if head else "streams * (streams + 2)"
         raise ValueError(f"mhc_split: mixes has {count} columns, expected {expected}")
+    require_at_most("mhc_split", "the number of streams", streams, MAX_STREAMS, 1)
     return _split_op(mixes, with_main_grad(scale), with_main_grad(base), streams, *options)
 
 
@@ -212,9 +222,15 @@ def _save_sinkhorn(ctx: Any, _: Tensor, logits: Tensor, *options: Any) -> None:
     ctx.options = options
 
 
+def _allocate_sinkhorn(logits: Tensor, _eps: float, repeat: int, _backend: str) -> Tensor:
+    require_at_most("mhc_sinkhorn", "the number of streams", logits.shape[-1], MAX_STREAMS, 1)
+    require_repeat("mhc_sinkhorn", repeat)
+    return fp32(logits, *logits.shape)
+
+
 _sinkhorn_op = define(
     "mhc_sinkhorn(Tensor logits, float eps, int repeat, str backend) -> Tensor",
-    lambda logits, *_: fp32(logits, *logits.shape),
+    _allocate_sinkhorn,
     lambda out, logits, *options: native.mhc_sinkhorn_forward(by_token(logits, 2), by_token(out, 2), *options),
     _save_sinkhorn,
     lambda ctx, grad: (_sinkhorn_backward_op(grad, *ctx.saved_tensors, *ctx.options),),

@@ -15,6 +15,7 @@ from warpsmith.mhc.coefficients import (
     coefficient_views,
     projection_views,
     require_fn,
+    require_repeat,
 )
 from warpsmith.mhc.streams import one_stream
 from warpsmith.ops.main_grad import with_main_grad
@@ -31,10 +32,12 @@ class PreStep(NamedTuple):
     residual: Tensor
 
 
-def _allocate(residual: Tensor, fn: Tensor, *_: Any) -> Optionals:
+def _allocate(residual: Tensor, fn: Tensor, *rest: Any) -> Optionals:
+    require_repeat("mhc_pre", rest[-2])
+    projection = allocate_projection(residual, fn)
     *tokens, streams, _width = residual.shape
     coefficients = allocate_coefficients(residual, tuple(tokens), streams, fn.shape[0] == streams)
-    return one_stream(residual), *coefficients, *allocate_projection(residual, fn)
+    return one_stream(residual), *coefficients, *projection
 
 
 def _launch(outputs: Any, residual: Tensor, fn: Tensor, norm_weight: Tensor | None, *arguments: Any) -> None:

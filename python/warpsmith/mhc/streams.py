@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.mhc.arguments import MAX_STREAMS, by_token, require_axes, require_shape, residual_sizes
+from warpsmith.limits import MAX_STREAMS
+from warpsmith.mhc.arguments import by_token, require_axes, require_shape, residual_sizes
 from warpsmith.ops.operator import define
 from warpsmith.ops.tensors import dense_like
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.limits import MAX_EXTENT, require_at_most
 from warpsmith.ops.glu import Glu, glu_options
 from warpsmith.ops.operator import define
 from warpsmith.quant.arguments import require_optional_tensors, require_shape, require_tensors, require_type
@@ -26,6 +27,8 @@ class GluGradients(NamedTuple):
 
 def _allocate(grad_y: Tensor, row_scale: Tensor | None, rowwise: str, columnwise: str, *_: Any) -> list[Tensor]:
     rows, width = grad_y.shape
+    for size in (rows, 2 * width):
+        require_at_most("glu_backward_quantize", "the length of an axis", size, MAX_EXTENT - 1)
     outputs = [
         *new_buffers(grad_y, parse(rowwise), rows, 2 * width),
         *new_buffers(grad_y, parse(columnwise), rows, 2 * width),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.limits import MAX_GATED, require_at_most
 from warpsmith.ops.operator import define
 from warpsmith.ops.tensors import KERNEL_DTYPES, dense_like
 from warpsmith.routing.arguments import gpu_workspace, require_at_least, require_rank
@@ -35,15 +36,20 @@ def _workspace(scores: Tensor, k: int) -> Tensor | None:
     return gpu_workspace(scores, native.gate_workspace_bytes(scores.shape[1], k))
 
 
-def _new_ids(op: str, name: str, scores: Tensor, k: int, shared: int = 0) -> Tensor:
+def _new_ids(op: str, name: str, scores: Tensor, k: int, shared: int = 0, groups: int | None = None) -> Tensor:
     require_rank(op, name, scores, 2)
     require_at_least(op, "k", k, 1)
-    return scores.new_empty((scores.shape[0], k + shared), dtype=torch.int64)
+    tokens, experts = scores.shape
+    require_at_most(op, "the number of experts", experts, MAX_GATED, 1)
+    require_at_most(op, "k", k, experts if groups is None else groups, 1)
+    return scores.new_empty((tokens, k + shared), dtype=torch.int64)
 
 
 topk_gate_op = define(
     "topk_gate(Tensor scores, SymInt k, SymInt? groups, int summed, str backend) -> Tensor",
-    lambda scores, k, groups, *_: _new_ids("topk_gate" if groups is None else "group_topk", "scores", scores, k),
+    lambda scores, k, groups, *_: _new_ids(
+        "topk_gate" if groups is None else "group_topk", "scores", scores, k, 0, groups
+    ),
     lambda ids, scores, k, *options: native.topk_gate(scores, ids, _workspace(scores, k), *options),
 )
 
@@ -82,6 +88,7 @@ _Outputs = tuple[Tensor, Tensor, Tensor | None]
 
 def _allocate(logits: Tensor, k: int, weight_dtype: torch.dtype, shared: int, placed: bool, *_: Any) -> _Outputs:
     require_at_least("gate", "shared_experts", shared, 0)
+    require_at_most("gate", "shared_experts", shared, MAX_GATED)
     if weight_dtype not in KERNEL_DTYPES:
         raise TypeError(f"gate: weight_dtype is {weight_dtype}, expected float32 or bfloat16 or float16")
     ids = _new_ids("gate", "logits", logits, k, shared)

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.limits import MAX_COUNT, require_at_most
 from warpsmith.ops.operator import define
 from warpsmith.routing.arguments import gpu_workspace, require_at_least, require_rank
-
-_MAX_ROWS = 2**31 - 1
 
 
 class ExpertMapping(NamedTuple):
@@ -37,8 +36,10 @@ def _allocate_mapping(
     if rows is None:
         rows = (ids.numel() + (alignment - 1) * num_experts) // alignment * alignment
     require_at_least("expert_mapping", "rows", rows, 0)
-    if rows > _MAX_ROWS:
-        raise ValueError(f"expert_mapping: the mapping has {rows} rows, expected no more than int32 can number")
+    require_at_most("expert_mapping", "the number of slots in ids", ids.numel(), MAX_COUNT)
+    require_at_most("expert_mapping", "num_experts", num_experts, MAX_COUNT, 1)
+    if rows > MAX_COUNT:
+        raise ValueError(f"expert_mapping: the mapping has {rows} rows, expected at most {MAX_COUNT}")
     shapes = (rows, rows, rows, ids.shape, num_experts, num_experts, num_experts)
     return tuple(ids.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
@@ -69,7 +70,9 @@ def expert_mapping(
 
 
 def _allocate_totals(ids: Tensor, num_experts: int, aux_topk: int | None, *_: Any) -> Tensor:
-    require_at_least("group_count" if aux_topk is None else "aux_fi", "num_experts", num_experts, 1)
+    op = "group_count" if aux_topk is None else "aux_fi"
+    require_at_least(op, "num_experts", num_experts, 1)
+    require_at_most(op, "num_experts", num_experts, MAX_COUNT, 1)
     return ids.new_empty(num_experts, dtype=torch.int32 if aux_topk is None else torch.float32)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.limits import MAX_COUNT, require_at_most
 from warpsmith.ops.operator import define
 from warpsmith.ops.tensors import as_bits, dense_like, require_movable
 from warpsmith.routing.arguments import require_at_least, require_rank
@@ -15,6 +16,7 @@ def _allocate_expanded(x: Tensor, _positions: Tensor, pos_to_expert: Tensor, col
     require_rank("expand", "x", x, 2)
     require_movable("expand", "x", x)
     shape = (pos_to_expert.numel(), x.shape[1])
+    require_at_most("expand", "the length of pos_to_expert", shape[0], MAX_COUNT)
     return x.new_empty_strided(shape, (1, (shape[0] + 3) // 4 * 4)) if column_major else x.new_empty(shape)
 
 
@@ -110,7 +112,9 @@ def _allocate_reduced(dtype: torch.dtype, x: Tensor, positions: Tensor, *_: Any)
     require_rank("reduce", "token_topk_to_pos", positions, 2)
     if dtype not in (x.dtype, torch.float8_e4m3fn):
         raise TypeError(f"reduce: out_dtype is {dtype}, expected {x.dtype} or torch.float8_e4m3fn")
-    return x.new_empty((positions.shape[0], x.shape[1]), dtype=dtype)
+    rows, width = x.shape
+    require_at_most("reduce", "the number of rows of x", rows, MAX_COUNT)
+    return x.new_empty((positions.shape[0], width), dtype=dtype)
 
 
 def _save_reduce(

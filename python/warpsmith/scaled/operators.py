@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.limits import require_extents
 from warpsmith.ops.glu import Glu
 from warpsmith.ops.operator import define, define_composite
 from warpsmith.ops.scaled_steps import Groups, Product, Stack, weight_gradient
@@ -31,7 +32,9 @@ def _quantized(format: str, rows: int, columns: int, *buffers: Tensor) -> Quanti
 def _product(arguments: Sequence[Any]) -> Product:
     a = _quantized(*arguments[:6]) if arguments[0] else arguments[3]
     b = Stack(_quantized(*arguments[6:12]), *arguments[15:17])
-    return Product(a, b, Groups(*arguments[12:15]), *arguments[17:])
+    product = Product(a, b, Groups(*arguments[12:15]), *arguments[17:])
+    require_extents("scaled_mm", product.rows, b.outputs)
+    return product
 
 
 def _allocate_product(dtype: torch.dtype, *arguments: Any) -> Tensor:
@@ -122,7 +125,9 @@ def launch_outer(out: Tensor, pointers: Tensor | None, accumulate: bool, argumen
 
 def _allocate_outer(dtype: torch.dtype, *arguments: Any) -> Tensor:
     a, b, bounds = _quantized(*arguments[:6]), _quantized(*arguments[6:12]), arguments[12]
-    return b.codes.new_empty((1 if bounds is None else bounds.numel(), a.shape[1], b.shape[1]), dtype=dtype)
+    shape = 1 if bounds is None else bounds.numel(), a.shape[1], b.shape[1]
+    require_extents("scaled_mm", *shape)
+    return b.codes.new_empty(shape, dtype=dtype)
 
 
 outer_op = define(

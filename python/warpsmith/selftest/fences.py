@@ -12,7 +12,7 @@ GUARD_BYTES = 256
 NAN_POISON = 0xFF  # NaN in every floating dtype.
 ID_POISON = 0x7B  # Does not read as -1 in a table of integers.
 
-_ALLOCATORS = ((torch, "empty_like"), (torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"))
+ALLOCATORS = ((torch, "empty_like"), (torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"))
 
 
 class Fences:
@@ -25,7 +25,7 @@ class Fences:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for owner, name in _ALLOCATORS:
+            for owner, name in ALLOCATORS:
                 stack.enter_context(mock.patch.object(owner, name, self._fenced(getattr(owner, name))))
             yield
 
