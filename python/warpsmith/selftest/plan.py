@@ -10,7 +10,7 @@ from warpsmith.selftest.checks import CHECKS
 from warpsmith.usage import UsageError
 
 #: For each check, unless a number of cases is given.
-DEFAULT_CASES = 12
+DEFAULT_CASES = 24
 
 
 class Job(NamedTuple):

@@ -14,10 +14,11 @@ Checks = Mapping[str, Mapping[str, Callable[[Stage], None]]]
 _CASES = {case.name: case for case in CASES}
 
 
-def compare(stage: Stage, name: str, ours: Function, oracle: Function, inputs: Tensors, **bound: Any) -> None:
+def compare(stage: Stage, name: str, ours: Function, oracle: Function, inputs: Tensors, **how: Any) -> None:
     """Outputs and gradients, within the bounds of the case of that name."""
     case = dataclasses.replace(_CASES[name], ours=ours, oracle=oracle)
-    check_case(case, inputs, upstream=stage.upstream(), **bound)
+    how.setdefault("upstream", stage.upstream())
+    check_case(case, inputs, **how)
 
 
 def with_leading_axes(stage: Stage, inputs: Tensors, *names: str) -> Tensors:

@@ -85,6 +85,8 @@ def _gate(stage: Stage) -> None:
 
 def _conv(stage: Stage) -> None:
     tokens, width, streams = _shape(stage)
+    # The value's gradient adds a rounded term for each stream, and over one column the norms' gradients cancel.
+    streams, tokens = streams if width <= 600 else min(streams, 3), tokens if width > 1 else min(tokens, 17)
     inputs = exact.conv_inputs(tokens, width, stage.dtype, "cpu", streams, stage.pick(4, stage.integer(1, 4)))
     if stage.chance(0.2):
         inputs["x"] = inputs["x"].float()

@@ -79,8 +79,12 @@ def _grouped_weight_gradient(stage: Stage) -> None:
 
 
 def _moe(stage: Stage) -> None:
-    hidden, width, experts, slots = stage.width(264, 1), stage.width(136, 1), stage.size(9, 1), stage.size(4, 1)
-    tokens = stage.size(min(700, _PRODUCTS // (9 * slots * hidden * width)))
+    """The bound follows a result's typical size, which says little of sums of one or two terms. So each expert
+    has some tokens, and the exact checks above take the smallest shapes."""
+    hidden, width, experts, slots = stage.width(264, 8), stage.width(136, 8), stage.size(9, 1), stage.size(4, 1)
+    fewest = 16 + 48 * experts // slots
+    tokens = stage.size(max(fewest, min(700, _PRODUCTS // (9 * slots * hidden * width))), fewest)
+    tokens = 0 if not stage.tidy and stage.chance(0.05) else tokens
     transposed = stage.chance(0.3)
     inputs = sparse_layer(tokens, hidden, width, stage.dtype, "cpu", experts, slots, stage.chance(0.3), transposed)
     glu = stage.pick(ws.Glu(), ws.Glu(interleaved=True, alpha=1.702, up_offset=1.0))

@@ -1,13 +1,15 @@
 """The hyper-connection ops."""
 
+import math
 from functools import partial
 
 from warpsmith import mhc
+from warpsmith.limits import MAX_STREAMS
 from warpsmith.mhc import reference
-from warpsmith.mhc.arguments import MAX_STREAMS
 from warpsmith.selftest.checks.drawn_case import Checks
 from warpsmith.selftest.compare import assert_close
 from warpsmith.selftest.oracles import mhc as exact
+from warpsmith.selftest.oracles.inputs import away_from_zero
 from warpsmith.selftest.stage import Stage
 
 
@@ -20,7 +22,13 @@ def _shape(stage: Stage, elements: int = 2**17) -> tuple[tuple[int, ...], int, i
 def _differentiable(stage: Stage, names: tuple[str, ...]) -> None:
     name = stage.pick(*names)
     stage.note(function=name)
-    case = exact.case(name, *_shape(stage), stage.dtype, "cpu")
+    tokens, streams, width = _shape(stage)
+    if name in ("pre", "head", "round") and width > 40 and 0 < math.prod(tokens) < 33:
+        # The mixes' gradients are sums along the width, which may cancel, and few tokens do not average that out.
+        tokens, streams, width = (33,), streams if width <= 512 else min(streams, 4), min(width, 4096)
+    case = exact.case(name, tokens, streams, width, stage.dtype, "cpu")
+    if "fn" in case.inputs:  # The norm's gradient has no bound where all of a narrow token is near 0.
+        case.inputs["residual"] = away_from_zero(*case.inputs["residual"].shape, dtype=stage.dtype, device="cpu")
     case.ours = stage.on_device(case.ours)
     exact.assert_right(case)
 

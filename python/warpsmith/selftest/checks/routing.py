@@ -74,7 +74,9 @@ def _gate(stage: Stage) -> None:
         choice["placement"] = routing.Placement(3, 4, 0, 1, table, counts)
         turn = (3 + 23333 * torch.arange(tokens)[:, None]) % counts[wanted]
         wanted = table[wanted, turn].long().where(wanted >= 0, -1)
-    weighting: dict[str, Any] = {"scoring": scoring, "normalize": stage.chance(), "scale": stage.pick(1.0, 2.5)}
+    # The gradient of a repeated id cancels, and the floor below allows for terms of a scale of 1.
+    scale = 1.0 if "fixed_ids" in choice else stage.pick(1.0, 2.5)
+    weighting: dict[str, Any] = {"scoring": scoring, "normalize": stage.chance(), "scale": scale}
     gate = stage.on_device(routing.gate, k=k, shared_experts=shared, **weighting, **choice)
     assert_equal(gate(logits).ids, wanted, "ids")
     assert_matches(

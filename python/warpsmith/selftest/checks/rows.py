@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import warpsmith as ws
 from warpsmith import reference
@@ -12,6 +13,9 @@ from warpsmith.selftest.compare import Tensors, assert_equal, evaluate
 from warpsmith.selftest.oracles import inputs as make
 from warpsmith.selftest.stage import Stage
 
+# Wider rows are few, and in some column their terms of the weight's gradient cancel down to any inner rounding.
+_MODERATE = 2048
+
 
 def _widened_sometimes(stage: Stage, inputs: Tensors, *names: str) -> Tensors:
     return {name: x.float() if name in names and stage.chance(0.25) else x for name, x in inputs.items()}
@@ -19,14 +23,17 @@ def _widened_sometimes(stage: Stage, inputs: Tensors, *names: str) -> Tensors:
 
 def _rms_norm(stage: Stage, name: str) -> None:
     adds = name == "add_rms_norm"
-    inputs = (make.add_norm_inputs if adds else make.norm_inputs)(*stage.matrix(), stage.dtype, "cpu")
+    rows, width = stage.matrix()
+    mode = stage.pick("gemma", "llama", "none") if 16 <= width <= _MODERATE else "gemma"
+    inputs = (make.add_norm_inputs if adds else make.norm_inputs)(rows, width, stage.dtype, "cpu")
+    inputs["x"] = stage.broadcast(inputs["x"])
+    if adds and (width > _MODERATE or mode != "gemma"):  # The sum is then exact.
+        inputs["residual"] = (inputs["x"] + inputs["residual"]) - inputs["x"]
     inputs = with_leading_axes(stage, inputs, "x", "residual")
     inputs = _widened_sometimes(
         stage, inputs if adds else without_some(stage, inputs, "weight"), "weight", "residual"
     )
-    inputs["x"] = stage.broadcast(inputs["x"])
     options = {"eps": stage.pick(1e-6, 0.1), "offset": stage.pick(0.0, 1.0)}
-    mode = stage.pick("gemma", "gemma", "llama", "none")
     ours = stage.on_device(getattr(ws, name), **options, casting_mode=mode)
     # The other modes round more often.
     compare(
@@ -44,8 +51,16 @@ def _layer_norm(stage: Stage) -> None:
 
 
 def _softmax(stage: Stage) -> None:
-    inputs = with_leading_axes(stage, make.softmax_inputs(*stage.matrix(), stage.dtype, "cpu"), "x")
-    compare(stage, "softmax", stage.on_device(ws.softmax), reference.softmax, {"x": stage.broadcast(inputs["x"])})
+    rows, width = stage.matrix()
+    x = stage.broadcast(with_leading_axes(stage, make.softmax_inputs(rows, width, stage.dtype, "cpu"), "x")["x"])
+    drawn, narrow = stage.upstream(), width < 64
+
+    def upstream(y: Tensor, index: int) -> Tensor:
+        """A narrow row's gradient cancels where one value has most of it, or its upstream values are alike."""
+        return drawn(y, index).abs() * make.alternating(width, "cpu").to(y.dtype) if narrow else drawn(y, index)
+
+    inputs = {"x": x / 4 if narrow else x}
+    compare(stage, "softmax", stage.on_device(ws.softmax), reference.softmax, inputs, upstream=upstream)
 
 
 def _gated(stage: Stage, name: str) -> None:
