@@ -29,3 +29,10 @@ def with_leading_axes(stage: Stage, inputs: Tensors, *names: str) -> Tensors:
 
 def without_some(stage: Stage, inputs: Tensors, *names: str) -> Tensors:
     return {name: x for name, x in inputs.items() if name not in names or stage.chance(0.75)}
+
+
+def with_exact_product(inputs: Tensors, rows: str, *weights: str) -> Tensors:
+    """Keeps only the signs of a product's operands and bias, under a power of two that leaves it near 1."""
+    step = 2.0 ** -(inputs[rows].shape[-1].bit_length() // 2)
+    factors = {rows: 1.0} | dict.fromkeys(weights, step)
+    return {name: x.sign() * factors[name] if name in factors else x for name, x in inputs.items()}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import warpsmith as ws
 from warpsmith import reference
-from warpsmith.selftest.checks.drawn_case import Checks, compare
+from warpsmith.selftest.checks.drawn_case import Checks, compare, with_exact_product
 from warpsmith.selftest.oracles import scaled
 from warpsmith.selftest.oracles.groups import assert_exact, check_exact, integers
 from warpsmith.selftest.oracles.inputs import sparse_layer
@@ -79,15 +79,16 @@ def _grouped_weight_gradient(stage: Stage) -> None:
 
 
 def _moe(stage: Stage) -> None:
-    """The bound follows a result's typical size, which says little of sums of one or two terms. So each expert
-    has some tokens, and the exact checks above take the smallest shapes."""
+    """Each expert has many tokens, since a typical size says little of sums of a few terms."""
     hidden, width, experts, slots = stage.width(264, 8), stage.width(136, 8), stage.size(9, 1), stage.size(4, 1)
     fewest = 16 + 48 * experts // slots
     tokens = stage.size(max(fewest, min(700, _PRODUCTS // (9 * slots * hidden * width))), fewest)
     tokens = 0 if not stage.tidy and stage.chance(0.05) else tokens
     transposed = stage.chance(0.3)
     inputs = sparse_layer(tokens, hidden, width, stage.dtype, "cpu", experts, slots, stage.chance(0.3), transposed)
-    glu = stage.pick(ws.Glu(), ws.Glu(interleaved=True, alpha=1.702, up_offset=1.0))
+    # Preactivations are exact, so that none can round across the limit.
+    inputs = with_exact_product(inputs, "x", "gate_up", "gate_up_bias")
+    glu = stage.pick(ws.Glu(), ws.Glu(interleaved=True, alpha=1.702, limit=stage.pick(3.0, 7.0), up_offset=1.0))
     finalize = stage.pick("gather", "gather", "scatter", "scatter_fp32")
     ours = stage.on_device(ws.moe, transposed=transposed, glu=glu, finalize=finalize)
     compare(stage, "moe", ours, partial(reference.moe, transposed=transposed, glu=glu), inputs)

@@ -8,7 +8,13 @@ import torch
 import warpsmith as ws
 from warpsmith import reference
 from warpsmith.ops.chunked_head import finish_gradients
-from warpsmith.selftest.checks.drawn_case import Checks, compare, with_leading_axes, without_some
+from warpsmith.selftest.checks.drawn_case import (
+    Checks,
+    compare,
+    with_exact_product,
+    with_leading_axes,
+    without_some,
+)
 from warpsmith.selftest.compare import assert_equal
 from warpsmith.selftest.oracles import inputs as make
 from warpsmith.selftest.stage import Stage
@@ -16,10 +22,10 @@ from warpsmith.selftest.stage import Stage
 _BETAS = (0, 0.1, 0.3, 0.5, 0.9, 1)
 
 
-def _loss_options(stage: Stage, classes: int, smoothing: float) -> dict[str, Any]:
+def _loss_options(stage: Stage, classes: int) -> dict[str, Any]:
     options = {
         "weight": (torch.rand(classes) + 0.1).to(stage.pick(torch.float32, torch.bfloat16)),
-        "label_smoothing": smoothing,
+        "label_smoothing": stage.pick(0.1, 1.0),
         "softcap": stage.pick(3.0, 30.0),
         "z_loss": 1e-2,
         "use_token_scaling": True,
@@ -36,7 +42,7 @@ def _chunk_tokens(stage: Stage, tokens: int) -> int | None:
 def _cross_entropy(stage: Stage) -> None:
     rows, classes = stage.matrix()
     inputs = make.loss_inputs(rows, classes, stage.dtype, "cpu")
-    options = _loss_options(stage, classes, stage.pick(0.1, 1.0))
+    options = _loss_options(stage, classes)
     options["ignore_index"] = stage.pick(-100, -123, 2, 10**6)
     logits, target = inputs.values()
     target[target == -100] = options["ignore_index"]
@@ -55,8 +61,9 @@ def _linear_cross_entropy(stage: Stage) -> None:
         tokens, classes, stage.dtype, "cpu", stage.width(24 if classes > 4099 else 70, 8)
     )
     inputs = with_leading_axes(stage, without_some(stage, inputs, "bias"), "hidden", "target")
-    # With a smoothing of 1 the gradient is p - 1 / V, which cancels down to the rounding of the logits.
-    options = _loss_options(stage, classes, 0.1)
+    if stage.dtype != torch.float32:  # Smoothing's gradient, p - 1 / V, would cancel down to the logits' rounding.
+        inputs = with_exact_product(inputs, "hidden", "head_weight", "bias")
+    options = _loss_options(stage, classes)
     if stage.dtype == torch.float16 and classes > 1000:  # Products of two probabilities would underflow.
         options.pop("use_token_scaling", None)
     ours = stage.on_device(ws.linear_cross_entropy, **options, chunk_tokens=_chunk_tokens(stage, tokens))

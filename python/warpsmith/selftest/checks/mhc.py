@@ -26,6 +26,8 @@ def _differentiable(stage: Stage, names: tuple[str, ...]) -> None:
     if name in ("pre", "head", "round") and width > 40 and 0 < math.prod(tokens) < 33:
         # The mixes' gradients are sums along the width, which may cancel, and few tokens do not average that out.
         tokens, streams, width = (33,), streams if width <= 512 else min(streams, 4), min(width, 4096)
+    if name == "project":  # The gradient of a norm over one or two values is all cancellation.
+        width = max(width, -(-8 // streams))
     case = exact.case(name, tokens, streams, width, stage.dtype, "cpu")
     if "fn" in case.inputs:  # The norm's gradient has no bound where all of a narrow token is near 0.
         case.inputs["residual"] = away_from_zero(*case.inputs["residual"].shape, dtype=stage.dtype, device="cpu")

@@ -33,7 +33,8 @@ def _rms_norm(stage: Stage, name: str) -> None:
     inputs = _widened_sometimes(
         stage, inputs if adds else without_some(stage, inputs, "weight"), "weight", "residual"
     )
-    options = {"eps": stage.pick(1e-6, 0.1), "offset": stage.pick(0.0, 1.0)}
+    # Over one column, the gradient is all that eps leaves of two equal terms.
+    options = {"eps": stage.pick(1e-6, 0.1) if width > 1 else 0.1, "offset": stage.pick(0.0, 1.0)}
     ours = stage.on_device(getattr(ws, name), **options, casting_mode=mode)
     # The other modes round more often.
     compare(
