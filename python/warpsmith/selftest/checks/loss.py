@@ -61,9 +61,12 @@ def _linear_cross_entropy(stage: Stage) -> None:
         tokens, classes, stage.dtype, "cpu", stage.width(24 if classes > 4099 else 70, 8)
     )
     inputs = with_leading_axes(stage, without_some(stage, inputs, "bias"), "hidden", "target")
-    if stage.dtype != torch.float32:  # Smoothing's gradient, p - 1 / V, would cancel down to the logits' rounding.
-        inputs = with_exact_product(inputs, "hidden", "head_weight", "bias")
     options = _loss_options(stage, classes)
+    # Smoothing's gradient, p - 1 / V, cancels down to the logits' rounding.
+    if stage.dtype != torch.float32:
+        inputs = with_exact_product(inputs, "hidden", "head_weight", "bias")
+    elif "label_smoothing" in options:
+        options["label_smoothing"] = 0.1
     if stage.dtype == torch.float16 and classes > 1000:  # Products of two probabilities would underflow.
         options.pop("use_token_scaling", None)
     ours = stage.on_device(ws.linear_cross_entropy, **options, chunk_tokens=_chunk_tokens(stage, tokens))
