@@ -85,9 +85,10 @@ def _gate(stage: Stage) -> None:
 
 def _conv(stage: Stage) -> None:
     tokens, width, streams = _shape(stage)
-    # The value's gradient adds a rounded term for each stream, and over one column the norms' gradients cancel.
-    streams, tokens = streams if width <= 600 else min(streams, 3), tokens if width > 1 else min(tokens, 17)
+    tokens = tokens if width > 1 else min(tokens, 17)  # Over one column the norms' gradients cancel.
     inputs = exact.conv_inputs(tokens, width, stage.dtype, "cpu", streams, stage.pick(4, stage.integer(1, 4)))
+    # The gradient that comes through the filter is rounded, and a large one could cancel the value's other.
+    inputs["conv_weight"] /= 4
     if stage.chance(0.2):
         inputs["x"] = inputs["x"].float()
     exact.check_conv(inputs, stage.on_device(engram.gated_conv), dilation=stage.pick(3, 3, 1, 2, 5, 200))
