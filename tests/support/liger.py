@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from warpsmith import reference
 from warpsmith.selftest.oracles import cases
+from warpsmith.selftest.oracles.inputs import randn
 
 OURS = "warpsmith.liger"
 ROWS, WIDTH, IGNORED = 12, 32, 3
@@ -59,7 +60,7 @@ def _tensors(**shapes):
 
     def inputs(rows, width, dtype, device):
         sizes = {name: shape(rows, width) for name, shape in shapes.items()}
-        return {name: cases.randn(*size, dtype=dtype, device=device, scale=0.4) for name, size in sizes.items()}
+        return {name: randn(*size, dtype=dtype, device=device, scale=0.4) for name, size in sizes.items()}
 
     return inputs
 
