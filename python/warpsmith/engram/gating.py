@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.engram.arguments import by_token, require_shape, require_streams
 from warpsmith.engram.weights import fused_weight
+from warpsmith.ops.checks import require_axes, require_shape
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import dense_like
+from warpsmith.ops.tensors import by_token, dense_like, new_workspace
 
 _OP = "engram_gate"
 _INPUTS = "Tensor x, Tensor k, Tensor v, Tensor weight"
@@ -37,7 +37,7 @@ def empty_statistics(x: Tensor) -> Tensor:
 
 
 def gate_workspace(x: Tensor, backend: str) -> Tensor:
-    return x.new_empty(native.engram_gate_workspace_bytes(x, backend), dtype=torch.uint8)
+    return new_workspace(x, native.engram_gate_workspace_bytes(x, backend))
 
 
 def _launch_backward(gradients: tuple[Tensor, ...], grad_y: Tensor, x: Tensor, *rest: Any) -> None:
@@ -70,9 +70,9 @@ _forward_op = define(
 
 
 def _by_token(x: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    require_streams(_OP, x)
-    require_shape(_OP, "k", k, x.shape)
-    require_shape(_OP, "v", v, (*x.shape[:-2], x.shape[-1]))
+    require_axes(_OP, "x", x, "streams", "width")
+    require_shape(_OP, "k", k.shape, x.shape)
+    require_shape(_OP, "v", v.shape, (*x.shape[:-2], x.shape[-1]))
     return by_token(x, 2), by_token(k, 2), by_token(v, 1)
 
 
@@ -106,8 +106,8 @@ def gate_backward(
 ) -> GateGradients:
     """The gradients of `gate_forward`, for use outside autograd. `grad_w_reduce` takes the weight's further."""
     inputs = _by_token(x, k, v)
-    require_shape(_OP, "grad_y", grad_y, x.shape)
-    require_shape(_OP, "statistics", statistics, (*x.shape[:-1], len(GateStatistics._fields)))
+    require_shape(_OP, "grad_y", grad_y.shape, x.shape)
+    require_shape(_OP, "statistics", statistics.shape, (*x.shape[:-1], len(GateStatistics._fields)))
     with torch.no_grad():
         grad_x, grad_k, grad_v, grad_weight = _backward_op(
             by_token(grad_y, 2), *inputs, weight, by_token(statistics, 2), clamp, add_x, backend or ""
@@ -132,8 +132,8 @@ def gate(
     With `z = sum(rms_norm(x, weight_hidden) * rms_norm(k, weight_embed)) / sqrt(H)` for each stream,
     `g = sigmoid(sign(z) * sqrt(max(|z|, clamp)))`. A weight with a `main_grad` has its gradient added there.
     """
-    require_streams(_OP, x)
-    require_shape(_OP, "weight_hidden", weight_hidden, x.shape[-2:])
+    require_axes(_OP, "x", x, "streams", "width")
+    require_shape(_OP, "weight_hidden", weight_hidden.shape, x.shape[-2:])
     if weight_hidden.device != x.device:
         raise ValueError(f"{_OP}: weight_hidden is on {weight_hidden.device}, expected {x.device}")
     weight = fused_weight(weight_hidden, weight_embed, backend=backend)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.ops.checks import require_rank
 from warpsmith.ops.operator import define
-from warpsmith.routing.arguments import require_rank
 
 
 def _allocate_hash(ids: Tensor, multipliers: Tensor, sizes: Tensor, *_: Any) -> Tensor:

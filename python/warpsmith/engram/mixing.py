@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.engram.arguments import by_token, require_shape, require_streams
 from warpsmith.engram.gating import empty_statistics, gate_workspace
 from warpsmith.limits import MAX_TAPS
+from warpsmith.ops.checks import require_axes, require_shape
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import dense_like
+from warpsmith.ops.tensors import by_token, dense_like, new_workspace
 
 _OP = "engram_conv"
 _INPUTS = "Tensor x, Tensor kv, Tensor weight, Tensor filter, Tensor depth"
@@ -26,7 +26,7 @@ def _launch_backward(gradients: tuple[Tensor, ...], grad_y: Tensor, *arguments: 
     grad_x, grad_kv, grad_weight, grad_taps = gradients
     (k, v), (grad_k, grad_v) = _split(kv), _split(grad_kv)
     convolution = v, statistics, inverse_rms, taps, depth.contiguous(), dilation, backend
-    workspace = x.new_empty(native.engram_conv_workspace_bytes(*convolution), dtype=torch.uint8)
+    workspace = new_workspace(x, native.engram_conv_workspace_bytes(*convolution))
     # The gradient of the normed values waits in the place of k's.
     native.engram_conv_backward(grad_k, grad_taps, workspace, grad_y, *convolution)
     outputs = grad_x, grad_k, grad_v, grad_weight, gate_workspace(x, backend)
@@ -85,12 +85,12 @@ def gated_conv(
     `conv_weight` `[M, H, taps]`, the last for the token itself. It stays in documents: the int32 `depth` `[...]`
     says how many tokens of its document come before each, counted at least up to `dilation`.
     """
-    require_streams(_OP, x)
+    require_axes(_OP, "x", x, "streams", "width")
     *tokens, streams, width = x.shape
-    require_shape(_OP, "kv", kv, (*tokens, streams + 1, width))
-    require_shape(_OP, "norm_weight", norm_weight, (streams, width))
-    require_shape(_OP, "conv_weight", conv_weight, (streams, width, *(conv_weight.shape[2:3] or (1,))))
-    require_shape(_OP, "depth", depth, tokens)
+    require_shape(_OP, "kv", kv.shape, (*tokens, streams + 1, width))
+    require_shape(_OP, "norm_weight", norm_weight.shape, (streams, width))
+    require_shape(_OP, "conv_weight", conv_weight.shape, (streams, width, *(conv_weight.shape[2:3] or (1,))))
+    require_shape(_OP, "depth", depth.shape, tokens)
     if conv_weight.shape[2] > MAX_TAPS:
         raise ValueError(f"{_OP}: the filter's number of taps is {conv_weight.shape[2]}, expected 1 to {MAX_TAPS}")
     taps = (conv_weight.movedim(2, 0) * norm_weight.float()).contiguous()

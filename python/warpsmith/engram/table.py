@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.engram.arguments import main_grad_of
+from warpsmith.ops.checks import require_rank
+from warpsmith.ops.main_grad import main_grad_of
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import dense_like
-from warpsmith.routing.arguments import require_rank
+from warpsmith.ops.tensors import dense_like, new_workspace
 
 
 def _sum_rows(target: Tensor, grad: Tensor, rows: Tensor, compact: bool, backend: str) -> Tensor:
     """Returns the sorted rows."""
     ascending, order = rows.sort(stable=True)
-    workspace = grad.new_empty(native.engram_lookup_workspace_bytes(*grad.shape), dtype=torch.uint8)
+    workspace = new_workspace(grad, native.engram_lookup_workspace_bytes(*grad.shape))
     native.engram_lookup_backward(target, workspace, grad, ascending, order, compact, backend)
     return ascending
 

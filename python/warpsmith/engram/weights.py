@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.engram.arguments import main_grad_of
+from warpsmith.ops.main_grad import main_grad_of
 from warpsmith.ops.operator import define
 from warpsmith.ops.tensors import dense_like
 

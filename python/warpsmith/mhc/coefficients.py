@@ -7,10 +7,11 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.limits import MAX_COUNT, MAX_STREAMS, require_at_most, require_extents
-from warpsmith.mhc.arguments import by_token, fp32, require_axes, require_shape, residual_sizes, workspace
+from warpsmith.mhc.arguments import fp32, residual_sizes, workspace
+from warpsmith.ops.checks import require_axes, require_shape
 from warpsmith.ops.main_grad import with_main_grad
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import dense_like
+from warpsmith.ops.tensors import by_token, dense_like
 
 Optionals = tuple[Tensor | None, ...]
 
@@ -24,7 +25,7 @@ class Coefficients(NamedTuple):
 
 def require_fn(op: str, residual: Tensor, fn: Tensor, head: bool) -> None:
     _, streams, width = residual_sizes(op, residual)
-    require_shape(op, "fn", fn, streams if head else streams * (streams + 2), streams * width)
+    require_shape(op, "fn", fn.shape, (streams if head else streams * (streams + 2), streams * width))
 
 
 def require_repeat(op: str, repeat: int) -> None:
@@ -113,9 +114,8 @@ def project(
     Q is `M * (M + 2)`, or M for a head.
     """
     require_fn("mhc_project", residual, fn, fn.shape[:1] == residual.shape[-2:-1])
-    mixes: Tensor = _project_op(residual, with_main_grad(fn), with_main_grad(norm_weight), rms_eps, backend or "")[
-        0
-    ]
+    weights = with_main_grad("mhc_project", "fn", fn), with_main_grad("mhc_project", "norm_weight", norm_weight)
+    mixes: Tensor = _project_op(residual, *weights, rms_eps, backend or "")[0]
     return mixes
 
 
@@ -168,14 +168,15 @@ _split_op = define(
 
 def _split(mixes: Tensor, scale: Tensor, base: Tensor, head: bool, *options: Any) -> Any:
     require_axes("mhc_split", "mixes", mixes, "mixes")
-    require_shape("mhc_split", "scale", scale, 1 if head else 3)
+    require_shape("mhc_split", "scale", scale.shape, (1 if head else 3,))
     count = int(mixes.shape[-1])
     streams = count if head else math.isqrt(count + 1) - 1
     if count == 0 or not (head or streams * (streams + 2) == count):
         expected = "one for each stream" if head else "streams * (streams + 2)"
         raise ValueError(f"mhc_split: mixes has {count} columns, expected {expected}")
     require_at_most("mhc_split", "the number of streams", streams, MAX_STREAMS, 1)
-    return _split_op(mixes, with_main_grad(scale), with_main_grad(base), streams, *options)
+    scale, base = with_main_grad("mhc_split", "scale", scale), with_main_grad("mhc_split", "base", base)
+    return _split_op(mixes, scale, base, streams, *options)
 
 
 def split(
@@ -244,6 +245,6 @@ def sinkhorn(logits: Tensor, *, repeat: int = 10, eps: float = 1e-6, backend: st
     times by those of the rows and of the columns. The gradient is that of these very steps.
     """
     require_axes("mhc_sinkhorn", "logits", logits, "streams", "streams")
-    require_shape("mhc_sinkhorn", "logits", logits, *logits.shape[:-1], logits.shape[-2])
+    require_shape("mhc_sinkhorn", "logits", logits.shape, (*logits.shape[:-1], logits.shape[-2]))
     comb: Tensor = _sinkhorn_op(logits, eps, repeat, backend or "")
     return comb

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.mhc.arguments import by_token, fp32
+from warpsmith.mhc.arguments import fp32
 from warpsmith.mhc.coefficients import (
     Optionals,
     allocate_coefficients,
@@ -20,6 +20,7 @@ from warpsmith.mhc.coefficients import (
 from warpsmith.mhc.streams import one_stream
 from warpsmith.ops.main_grad import with_main_grad
 from warpsmith.ops.operator import define, refuse_double_backward
+from warpsmith.ops.tensors import by_token
 
 
 class PreStep(NamedTuple):
@@ -116,7 +117,8 @@ class _Pre(torch.autograd.Function):
 
 
 def _run(residual: Tensor, parameters: Optionals, *options: Any) -> Any:
-    return _Pre.apply(residual, *map(with_main_grad, parameters), options)
+    named = zip(("fn", "norm_weight", "scale", "base"), parameters, strict=True)
+    return _Pre.apply(residual, *(with_main_grad("mhc_pre", name, weight) for name, weight in named), options)
 
 
 def pre(

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.limits import MAX_STREAMS
-from warpsmith.mhc.arguments import by_token, require_axes, require_shape, residual_sizes
+from warpsmith.mhc.arguments import residual_sizes
+from warpsmith.ops.checks import require_axes, require_shape
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import dense_like
+from warpsmith.ops.tensors import by_token, dense_like
 
 
 def one_stream(residual: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -70,7 +71,7 @@ _apply_op = define(
 def apply(residual: Tensor, pre: Tensor, *, backend: str | None = None) -> Tensor:
     """A sublayer's input `[..., H]`: the streams of `residual[..., M, H]`, weighted by `pre[..., M]` and added."""
     tokens, streams, _ = residual_sizes("mhc_apply", residual)
-    require_shape("mhc_apply", "pre", pre, *tokens, streams)
+    require_shape("mhc_apply", "pre", pre.shape, (*tokens, streams))
     layer_input: Tensor = _apply_op(residual, pre, backend or "")
     return layer_input
 
@@ -101,9 +102,9 @@ def post(
 ) -> Tensor:
     """The next residual, of the same dtype: `out[j] = post[j] * layer_output + sum_i comb[i, j] * residual[i]`."""
     tokens, streams, width = residual_sizes("mhc_post", residual)
-    require_shape("mhc_post", "layer_output", layer_output, *tokens, width)
-    require_shape("mhc_post", "post", post, *tokens, streams)
-    require_shape("mhc_post", "comb", comb, *tokens, streams, streams)
+    require_shape("mhc_post", "layer_output", layer_output.shape, (*tokens, width))
+    require_shape("mhc_post", "post", post.shape, (*tokens, streams))
+    require_shape("mhc_post", "comb", comb.shape, (*tokens, streams, streams))
     out: Tensor = _post_op(layer_output, residual, post, comb, backend or "")
     return out
 
@@ -156,6 +157,6 @@ def recompute(
         ("combs", combs, (streams, streams)),
     ):
         for index, x in enumerate(tensors):
-            require_shape("mhc_recompute", f"{name}[{index}]", x, *tokens, *shape)
+            require_shape("mhc_recompute", f"{name}[{index}]", x.shape, (*tokens, *shape))
         lists.append([x.detach() for x in tensors])
     return Recomputed(*_recompute_op(residual.detach(), *lists, backend or ""))

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from warpsmith import engram
-from warpsmith.engram.arguments import require_shape
+from warpsmith.limits import MAX_TAPS
+from warpsmith.ops.checks import require_at_least, require_shape
 from warpsmith.ops.tensors import is_autocasting
-from warpsmith.routing.arguments import require_at_least
 
-_MAX_TAPS = 4
 _TABLE_STD = 0.02
 _MAX_ROWS = torch.iinfo(torch.int32).max
 _FP32_EPS = torch.finfo(torch.float32).eps
@@ -93,8 +92,8 @@ class Engram(nn.Module):
             require_at_least("Engram", name, value, 1)
         for name, value, lowest in (("max_ngram", max_ngram, 2), ("layer_id", layer_id, 0), ("seed", seed, 0)):
             require_at_least("Engram", name, value, lowest)
-        if not 1 <= conv_taps <= _MAX_TAPS:
-            raise ValueError(f"Engram: conv_taps is {conv_taps}, expected 1 to {_MAX_TAPS}")
+        if not 1 <= conv_taps <= MAX_TAPS:
+            raise ValueError(f"Engram: conv_taps is {conv_taps}, expected 1 to {MAX_TAPS}")
         if pad_id >= vocab_size:
             raise ValueError(f"Engram: pad_id is {pad_id}, expected less than vocab_size, {vocab_size}")
         self.layer_id, self.pad_id, self.max_ngram, self.sparse = layer_id, pad_id, max_ngram, sparse
@@ -144,7 +143,7 @@ class Engram(nn.Module):
             pad_id=self.pad_id,
             position_ids=position_ids,
         )
-        require_shape("Engram", "hidden", hidden, (*input_ids.shape, streams, width))
+        require_shape("Engram", "hidden", hidden.shape, (*input_ids.shape, streams, width))
         dtype = torch.get_autocast_dtype(hidden.device.type) if is_autocasting(hidden) else self.conv_weight.dtype
         found = engram.lookup(self.table, hashed.rows, sparse=self.sparse, dtype=dtype)
         return engram.gated_conv(

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.ops.checks import require_operand
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import KERNEL_DTYPES, dense_like, require_operand, round_up
+from warpsmith.ops.tensors import KERNEL_DTYPES, dense_like, round_up
 from warpsmith.recipes.head import QuantizedHead
 
 # Enough tokens for the weight gradient's matmul to hide the reading and writing of its accumulator.

@@ -8,7 +8,7 @@ from torch import Tensor
 from warpsmith._native import native
 from warpsmith.ops.loss_steps import flat_labels
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import KERNEL_DTYPES, any_dtensor, as_rows, dense_like, is_autocasting
+from warpsmith.ops.tensors import KERNEL_DTYPES, any_dtensor, as_rows, dense_like, is_autocasting, new_workspace
 
 _WORKSPACE_BYTES: int = native.divergence_workspace_bytes()
 _KL_OPTIONS = "str reduction, bool log_target, float eps, str backend"
@@ -17,7 +17,7 @@ _Gradients = tuple[Tensor | None, Tensor | None]
 
 
 def _workspace(like: Tensor) -> Tensor:
-    return like.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
+    return new_workspace(like, _WORKSPACE_BYTES)
 
 
 def _in_one_dtype(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:

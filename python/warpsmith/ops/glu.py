@@ -18,6 +18,10 @@ class Glu:
     up_offset: float = 0.0
 
 
+PLAIN_SWIGLU = Glu()
+GLU_SCHEMA = "bool interleaved, float alpha, float limit, float up_offset"
+
+
 def glu_options(glu: Glu) -> tuple[bool, float, float, float]:
     """As operators and the native functions take them."""
     return glu.interleaved, glu.alpha, glu.limit, glu.up_offset

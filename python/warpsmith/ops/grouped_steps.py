@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.limits import require_extents
+from warpsmith.ops.glu import GLU_SCHEMA
 from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import new_workspace
 
 _WORKSPACE_BYTES: int = native.grouped_workspace_bytes(0)
 _ROW_DOT_COLUMNS: int = native.row_dot_columns()
-GLU_SCHEMA = "bool interleaved, float alpha, float limit, float up_offset"
 
 
 def workspace(like: Tensor, size: int = _WORKSPACE_BYTES) -> Tensor:
-    return like.new_empty(size, dtype=torch.uint8)
+    return new_workspace(like, size)
 
 
 def describe_groups(
@@ -44,6 +46,7 @@ def is_column_major(x: Tensor) -> bool:
 
 
 def allocate_product(a: Tensor, b: Tensor, *_: Any) -> Tensor:
+    require_extents("grouped_mm", a.shape[0], b.shape[-1])
     return a.new_empty((a.shape[0], b.shape[-1]))
 
 
@@ -64,6 +67,7 @@ def allocate_outer(
     a: Tensor, b: Tensor, _gather: Tensor | None, column_major: bool, bounds: Tensor, *_: Any
 ) -> Tensor:
     rows, columns = a.shape[-1], b.shape[-1]
+    require_extents("grouped_mm", bounds.numel(), rows, columns)
     strides = (1, rows) if column_major else (columns, 1)
     return a.new_empty_strided((bounds.numel(), rows, columns), (rows * columns, *strides))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import DTENSOR_MARK, as_rows, dense_like
+from warpsmith.ops.tensors import DTENSOR_MARK, as_rows, dense_like, new_workspace
 
 _Gradients = tuple[Tensor, Tensor | None, Tensor | None]
 
@@ -24,7 +24,7 @@ def _allocate_gradients(
 
 def _launch_backward(outputs: _Gradients, grad_y: Tensor, x: Tensor, weight: Tensor | None, *options: Any) -> None:
     tensors, (eps, backend) = (as_rows(grad_y), as_rows(x), weight, *outputs), options[-2:]
-    workspace = x.new_empty(native.layer_norm_workspace_bytes(*tensors, backend), dtype=torch.uint8)
+    workspace = new_workspace(x, native.layer_norm_workspace_bytes(*tensors, backend))
     native.layer_norm_backward(*tensors, workspace, eps, backend)
 
 

@@ -3,7 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpsmith.ops.tensors import DTENSOR_MARK, KERNEL_DTYPES, autocast_operand, require_operand, weight_dtypes
+from warpsmith.ops.checks import require_operand
+from warpsmith.ops.tensors import DTENSOR_MARK, KERNEL_DTYPES, autocast_operand, weight_dtypes
 from warpsmith.recipes.projection import project
 from warpsmith.recipes.recipe import Recipe, resolve
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.ops.checks import require_operand
 from warpsmith.ops.chunked_head import (
     FP16_PEAK_EXPONENT,
     Head,
@@ -31,7 +32,7 @@ from warpsmith.ops.loss_steps import (
     public_results,
 )
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import any_dtensor, autocast_operand, require_operand
+from warpsmith.ops.tensors import any_dtensor, autocast_operand
 from warpsmith.recipes.head import QuantizedHead
 from warpsmith.recipes.recipe import Recipe, parse, resolve
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.ops.checks import require_operand
 from warpsmith.ops.chunked_head import (
     FP16_PEAK_EXPONENT,
     Head,
@@ -28,7 +29,7 @@ from warpsmith.ops.chunked_head import (
 )
 from warpsmith.ops.loss_steps import flat_labels
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import any_dtensor, autocast_operand, dense_like, require_operand
+from warpsmith.ops.tensors import any_dtensor, autocast_operand, dense_like
 
 _STATISTICS = 5  # kLogitJsdStatistics of include/warpsmith/divergence.hpp.
 _OPERANDS = "Tensor hidden, Tensor head, Tensor teacher_hidden, Tensor teacher_head, Tensor? labels"
@@ -221,7 +222,6 @@ def linear_jsd(
     needs = [torch.is_grad_enabled() and x.requires_grad for x in (hidden, head)]
     rows, teacher_rows = (torch.atleast_2d(x).flatten(0, -2) for x in (hidden, teacher_hidden))
     tensors = rows, head, teacher_rows, teacher_head, flat_labels("linear_jsd", labels, hidden)
-    loss: Tensor = _op(*tensors, beta, ignore_index, temperature, backend or "", chunk_tokens, low_memory, *needs)[
-        0
-    ]
+    settings = beta, ignore_index, temperature, backend or "", chunk_tokens, low_memory
+    loss: Tensor = _op(*tensors, *settings, *needs)[0]
     return loss

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.ops.tensors import require_operand
+from warpsmith.ops.checks import require_operand
+from warpsmith.ops.tensors import new_workspace
 
 _WORKSPACE_BYTES: int = native.cross_entropy_workspace_bytes()
 
@@ -99,7 +100,7 @@ class BatchLoss:
     ) -> None:
         self._results, self.totals, self._options = results, totals, options
         self._target, self._weight = target, weight
-        self._workspace = totals.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
+        self._workspace = new_workspace(totals, _WORKSPACE_BYTES)
         native.cross_entropy_totals(target, weight, totals, *options.for_kernels, classes, self._workspace)
         self._rows: list[Tensor | None] = list(results)
         if options.reduction != "none":

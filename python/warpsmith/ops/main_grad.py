@@ -1,9 +1,22 @@
-"""The `main_grad` convention of Megatron-style trainers: an FP32 buffer that collects a parameter's gradient."""
+"""The `main_grad` convention of Megatron-style trainers: a buffer that collects a parameter's gradient."""
 
 from typing import Any, overload
 
 import torch
 from torch import Tensor
+
+from warpsmith.ops.checks import require_operand
+from warpsmith.ops.tensors import KERNEL_DTYPES
+
+
+def main_grad_of(
+    op: str, name: str, weight: Tensor, dtypes: tuple[torch.dtype, ...] = KERNEL_DTYPES
+) -> Tensor | None:
+    """The buffer, if any, that takes a weight's gradient in place of autograd."""
+    main_grad: Tensor | None = getattr(weight, "main_grad", None) if weight.requires_grad else None
+    if main_grad is not None:
+        require_operand(op, f"{name}.main_grad", main_grad, weight.shape, dtypes, weight)
+    return main_grad
 
 
 class _Collect(torch.autograd.Function):
@@ -20,20 +33,14 @@ class _Collect(torch.autograd.Function):
 
 
 @overload
-def with_main_grad(weight: Tensor) -> Tensor: ...
+def with_main_grad(op: str, name: str, weight: Tensor) -> Tensor: ...
 @overload
-def with_main_grad(weight: Tensor | None) -> Tensor | None: ...
-def with_main_grad(weight: Tensor | None) -> Tensor | None:
+def with_main_grad(op: str, name: str, weight: Tensor | None) -> Tensor | None: ...
+def with_main_grad(op: str, name: str, weight: Tensor | None) -> Tensor | None:
     """`weight`, or if it has a `main_grad`, its values in FP32, whose gradient goes there and not to autograd."""
-    main_grad = getattr(weight, "main_grad", None)
-    if weight is None or main_grad is None or not (weight.requires_grad and torch.is_grad_enabled()):
+    if weight is None or not torch.is_grad_enabled():
         return weight
-    if main_grad.dtype != torch.float32:
-        raise TypeError(f"main_grad has dtype {main_grad.dtype}, expected torch.float32")
-    if main_grad.shape != weight.shape or main_grad.device != weight.device:
-        raise ValueError(
-            f"main_grad has shape {list(main_grad.shape)} on {main_grad.device}, "
-            f"expected its parameter's, {list(weight.shape)} on {weight.device}"
-        )
+    if (main_grad := main_grad_of(op, name, weight, (torch.float32,))) is None:
+        return weight
     collected: Tensor = _Collect.apply(weight, main_grad)
     return collected

@@ -12,18 +12,19 @@ from torch import Tensor
 
 from warpsmith import routing
 from warpsmith._native import native
+from warpsmith.limits import require_extents
 from warpsmith.ops import grouped_steps as steps
+from warpsmith.ops.checks import require_operand
 from warpsmith.ops.expert_parallel import ExpertParallel
 from warpsmith.ops.expert_rows import ExpertRows
-from warpsmith.ops.glu import Glu, glu_options
+from warpsmith.ops.glu import GLU_SCHEMA, PLAIN_SWIGLU, Glu, glu_options
 from warpsmith.ops.grouped_mm import product_op
 from warpsmith.ops.operator import define_composite
-from warpsmith.ops.tensors import KERNEL_DTYPES, any_dtensor, autocast_operand, require_operand, weight_dtypes
+from warpsmith.ops.tensors import KERNEL_DTYPES, any_dtensor, autocast_operand, weight_dtypes
 from warpsmith.recipes.mlp import gated_mlp
 from warpsmith.recipes.recipe import Recipe, resolve
 
 FINALIZES = ("gather", "scatter", "scatter_fp32")
-_SWIGLU = Glu()
 
 
 class _Layer(NamedTuple):
@@ -116,7 +117,7 @@ def _backward(ctx: Any, grad_y: Tensor, _: None) -> tuple[Tensor | None, ...]:
 _moe_op = define_composite(
     "moe(Tensor x, Tensor gate_up, Tensor down, Tensor weights, Tensor? gate_up_bias, Tensor? down_bias,"
     " Tensor ends, Tensor row_tokens, Tensor row_experts, Tensor slot_rows, bool keeps, str finalize,"
-    f" {steps.GLU_SCHEMA}, str backend) -> (Tensor, Tensor?)",
+    f" {GLU_SCHEMA}, str backend) -> (Tensor, Tensor?)",
     _allocate,
     _compute,
     _save,
@@ -135,7 +136,7 @@ def moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     transposed: bool = False,
-    glu: Glu = _SWIGLU,
+    glu: Glu = PLAIN_SWIGLU,
     finalize: str = "gather",
     parallel: ExpertParallel | None = None,
     backend: str | None = None,
@@ -179,6 +180,8 @@ def moe(
         ("expert_weights", expert_weights, slots, KERNEL_DTYPES),
     ):
         require_operand("moe", name, tensor, shape, dtypes, x)
+    if not torch.compiler.is_compiling():  # A compiled call would be guarded by its sizes.
+        require_extents("moe", expert_ids.numel(), experts, hidden, 2 * width)
 
     def local(tokens: Tensor, ids: Tensor, weights: Tensor) -> Any:
         if recipe is not None:

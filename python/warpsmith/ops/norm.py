@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import DTENSOR_MARK, as_rows, dense_like
+from warpsmith.ops.tensors import DTENSOR_MARK, as_rows, dense_like, new_workspace
 
 _CASTING_CODES: dict[str | int, str] = {0: "llama", 1: "gemma", -1: "none"}
 _OPTIONS = "float eps, float offset, str casting, str backend"
@@ -34,7 +34,7 @@ def _launch_backward(
     *options: Any,
 ) -> None:
     tensors = (as_rows(grad_y), as_rows(grad_sum), as_rows(source), weight, *outputs)
-    workspace = source.new_empty(native.rms_norm_workspace_bytes(*tensors, options[-1]), dtype=torch.uint8)
+    workspace = new_workspace(source, native.rms_norm_workspace_bytes(*tensors, options[-1]))
     native.rms_norm_backward(*tensors, workspace, *options)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from warpsmith._native import native
 from warpsmith.ops.glu import Glu, glu_options
 from warpsmith.ops.grouped_steps import by_rows, new_row_dots
+from warpsmith.ops.tensors import new_workspace
 from warpsmith.quant.buffers import as_matrix
 from warpsmith.quant.tensor import QuantizedTensor
 
@@ -40,7 +41,7 @@ def _wire(x: Tensor | QuantizedTensor) -> tuple[Any, ...]:
 
 
 def _run(function: Callable[..., int], beside: Tensor, *arguments: Any) -> None:
-    function(*arguments, beside.new_empty(function(*arguments, None), dtype=torch.uint8))
+    function(*arguments, new_workspace(beside, function(*arguments, None)))
 
 
 class Product(NamedTuple):

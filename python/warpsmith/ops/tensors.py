@@ -9,7 +9,7 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 #: An attribute of DTensors. The small ops ask only their first operand for it, to spare host time.
 DTENSOR_MARK = "device_mesh"
 # What stands in for any dtype of each size, in ops that only move bits.
-_CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
+CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -28,27 +28,17 @@ def dense_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def require_movable(op: str, name: str, x: Tensor) -> None:
-    if x.element_size() not in _CARRIERS:
-        raise TypeError(f"{op}: {name} has dtype {x.dtype}, expected one of at most 8 bytes")
+def new_workspace(beside: Tensor, size: int) -> Tensor:
+    return beside.new_empty(size, dtype=torch.uint8)
 
 
-def require_operand(
-    op: str, name: str, tensor: Tensor | None, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...], x: Tensor
-) -> None:
-    if tensor is None:
-        return
-    if tensor.dtype not in dtypes:
-        raise TypeError(f"{op}: {name} has dtype {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
-    if tensor.shape != shape:
-        raise ValueError(f"{op}: {name} has shape {list(tensor.shape)}, expected {list(shape)}")
-    if tensor.device != x.device:
-        raise ValueError(f"{op}: {name} is on {tensor.device}, expected {x.device}")
+def gpu_workspace(beside: Tensor, size: int) -> Tensor | None:
+    return new_workspace(beside, size) if beside.is_cuda and size > 0 else None
 
 
 def as_bits(x: Tensor) -> Tensor:
     """A view of `x` in a dtype of the same size that the library knows."""
-    return x if x.dtype in KERNEL_DTYPES else x.view(_CARRIERS[x.element_size()])
+    return x if x.dtype in KERNEL_DTYPES else x.view(CARRIERS[x.element_size()])
 
 
 def as_rows(x: Tensor | None) -> Tensor | None:
@@ -56,6 +46,21 @@ def as_rows(x: Tensor | None) -> Tensor | None:
     if x is None or x.dim() <= 3 or x.is_contiguous():
         return x
     return x.flatten(0, -3).view(x.shape)
+
+
+@overload
+def by_token(x: Tensor, axes: int) -> Tensor: ...
+
+
+@overload
+def by_token(x: Tensor | None, axes: int) -> Tensor | None: ...
+
+
+def by_token(x: Tensor | None, axes: int) -> Tensor | None:
+    """`x` with one axis before its last `axes`. Copies only where no view will do."""
+    if x is None or x.dim() == axes + 1:
+        return x
+    return x.unsqueeze(0) if x.dim() == axes else x.flatten(0, -axes - 1)
 
 
 @overload

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.ops.checks import require_movable
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import as_bits, require_movable
+from warpsmith.ops.tensors import as_bits
 
 
 def _allocate(x: Tensor, _backend: str) -> Tensor:

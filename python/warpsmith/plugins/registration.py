@@ -12,9 +12,9 @@ from typing import Any, Literal, NamedTuple
 import tvm_ffi
 
 from warpsmith._native import native
+from warpsmith.ops.checks import require_type
 from warpsmith.plugins.adapter import adapt
 from warpsmith.plugins.signatures import entries
-from warpsmith.quant.arguments import require_type
 
 #: A rank after every built-in backend's.
 OPT_IN = 200

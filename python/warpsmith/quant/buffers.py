@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith.limits import MAX_QUANTIZED, require_at_most
+from warpsmith.ops.checks import require_dtype, require_shape
 from warpsmith.ops.tensors import round_up
-from warpsmith.quant.arguments import require_dtype, require_shape
 from warpsmith.quant.format import QuantFormat, Side
 
 DATA_DTYPES = {

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.ops.checks import require_optional_tensors, require_rank, require_shape, require_type
 from warpsmith.quant import buffers
-from warpsmith.quant.arguments import require_optional_tensors, require_shape, require_type
 from warpsmith.quant.format import QuantFormat, parse, resolve
 from warpsmith.quant.operators import AMAX, CODES, SCALES, Arguments, quantize_into_op, quantize_op
 from warpsmith.quant.stochastic import fresh_state
 from warpsmith.quant.swiglu import Swiglu, checked_limit
 from warpsmith.quant.tensor import QuantizedTensor
-from warpsmith.routing.arguments import require_rank
 
 _NO_SWIGLU = (False, float("inf"), False, None, None, None)
 

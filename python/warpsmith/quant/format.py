@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 
 from warpsmith._native import native
-from warpsmith.quant.arguments import require_type
+from warpsmith.ops.checks import require_type
 
 Side = int | Literal["whole"]
 

@@ -7,15 +7,14 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.limits import MAX_EXTENT, require_at_most
-from warpsmith.ops.glu import Glu, glu_options
+from warpsmith.ops.checks import require_optional_tensors, require_shape, require_tensors, require_type
+from warpsmith.ops.glu import GLU_SCHEMA, PLAIN_SWIGLU, Glu, glu_options
 from warpsmith.ops.operator import define
-from warpsmith.quant.arguments import require_optional_tensors, require_shape, require_tensors, require_type
 from warpsmith.quant.buffers import as_matrix, new_buffers
 from warpsmith.quant.format import QuantFormat, parse, resolve
 from warpsmith.quant.tensor import QuantizedTensor
 
 _BLOCK = 128
-_SWIGLU = Glu()
 
 
 class GluGradients(NamedTuple):
@@ -60,7 +59,7 @@ def _launch(
 
 glu_backward_op = define(
     "glu_backward_quantize(Tensor grad_y, Tensor? row_scale, str rowwise, str columnwise, str x_format, Tensor x,"
-    " Tensor x_scales, bool interleaved, float alpha, float limit, float up_offset, str backend) -> Tensor[]",
+    f" Tensor x_scales, {GLU_SCHEMA}, str backend) -> Tensor[]",
     _allocate,
     _launch,
 )
@@ -92,7 +91,7 @@ def fuses_glu_backward(
     rowwise: str | QuantFormat,
     columnwise: str | QuantFormat,
     width: int,
-    glu: Glu = _SWIGLU,
+    glu: Glu = PLAIN_SWIGLU,
 ) -> bool:
     """Whether `glu_backward` takes these formats, for a gate of `width` columns."""
     op = "fuses_glu_backward"
@@ -109,7 +108,7 @@ def glu_backward(
     columnwise: str | QuantFormat,
     *,
     row_scale: Tensor | None = None,
-    glu: Glu = _SWIGLU,
+    glu: Glu = PLAIN_SWIGLU,
     backend: str | None = None,
 ) -> GluGradients:
     """The backward pass of `row_scale * glu(preactivation)`, from `[R, 2n]` and a bfloat16 `grad_y` `[R, n]`.

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.ops.checks import require_dtype, require_rank, require_tensors, require_type
 from warpsmith.ops.operator import define_composite
-from warpsmith.quant.arguments import require_dtype, require_tensors, require_type
 from warpsmith.quant.cast import quantize
 from warpsmith.quant.format import QuantFormat, resolve
 from warpsmith.quant.tensor import QuantizedTensor
-from warpsmith.routing.arguments import require_rank
 
 
 def _padded_rows(ends: Tensor, rows: int, alignment: int) -> int:

@@ -6,15 +6,14 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.ops.checks import require_at_least, require_rank, require_tensors, require_type
 from warpsmith.ops.operator import define
 from warpsmith.ops.tensors import dense_like
-from warpsmith.quant.arguments import require_tensors, require_type
-from warpsmith.routing.arguments import require_at_least, require_rank
 
 
-def fresh_state(device: torch.device) -> Tensor:
+def fresh_state(device: torch.device, *leading: int) -> Tensor:
     """Drawn on the device, so that `torch.manual_seed` repeats it and each replay of a CUDA graph draws again."""
-    return torch.randint(2**63 - 1, (2,), device=device)
+    return torch.randint(2**63 - 1, (*leading, 2), device=device)
 
 
 def _allocate_words(state: Tensor, draws: int, _backend: str) -> Tensor:

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
-from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import dense_like
-from warpsmith.quant.arguments import (
+from warpsmith.ops.checks import (
     require_optional_tensors,
     require_result_dtype,
     require_shape,
     require_tensors,
     require_type,
 )
+from warpsmith.ops.operator import define
+from warpsmith.ops.tensors import dense_like
 from warpsmith.quant.buffers import as_matrix, new_buffers
 from warpsmith.quant.cast import quantize
 from warpsmith.quant.format import QuantFormat, parse, resolve

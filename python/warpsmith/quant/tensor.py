@@ -9,15 +9,15 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from warpsmith._native import native
-from warpsmith.ops.operator import define
-from warpsmith.quant import buffers
-from warpsmith.quant.arguments import (
+from warpsmith.ops.checks import (
     require_dtype,
     require_optional_tensors,
     require_result_dtype,
     require_shape,
     require_tensors,
 )
+from warpsmith.ops.operator import define
+from warpsmith.quant import buffers
 from warpsmith.quant.format import QuantFormat, parse, resolve
 
 

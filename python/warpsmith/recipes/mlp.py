@@ -8,15 +8,14 @@ from torch import Tensor
 
 from warpsmith import routing
 from warpsmith.ops.expert_rows import ExpertRows
-from warpsmith.ops.glu import Glu, glu_options
-from warpsmith.ops.grouped_steps import GLU_SCHEMA, by_rows, group_sums, new_row_dots
+from warpsmith.ops.glu import GLU_SCHEMA, PLAIN_SWIGLU, Glu, glu_options
+from warpsmith.ops.grouped_steps import by_rows, group_sums, new_row_dots
 from warpsmith.ops.operator import define_composite
 from warpsmith.recipes import mlp_steps, passes
 from warpsmith.recipes.mlp_steps import Gradients, Plan, Wanted
 from warpsmith.recipes.recipe import Recipe, parse
 from warpsmith.recipes.rows import EXPERT_ALIGNMENT, Slots, Tokens, as_matrix
 
-_SWIGLU = Glu()
 # An ExpertRows and the ends without padding, or all None for a dense MLP.
 _ROUTING_SCHEMA = (
     "Tensor? weights, Tensor? ends, Tensor? row_tokens, Tensor? row_experts, Tensor? slot_rows, Tensor? live_ends"
@@ -154,7 +153,7 @@ def gated_mlp(
     choices: tuple[Tensor, Tensor] | None = None,
     *,
     transposed: bool = False,
-    glu: Glu = _SWIGLU,
+    glu: Glu = PLAIN_SWIGLU,
     finalize: str = "gather",
     backend: str = "",
 ) -> Tensor:

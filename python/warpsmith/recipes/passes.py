@@ -8,6 +8,7 @@ from torch import Tensor
 
 from warpsmith.ops.operator import define_composite
 from warpsmith.quant.buffers import new_buffers
+from warpsmith.quant.stochastic import fresh_state
 from warpsmith.quant.tensor import QuantizedTensor
 from warpsmith.recipes.recipe import Recipe, parse
 from warpsmith.recipes.weights import Spec, Weight
@@ -57,7 +58,7 @@ def shares_casts() -> bool:
 
 def random_states(recipe: Recipe, beside: Tensor) -> Tensor | None:
     """One for each gradient that a layer may cast, from PyTorch's generator."""
-    return torch.randint(2**63 - 1, (2, 2), device=beside.device) if recipe.is_stochastic else None
+    return fresh_state(beside.device, 2) if recipe.is_stochastic else None
 
 
 def _is_traced(x: Tensor) -> bool:

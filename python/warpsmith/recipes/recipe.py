@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from warpsmith.ops.checks import require_type
 from warpsmith.quant import format as formats
-from warpsmith.quant.arguments import require_type
 from warpsmith.quant.format import QuantFormat
 
 Pair = tuple[QuantFormat, QuantFormat]

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.limits import MAX_GATED, require_at_most
+from warpsmith.ops.checks import require_at_least, require_rank
 from warpsmith.ops.operator import define
-from warpsmith.ops.tensors import KERNEL_DTYPES, dense_like
-from warpsmith.routing.arguments import gpu_workspace, require_at_least, require_rank
+from warpsmith.ops.tensors import KERNEL_DTYPES, dense_like, gpu_workspace
 
 
 class Routes(NamedTuple):

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from warpsmith._native import native
 from warpsmith.limits import MAX_COUNT, require_at_most
+from warpsmith.ops.checks import require_at_least, require_rank
 from warpsmith.ops.operator import define
-from warpsmith.routing.arguments import gpu_workspace, require_at_least, require_rank
+from warpsmith.ops.tensors import gpu_workspace
 
 
 class ExpertMapping(NamedTuple):

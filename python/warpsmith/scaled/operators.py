@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.limits import require_extents
-from warpsmith.ops.glu import Glu
+from warpsmith.ops.glu import GLU_SCHEMA, Glu
 from warpsmith.ops.operator import define, define_composite
 from warpsmith.ops.scaled_steps import Groups, Product, Stack, weight_gradient
 from warpsmith.quant.buffers import new_buffers
@@ -17,7 +17,7 @@ from warpsmith.quant.tensor import OPERANDS, QuantizedTensor
 # An operand of floats has an empty format.
 _OPERANDS = ", ".join(OPERANDS.replace(" x", f" {name}") for name in "ab")
 _GROUPS = "Tensor? bounds, int alignment, bool masked"
-_GLU = "bool interleaved, float glu_alpha, float limit, float up_offset"
+_GLU = GLU_SCHEMA.replace("alpha", "glu_alpha")
 PRODUCT = (
     f"{_OPERANDS}, {_GROUPS}, SymInt matrix_rows, bool transposed, Tensor? gather, Tensor? bias, Tensor? alpha,"
     " str backend"

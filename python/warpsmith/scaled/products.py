@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpsmith.ops.glu import Glu, glu_options
+from warpsmith.ops.checks import require_optional_tensors, require_result_dtype, require_tensors, require_type
+from warpsmith.ops.glu import PLAIN_SWIGLU, Glu, glu_options
 from warpsmith.ops.grouped_steps import describe_groups
 from warpsmith.ops.scaled_steps import Groups
-from warpsmith.quant.arguments import require_optional_tensors, require_result_dtype, require_tensors, require_type
 from warpsmith.quant.buffers import as_matrix
 from warpsmith.quant.format import QuantFormat, resolve
 from warpsmith.quant.tensor import QuantizedTensor, QuantizedTranspose
@@ -21,8 +21,6 @@ from warpsmith.scaled.operands import (
     refuse_gradients,
     require_quantized,
 )
-
-_SWIGLU = Glu()
 
 
 def _groups(op: str, ends: Tensor | None, counts: Tensor | None, alignment: int) -> Groups:
@@ -147,7 +145,7 @@ def glu(
     b: Quantized,
     ends: Tensor | None = None,
     *,
-    glu: Glu = _SWIGLU,
+    glu: Glu = PLAIN_SWIGLU,
     keep_preactivation: bool = False,
     out_dtype: torch.dtype = torch.bfloat16,
     **options: Any,
@@ -167,7 +165,7 @@ def glu_quantize(
     *,
     format: str | QuantFormat,
     preactivation_format: str | QuantFormat | None = None,
-    glu: Glu = _SWIGLU,
+    glu: Glu = PLAIN_SWIGLU,
     **options: Any,
 ) -> GluOutput:
     """`ws.quantize` of each result of `glu`, which has the bias's dtype or without a bias bfloat16."""
@@ -195,7 +193,7 @@ def glu_backward(
     *,
     preactivation: Tensor,
     row_scale: Tensor,
-    glu: Glu = _SWIGLU,
+    glu: Glu = PLAIN_SWIGLU,
     **options: Any,
 ) -> GluGradients:
     """The backward pass of `row_scale[..., None] * glu(preactivation)`, whose upstream gradient is the product.

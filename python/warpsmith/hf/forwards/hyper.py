@@ -8,7 +8,7 @@ from torch import Tensor
 from warpsmith import mhc
 from warpsmith.hf import guards
 from warpsmith.hf.sites import Site
-from warpsmith.mhc.arguments import MAX_STREAMS
+from warpsmith.limits import MAX_STREAMS
 
 _CONNECTIONS = ("attn_hc", "ffn_hc")
 #: What a layer hands its attention even when it was not given them, in releases where it names them.

@@ -4,14 +4,13 @@ import torch
 from torch import Tensor
 
 from warpsmith import quant
-from warpsmith.ops.glu import Glu
+from warpsmith.ops.glu import PLAIN_SWIGLU, Glu
 from warpsmith.quant import QuantFormat, QuantizedTensor
 from warpsmith.selftest.compare import Device
 from warpsmith.selftest.oracles import quant_oracle as oracle
 from warpsmith.selftest.oracles.quant import FP8_COLUMNS, FP8_ROWS, array, assert_cast, quantized, sample
 from warpsmith.selftest.oracles.quant_codecs import Array
 
-SWIGLU = Glu()
 CLAMPED = Glu(alpha=1.702, limit=24.0, up_offset=1.0)
 
 
@@ -63,7 +62,7 @@ def check(
     row_scale: Tensor | None,
     rowwise: QuantFormat = FP8_ROWS,
     columnwise: QuantFormat = FP8_COLUMNS,
-    glu: Glu = SWIGLU,
+    glu: Glu = PLAIN_SWIGLU,
 ) -> None:
     *casts, row_dots = quant.glu_backward(x, grad_y, rowwise, columnwise, row_scale=row_scale, glu=glu)
     grad, scaled_y, terms = reference(values, grad_y, row_scale, glu, torch.float32)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import warpsmith as ws
+from warpsmith.ops.tensors import round_up
 from warpsmith.quant import QuantFormat, QuantizedTensor, buffers
 from warpsmith.selftest.compare import Device, Function
 from warpsmith.selftest.oracles.groups import integers
@@ -141,19 +142,15 @@ class Grouping(NamedTuple):
 FORMS = ("packed", "aligned", "masked")
 
 
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def grouping(
     sizes: Sequence[int], device: Device, form: str = "packed", granule: int = 1, dead: int = 137
 ) -> Grouping:
     """Groups one after another, starting on multiples of 128, or in a capacity that is off the tile grid."""
-    sizes = [_round_up(size, granule) for size in sizes]
-    capacity = _round_up(max(sizes, default=0) + 21, granule)
+    sizes = [round_up(size, granule) for size in sizes]
+    capacity = round_up(max(sizes, default=0) + 21, granule)
     rooms = {
         "packed": sizes,
-        "aligned": [_round_up(size, 128) for size in sizes],
+        "aligned": [round_up(size, 128) for size in sizes],
         "masked": [capacity] * len(sizes),
     }
     *starts, rows = itertools.accumulate(rooms[form], initial=0)
@@ -162,7 +159,7 @@ def grouping(
         return Grouping(rows, spans, {"counts": torch.tensor(sizes, dtype=torch.int32, device=device)})
     ends = torch.tensor([span.stop for span in spans], dtype=torch.int32, device=device)
     keywords = {"ends": ends, "alignment": 128 if form == "aligned" else 1}
-    return Grouping(rows + _round_up(dead, granule), spans, keywords)
+    return Grouping(rows + round_up(dead, granule), spans, keywords)
 
 
 def product(
