@@ -2,6 +2,8 @@
 
 #include <tvm/ffi/extra/c_env_api.h>
 
+#include <new>
+
 #include "core/base.hpp"
 
 namespace warpsmith::ffi {
@@ -67,6 +69,8 @@ int call_entry(std::string_view name, tvm::ffi::Any (*function)(const Packed&), 
     *reinterpret_cast<tvm::ffi::Any*>(result) = function({name, {values, static_cast<std::size_t>(count)}});
   } catch (const Error& error) {
     throw tvm::ffi::Error(exception_name(error.kind()), error.what(), "");
+  } catch (const std::bad_alloc&) {
+    throw tvm::ffi::Error("MemoryError", std::string(name) + ": the host is out of memory", "");
   }
   TVM_FFI_SAFE_CALL_END();
 }

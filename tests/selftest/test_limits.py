@@ -36,6 +36,10 @@ def conv(tokens, taps, dilation):
     return engram.gated_conv(*tensors, dilation=dilation)
 
 
+def moe(tokens, precision):
+    return ws.moe(x(tokens, 8), x(8, 16, 8), x(8, 8, 8), ids(tokens, 8), x(tokens, 8), precision=precision)
+
+
 def glu_backward(rows):
     kept = ws.QuantizedTensor(FP8_ROWS, (rows, 256), x(rows, 256, dtype=torch.uint8), fp32(2 * rows))
     return quant.glu_backward(kept, x(rows, 128), FP8_ROWS, FP8_COLUMNS)
@@ -59,6 +63,10 @@ CALLS = [
     ("k is 9, expected 1 to 8", lambda: routing.gate(x(2**30, 8), 9)),
     ("k is 3, expected 1 to 2", lambda: routing.group_topk(x(2**30, 2, 4), 3)),
     ("expected no extent over 1073741824", lambda: ws.grouped_mm(x(8, EXTENT), x(1, EXTENT, 8), ids(1))),
+    (f"an axis is {EXTENT}", lambda: ws.grouped_mm(x(EXTENT, 8), x(1, 8, 8), ids(1))),
+    (f"an axis is {EXTENT}", lambda: ws.grouped_mm(x(8, 8), x(8, EXTENT), ids(1))),
+    (f"moe: the length of an axis is {2**31}", lambda: moe(2**28, "bf16")),
+    (f"moe: the length of an axis is {2**31}", lambda: moe(2**28, "fp8")),
     (f"an axis is {EXTENT}, expected 0 to 1073741824", lambda: ws.scaled.matmul(x(EXTENT, 32), weights(), ids(1))),
     (f"an axis is {EXTENT}", lambda: ws.scaled.glu(x(4, 32), weights(), ids(1), gather=ids(EXTENT))),
     (f"values is {2**53}, expected 0 to {2**52}", lambda: ws.quantize(x(2**27, 2**26), "fp8")),

@@ -90,3 +90,10 @@ def test_a_real_shortage(in_backward, device):
         with pytest.raises(RuntimeError, match=r"out of memory|can't allocate memory"):
             call()
         assert_identical(evaluate(ws.moe, inputs), expected)
+
+
+def test_a_cpu_kernel_that_gets_no_scratch_memory_raises():
+    scores = torch.zeros(()).expand(2, 2**28)
+    with memory_left("cpu", 256 << 20), pytest.raises(MemoryError, match="topk_gate: the host is out of memory"):
+        ws.topk_gate(scores, 1)
+    assert ws.topk_gate(torch.tensor([[1.0, 3.0, 2.0]]), 2).tolist() == [[1, 2]]
