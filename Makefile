@@ -79,7 +79,7 @@ build: $(VENV)/.built
 sanitized: $(VENV)/.cmake
 	"$(BIN)/cmake" -S . -B $(SANITIZED) -G Ninja --log-level=ERROR \
 		$(addprefix -DWARPSMITH_,CUDA=OFF SANITIZE=ON TESTS=ON WERROR=ON)
-	"$(BIN)/cmake" --build $(SANITIZED)
+	MAKEFLAGS= "$(BIN)/cmake" --build $(SANITIZED)
 
 # On their own, so that C++ can compile while PyTorch downloads.
 $(VENV)/.cmake: requirements-dev.txt
