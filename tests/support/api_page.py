@@ -9,7 +9,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 _HEAD = """# API reference
 
 Every public name, with `import warpsmith as ws`. `help()` on any of them has the rest, and the C++ API is in the
-headers under `include/warpsmith/`. Keyword-only arguments are listed without their defaults.
+headers under `include/warpsmith/`. Keyword-only arguments are listed without their defaults. Modules that
+are not listed here or in the guides are internal.
 """
 _GUIDES = {
     ws: "[Patching](patching.md), [Ops](ops.md), [Experts](moe.md), [Precision](precision.md)",
