@@ -125,24 +125,29 @@ def test_models_that_do_not_fit_are_refused_unchanged():
 
 @pytest.mark.ranks(2, 4)
 def test_under_the_expert_parallelism_of_transformers(device, world):
-    """There every rank has the same tokens, and the ranks' results are summed."""
+    """There every rank has the same tokens. Its later releases exchange them differently with no gradients."""
     stock = small_model("qwen3_moe", device)
     (batch,) = rank_batches(1, device)
     with tempfile.TemporaryDirectory() as folder:
         with mock.patch.object(dist, "is_initialized", return_value=False):  # Or only the first rank would save.
             stock.save_pretrained(folder)
-        config = DistributedConfig(tp_size=world, enable_expert_parallel=True)
+        has_size = hasattr(DistributedConfig, "ep_size")
+        options = {"ep_size": world, "tp_plan": {}} if has_size else {"enable_expert_parallel": True}
+        config = DistributedConfig(tp_size=world, **options)
         model = AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train()
     assert len(model.model.layers[0].mlp.experts.down_proj.to_local()) == EXPERTS // world
     expected = single_step(stock, [batch])
     with mock.patch.object(experts_module, "moe", wraps=ws.moe) as moe:
         assert_same_results(job_step(ws.patch(model), batch), expected)
         assert moe.call_count == 2
+        with torch.no_grad():
+            assert_close(model(batch["input_ids"]).logits, stock(batch["input_ids"]).logits, ulps=8)
+        assert moe.call_count == 4
         assert ws.patch_report(ws.patch(model, "fp8")).replaced["model.layers.0.mlp.experts"] == "moe, in fp8"
         model(**batch)
         assert str(moe.call_args.kwargs["precision"]) == "fp8"
         assert_same_results(job_step(ws.unpatch(model), batch), expected)
-        assert moe.call_count == 4
+        assert moe.call_count == 6
         model.set_experts_implementation("warpsmith")
         assert_same_results(job_step(model, batch), expected)
-        assert moe.call_count == 6
+        assert moe.call_count == 8

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -75,20 +75,25 @@ def _hooks_stock_forward(module: nn.Module) -> bool:
     return "_hf_hook" in attributes and attributes.get(_HOOKED) == MethodType(type(module).forward, module)
 
 
-def _parallel_cell(module: nn.Module) -> CellType | None:
-    """Where the wrapper of transformers' expert or tensor parallelism keeps the stock forward."""
+def _parallel_places(module: nn.Module) -> list[tuple[Any, str]]:
+    """The objects and attributes in which transformers' expert or tensor parallelism keeps the stock forward."""
     wrapper = vars(module).get("forward")
     if not (isinstance(wrapper, FunctionType) and wrapper.__module__.startswith("transformers.distributed.")):
-        return None
-    cell = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)).get("original_forward")
-    return cell if cell is not None and cell.cell_contents == MethodType(type(module).forward, module) else None
+        return []
+    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
+    places: list[tuple[Any, str]] = [(cells.get("original_forward"), "cell_contents")]
+    if "implementation" in cells:  # It brings the experts their tokens, or holds others that do.
+        exchange = cells["implementation"].cell_contents
+        places += [(each, "experts_forward") for each in (exchange, *getattr(exchange, "__dict__", {}).values())]
+    stock = MethodType(type(module).forward, module)
+    return [(holder, name) for holder, name in places if getattr(holder, name, None) == stock]
 
 
 def is_free(module: nn.Module) -> bool:
     """Whether `install` would take effect: any forward that the instance has is ours, or would call ours."""
     if "forward" not in vars(module) or _FORWARD in vars(module):
         return True
-    return _hooks_stock_forward(module) or _parallel_cell(module) is not None
+    return _hooks_stock_forward(module) or bool(_parallel_places(module))
 
 
 def installed(module: nn.Module) -> PatchedForward | None:
@@ -102,8 +107,10 @@ def install(module: nn.Module, function: Callable[..., Any], *args: Any) -> None
     attributes = vars(module)
     if "forward" in attributes and _FORWARD in attributes:
         _become(attributes[_FORWARD], PatchedForward, function, module, *args)
-    elif (cell := _parallel_cell(module)) is not None:
-        cell.cell_contents = attributes[_FORWARD] = PatchedForward(function, module, *args)
+    elif places := _parallel_places(module):
+        attributes[_FORWARD] = PatchedForward(function, module, *args)
+        for holder, name in places:
+            setattr(holder, name, attributes[_FORWARD])
     else:
         name = _HOOKED if "forward" in attributes else "forward"
         attributes[name] = attributes[_FORWARD] = PatchedForward(function, module, *args)
