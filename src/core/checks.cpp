@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstdlib>
+#include <vector>
 
 namespace warpsmith {
 namespace {
@@ -21,6 +22,17 @@ std::string format_shape(std::span<const Index> shape) {
   std::string text;
   for (const Index size : shape) text += concat(text.empty() ? "" : ", ", size);
   return "[" + text + "]";
+}
+
+TensorView with_last_axes_swapped(const TensorView& tensor) {
+  std::vector<Index> shape;
+  std::vector<Index> strides;
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const int source = axis < tensor.rank() - 2 ? axis : (2 * tensor.rank()) - 3 - axis;
+    shape.push_back(tensor.size(source));
+    strides.push_back(tensor.stride(source));
+  }
+  return {tensor.data(), tensor.dtype(), tensor.device(), shape, strides};
 }
 
 Argument::Argument(std::string_view op, std::string_view name, const TensorView* tensor, Device device)
@@ -138,6 +150,14 @@ void* Argument::workspace(Index bytes) {
 
 void Arguments::require_finite(std::string_view name, float value) const {
   require(std::isfinite(value), name, " is ", value, ", expected a finite number");
+}
+
+void Arguments::require_not_negative(std::string_view name, float value) const {
+  require(std::isfinite(value) && value >= 0, name, " is ", value, ", expected a finite number from 0 up");
+}
+
+void Arguments::require_between(std::string_view name, Index value, Index lowest, Index highest) const {
+  require(value >= lowest && value <= highest, name, " is ", value, ", expected ", lowest, " to ", highest);
 }
 
 }  // namespace warpsmith

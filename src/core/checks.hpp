@@ -1,6 +1,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <limits>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,7 +12,17 @@
 
 namespace warpsmith {
 
+/// The most of anything that is numbered in int32, with room for a loop to step past the last.
+inline constexpr Index kMaxCount = std::numeric_limits<std::int32_t>::max() - (1 << 16);
+
 std::string format_shape(std::span<const Index> shape);
+
+/// An axis of one element is never stepped along, so it gets a stride that spoils no test of the layout.
+inline Index used_stride(const TensorView& tensor, int axis, Index if_single = 0) {
+  return tensor.size(axis) > 1 ? tensor.stride(axis) : if_single;
+}
+
+TensorView with_last_axes_swapped(const TensorView& tensor);
 
 /// One tensor argument of a call. Each check throws an Error that names the op, the argument, what came and
 /// what was expected. An absent argument passes every check and converts to an absent operand.
@@ -34,6 +45,15 @@ class Argument {
   [[nodiscard]] Rows rows() const;
   /// A tensor of rank 1, or a single value repeated.
   [[nodiscard]] Vector vector() const;
+  /// The memory of a tensor of any shape, which must be contiguous.
+  template <class T>
+  [[nodiscard]] T* contiguous() const {
+    const Rows all = rows();
+    if (all.count * all.width > 0 && !all.dense()) {
+      reject(ErrorKind::kValue, "has gaps or permuted axes, expected a contiguous tensor");
+    }
+    return static_cast<T*>(all.data);
+  }
   /// Scratch memory, which must be contiguous and aligned to 16 bytes.
   [[nodiscard]] void* workspace(Index bytes);
 
@@ -68,6 +88,9 @@ class Arguments {
   }
 
   void require_finite(std::string_view name, float value) const;
+  /// It must be finite too.
+  void require_not_negative(std::string_view name, float value) const;
+  void require_between(std::string_view name, Index value, Index lowest, Index highest = kMaxCount) const;
 
  private:
   std::string_view op_;

@@ -3,6 +3,7 @@
 #include <exception>
 
 #include "core/base.hpp"
+#include "core/target.hpp"
 
 namespace warpsmith {
 
@@ -29,6 +30,12 @@ void parallel_for(Index count, Index elements_each, const Body& body) {
 template <class Pass>
 void run_pass(const Pass& pass) {
   parallel_for(pass.count(), 8, pass);
+}
+
+/// run_pass, as an entry of a backend's table.
+template <class Pass>
+void cpu_pass(const Pass& pass, const Target& /*target*/) {
+  run_pass(pass);
 }
 
 }  // namespace warpsmith

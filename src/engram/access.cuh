@@ -38,12 +38,14 @@ struct Aligned {
   using State = Aligned<StateType>;
   static constexpr bool kTuned = true;
 
-  static __device__ __forceinline__ T* address(const Streams& rows, Index token, Index stream, const Piece& piece) {
+  static __device__ __forceinline__ T* address(const StreamRows& rows, Index token, Index stream,
+                                               const Piece& piece) {
     return static_cast<T*>(rows.data) + rows.offset(token, stream) + piece.column;
   }
 
   /// Past L1, which is left to the weights.
-  static __device__ __forceinline__ Raw load(const Streams& rows, Index token, Index stream, const Piece& piece) {
+  static __device__ __forceinline__ Raw load(const StreamRows& rows, Index token, Index stream,
+                                             const Piece& piece) {
     Raw raw{};
     if constexpr (Raw::kChunks > 1) {
       if (piece.exists()) raw = Raw::load(address(rows, token, stream, piece));  // Its two halves share sectors.
@@ -65,19 +67,19 @@ struct Aligned {
   }
 
   /// Of a float32 operand.
-  static __device__ __forceinline__ Values weights(const Streams& rows, Index token, Index stream,
+  static __device__ __forceinline__ Values weights(const StreamRows& rows, Index token, Index stream,
                                                    const Piece& piece) {
     if (!piece.exists()) return {};
     return Packet<float, kPieceLanes>::load(Aligned<float>::address(rows, token, stream, piece)).floats();
   }
 
-  static __device__ __forceinline__ void prefetch(const Streams& rows, Index token, Index stream,
+  static __device__ __forceinline__ void prefetch(const StreamRows& rows, Index token, Index stream,
                                                   const Piece& piece) {
     if (piece.exists()) prefetch_to_l2(address(rows, token, stream, piece));
   }
 
-  static __device__ __forceinline__ void store(const Streams& rows, Index token, Index stream, const Piece& piece,
-                                               const Values& values) {
+  static __device__ __forceinline__ void store(const StreamRows& rows, Index token, Index stream,
+                                               const Piece& piece, const Values& values) {
     if (!piece.exists()) return;
     T* first = address(rows, token, stream, piece);
     if constexpr (Raw::kChunks > 1) {
@@ -129,7 +131,8 @@ class AnyLayout {
     return raw;
   }
 
-  static __device__ __forceinline__ Raw load(const Streams& rows, Index token, Index stream, const Piece& piece) {
+  static __device__ __forceinline__ Raw load(const StreamRows& rows, Index token, Index stream,
+                                             const Piece& piece) {
     return load(rows.row(token, stream), piece);
   }
 
@@ -141,13 +144,13 @@ class AnyLayout {
 
   static __device__ __forceinline__ Raw again(const Raw& raw) { return raw; }
 
-  static __device__ __forceinline__ Values weights(const Streams& rows, Index token, Index stream,
+  static __device__ __forceinline__ Values weights(const StreamRows& rows, Index token, Index stream,
                                                    const Piece& piece) {
     return load({static_cast<float*>(rows.data) + rows.offset(token, stream), rows.column_stride}, piece)
         .bits.floats();
   }
 
-  static __device__ __forceinline__ void prefetch(const Streams& rows, Index token, Index stream,
+  static __device__ __forceinline__ void prefetch(const StreamRows& rows, Index token, Index stream,
                                                   const Piece& piece) {
     const Vector row = rows.row(token, stream);
     if (!piece.exists()) return;
@@ -165,16 +168,16 @@ class AnyLayout {
     }
   }
 
-  static __device__ __forceinline__ void store(const Streams& rows, Index token, Index stream, const Piece& piece,
-                                               const Values& values) {
+  static __device__ __forceinline__ void store(const StreamRows& rows, Index token, Index stream,
+                                               const Piece& piece, const Values& values) {
     store(rows.row(token, stream), piece, values);
   }
 };
 
 /// Whether those of `operands` that are present have `dtype`, and rows that start on packets.
-inline bool in_packets(std::initializer_list<Streams> operands, DType dtype) {
-  return std::ranges::all_of(operands, [&](const Streams& rows) {
-    const Index steps = (rows.token_stride | rows.stream_stride) * size_of(dtype);
+inline bool in_packets(std::initializer_list<StreamRows> operands, DType dtype) {
+  return std::ranges::all_of(operands, [&](const StreamRows& rows) {
+    const Index steps = (rows.row_stride | rows.stream_stride) * size_of(dtype);
     const bool aligned = (reinterpret_cast<std::intptr_t>(rows.data) | steps) % kPacketBytes == 0;
     return !rows || (rows.dtype == dtype && rows.column_stride == 1 && aligned);
   });
@@ -182,8 +185,8 @@ inline bool in_packets(std::initializer_list<Streams> operands, DType dtype) {
 
 /// Calls `body(Access{})` with the quickest access that serves these operands.
 template <class Body>
-void with_access(Index width, const Streams& weights, std::initializer_list<Streams> values,
-                 std::initializer_list<Streams> states, const Body& body) {
+void with_access(Index width, const StreamRows& weights, std::initializer_list<StreamRows> values,
+                 std::initializer_list<StreamRows> states, const Body& body) {
   const auto are = [&](DType value, DType state) {
     return width % kPieceLanes == 0 && in_packets({weights}, DType::kFloat32) && in_packets(values, value) &&
            in_packets(states, state);

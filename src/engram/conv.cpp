@@ -1,7 +1,6 @@
 #include "engram/conv.hpp"
 
 #include "core/registry.hpp"
-#include "routing/arguments.hpp"
 
 namespace warpsmith {
 namespace {
@@ -14,8 +13,8 @@ ConvInputs checked_inputs(const Arguments& check, const EngramConvolution& tenso
   check("v", tensors.v).floating().rank(2, 2);
   check("filter", tensors.filter).dtype(DType::kFloat32);
   const auto [taps, streams, width] = checked_extent(check, "filter", tensors.filter);
-  require_between(check, "the filter's number of taps", taps, 1, kEngramMaxTaps);
-  require_between(check, "dilation", tensors.dilation, 1);
+  check.require_between("the filter's number of taps", taps, 1, kEngramMaxTaps);
+  check.require_between("dilation", tensors.dilation, 1);
   const Extent extent{tensors.v.size(0), streams, width};
   check("v", tensors.v).shape({extent.tokens, width});
   return {extent,
@@ -23,7 +22,7 @@ ConvInputs checked_inputs(const Arguments& check, const EngramConvolution& tenso
           checked_statistics(check, tensors.statistics, extent),
           checked_inverse_rms(check, tensors.inverse_rms, extent),
           as_streams(tensors.filter),
-          contiguous<int>(check("depth", tensors.depth).dtype(DType::kInt32).shape({extent.tokens})),
+          check("depth", tensors.depth).dtype(DType::kInt32).shape({extent.tokens}).contiguous<int>(),
           taps,
           tensors.dilation};
 }
@@ -54,7 +53,7 @@ void engram_conv_backward(const EngramConvolution& convolution, const TensorView
   check("grad_normed", grad_normed).dtype(inputs.v.dtype).shape(grad_y.shape()).output();
   const ConvGradientCall call{
       inputs, as_streams(grad_y), as_streams(grad_normed),
-      contiguous<float>(check("grad_filter", grad_filter).like(convolution.filter)),
+      check("grad_filter", grad_filter).like(convolution.filter).contiguous<float>(),
       check("workspace", workspace).workspace(engram_conv_workspace_bytes(convolution, execution))};
   kConv.run(&ConvKernels::backward, call, grad_y.device(), execution);
 }

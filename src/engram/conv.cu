@@ -81,7 +81,8 @@ class Walk {
   Index token = 0;
   Loaded now;
 
-  __device__ __forceinline__ Walk(const ConvInputs& call, const ConvPlan& plan, const Streams& other, int overrun)
+  __device__ __forceinline__ Walk(const ConvInputs& call, const ConvPlan& plan, const StreamRows& other,
+                                  int overrun)
       : strand(blockIdx.x / static_cast<unsigned>(plan.column_blocks)), call_(call), other_(other) {
     const Index item = ((blockIdx.x - (strand * plan.column_blocks)) * kThreads) + threadIdx.x;
     stream = lesser(item / plan.pieces, call.extent.streams - 1);
@@ -147,7 +148,7 @@ class Walk {
   }
 
   const ConvInputs& call_;
-  const Streams& other_;
+  const StreamRows& other_;
   Cursor cursor_{};
   Loaded next_{};
 };

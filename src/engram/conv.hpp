@@ -10,10 +10,10 @@ namespace warpsmith::engram {
 
 struct ConvInputs {
   Extent extent;
-  Streams v;
+  StreamRows v;
   const GateStatistics* statistics = nullptr;
   const float* inverse_rms = nullptr;
-  Streams filter;
+  StreamRows filter;
   const int* depth = nullptr;
   Index taps = 0;
   Index dilation = 0;
@@ -25,13 +25,13 @@ struct ConvInputs {
 };
 
 struct ConvCall : ConvInputs {
-  Streams x;
-  Streams y;
+  StreamRows x;
+  StreamRows y;
 };
 
 struct ConvGradientCall : ConvInputs {
-  Streams grad_y;
-  Streams grad_normed;
+  StreamRows grad_y;
+  StreamRows grad_normed;
   float* grad_filter = nullptr;
   void* workspace = nullptr;
 };

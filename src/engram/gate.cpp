@@ -15,10 +15,9 @@ GateInputs checked_inputs(const Arguments& check, const Tensors& tensors, const 
   check("k", tensors.k).floating().shape(tensors.x.shape());
   check("v", tensors.v).dtype(tensors.k.dtype()).shape({extent.tokens, extent.width});
   check("weight", tensors.weight).dtype(DType::kFloat32).shape({extent.streams, extent.width});
-  for (const auto& [name, value] :
-       {std::pair{"eps", options.eps}, {"clamp", options.clamp}, {"norm_eps", options.norm_eps}}) {
-    check.require(std::isfinite(value) && value >= 0, name, " is ", value, ", expected a finite number, 0 or more");
-  }
+  check.require_not_negative("eps", options.eps);
+  check.require_not_negative("clamp", options.clamp);
+  check.require_not_negative("norm_eps", options.norm_eps);
   const auto width = static_cast<double>(extent.width);
   return {extent,
           as_streams(tensors.x),
@@ -65,7 +64,7 @@ void engram_gate_backward(const EngramGateBackward& tensors, const EngramGateOpt
       as_streams(tensors.grad_x),
       as_streams(tensors.grad_k),
       as_streams(tensors.grad_v),
-      contiguous<float>(check("grad_weight", tensors.grad_weight).like(tensors.weight)),
+      check("grad_weight", tensors.grad_weight).like(tensors.weight).contiguous<float>(),
       check("workspace", tensors.workspace).workspace(engram_gate_workspace_bytes(tensors.x, execution))};
   kGate.run(&GateKernels::backward, call, tensors.x.device(), execution);
 }

@@ -49,7 +49,7 @@ LaunchShape block_for_each_row(const Extent& extent, int pieces_each) {
 }
 
 template <class Access>
-__device__ __forceinline__ auto load_batch(const Streams& rows, Index token, Index stream, Index first,
+__device__ __forceinline__ auto load_batch(const StreamRows& rows, Index token, Index stream, Index first,
                                            Index width) {
   array<typename Access::Raw, kHeldPieces> held;
 #pragma unroll
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kRowThreads)
     Floats<2> own{};
 #pragma unroll 1
     for (Index round = 0; piece_of(round, call.extent.width).exists(); ++round) {
-      const auto load = [&](const Streams& rows) {
+      const auto load = [&](const StreamRows& rows) {
         return AnyLayout::floats(AnyLayout::load(rows, token, stream, piece_of(round, call.extent.width)));
       };
       const Values v = load(call.v);
@@ -192,7 +192,7 @@ class WeightSums {
   using Sums = Packet<float, kPieceLanes>;
 
  public:
-  __device__ __forceinline__ WeightSums(bool in_shared, uint4* shared, const Streams& partials, Index part,
+  __device__ __forceinline__ WeightSums(bool in_shared, uint4* shared, const StreamRows& partials, Index part,
                                         const Piece& piece)
       : in_shared_(in_shared), shared_(shared), partials_(partials), part_(part), piece_(piece) {}
 
@@ -228,7 +228,7 @@ class WeightSums {
 
   bool in_shared_;
   uint4* shared_;
-  const Streams& partials_;
+  const StreamRows& partials_;
   Index part_;
   Piece piece_;
 };
@@ -306,7 +306,7 @@ __device__ __forceinline__ void row_gradients(const GateGradientCall& call, cons
 template <class Access, bool Normed>
 __global__ void __launch_bounds__(kSlabThreads)
     backward_kernel(const __grid_constant__ GateGradientCall call, const __grid_constant__ BackwardPlan plan,
-                    const __grid_constant__ Streams partials, const GateGradientSums* row_sums) {
+                    const __grid_constant__ StreamRows partials, const GateGradientSums* row_sums) {
   extern __shared__ uint4 shared_sums[];  // NOLINT(*-avoid-c-arrays): CUDA's only spelling.
   const auto streams = static_cast<int>(call.extent.streams);
   const auto slabs = static_cast<unsigned>(plan.slabs);
@@ -343,7 +343,7 @@ void backward(const GateGradientCall& call, const Target& target) {
   }
   const auto run = [&]<class Access>(Access) {
     const LaunchShape shape{plan.parts * plan.slabs, plan.threads, plan.shared_bytes};
-    const Streams partials{call.workspace, extent.channels(), extent.width};
+    const StreamRows partials{call.workspace, extent.channels(), extent.width};
     if (call.grad_normed) {
       launch<backward_kernel<Access, true>>(target, shape, call, plan, partials, row_sums);
     } else {

@@ -20,10 +20,10 @@ struct GateSums {
 
 struct GateInputs {
   Extent extent;
-  Streams x;
-  Streams k;
-  Streams v;
-  Streams weight;  ///< Its streams are on the first axis.
+  StreamRows x;
+  StreamRows k;
+  StreamRows v;
+  StreamRows weight;  ///< Its streams are on the first axis.
   GateStatistics* statistics = nullptr;
   float* inverse_rms = nullptr;
   EngramGateOptions options;
@@ -36,7 +36,7 @@ struct GateInputs {
 };
 
 struct GateCall : GateInputs {
-  Streams y;
+  StreamRows y;
 
   [[nodiscard]] WS_HOST_DEVICE GateStatistics finish(const GateSums& sums) const {
     GateStatistics row{sums.dot, 0.5F, reciprocal_sqrt(fmaf(sums.xx, inverse_width, options.eps)),
@@ -83,11 +83,11 @@ struct GateFactors {
 };
 
 struct GateGradientCall : GateInputs {
-  Streams grad_y;
-  Streams grad_normed;
-  Streams grad_x;
-  Streams grad_k;
-  Streams grad_v;
+  StreamRows grad_y;
+  StreamRows grad_normed;
+  StreamRows grad_x;
+  StreamRows grad_k;
+  StreamRows grad_v;
   float* grad_weight = nullptr;
   void* workspace = nullptr;
 

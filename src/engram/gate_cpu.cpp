@@ -50,7 +50,7 @@ void token_gradients(const GateGradientCall& call, Index token, GateFactors* fac
   for (Index j = 0; j < extent.width; ++j) {
     float grad_v = 0;
     for (Index stream = 0; stream < extent.streams; ++stream) {
-      const auto read = [&](const Streams& input) { return load_float(input.row(token, stream), j); };
+      const auto read = [&](const StreamRows& input) { return load_float(input.row(token, stream), j); };
       const GateFactors& row = factors[stream];
       const float upstream = read(call.grad_y);
       const float x = read(call.x);

@@ -1,8 +1,8 @@
 #include "engram/hash.hpp"
 
+#include "core/parallel.hpp"
 #include "core/registry.hpp"
-#include "engram/cpu_pass.hpp"
-#include "routing/arguments.hpp"
+#include "formats/host_table.hpp"
 #include "warpsmith/engram.hpp"
 
 namespace warpsmith {
@@ -55,7 +55,7 @@ void engram_hash(const EngramHash& tensors, const Execution& execution) {
                 as_matrix(check("multipliers", tensors.multipliers).dtype(DType::kInt64))};
   const Index layers = call.multipliers.rows;
   const Index longest = call.ids.columns;
-  require_between(check, "the number of columns of ids", longest, 2);
+  check.require_between("the number of columns of ids", longest, 2);
   check("multipliers", tensors.multipliers).shape({layers, longest});
   check("sizes", tensors.sizes).dtype(DType::kInt32).rank(3, 3);
   call.tables = tensors.sizes.size(2);
@@ -84,7 +84,7 @@ void engram_rows(const EngramRows& tensors, Index pad_id, const Execution& execu
       check("multipliers", tensors.multipliers).dtype(DType::kInt64).shape({call.sizes.rows + 1}).vector();
   call.rows =
       as_matrix(check("rows", tensors.rows).dtype(DType::kInt32).shape({tokens, call.sizes.size()}).output());
-  call.depth = contiguous<int>(check("depth", tensors.depth).dtype(DType::kInt32).shape({tokens}));
+  call.depth = check("depth", tensors.depth).dtype(DType::kInt32).shape({tokens}).contiguous<int>();
   check.require(pad_id < call.vocabulary, "pad_id is ", pad_id, ", expected less than ", call.vocabulary);
   if (checks_values(device)) check_values(check, call, device, execution.stream);
   kHash.run(&HashKernels::rows, call, device, execution);

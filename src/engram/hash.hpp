@@ -28,9 +28,9 @@ WS_HOST_DEVICE int table_row(std::uint64_t hash, Index size, Index offset) {
 struct HashCall {
   Matrix ids;
   Matrix multipliers;
-  Streams sizes;
+  StreamRows sizes;
   Matrix offsets;
-  Streams rows;
+  StreamRows rows;
   Index tables = 0;  ///< For each length.
 
   [[nodiscard]] Index count() const { return multipliers.rows * ids.rows; }

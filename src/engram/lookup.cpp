@@ -77,7 +77,7 @@ void engram_lookup_backward(const EngramLookupBackward& tensors, bool compact, c
       .sorted_rows = check("sorted_rows", tensors.sorted_rows).dtype(DType::kInt32).shape({count}).vector(),
       .order = check("order", tensors.order).dtype(DType::kInt64).shape({count}).vector(),
       .grad_table = as_streams(tensors.grad_table),
-      .carries = {.data = carries, .token_stride = width},
+      .carries = {.data = carries, .row_stride = width},
       .table_rows = compact ? INT_MAX : tensors.grad_table.size(0),
       .count = count,
       .width = width,

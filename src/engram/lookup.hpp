@@ -18,20 +18,20 @@
 namespace warpsmith::engram {
 
 struct LookupCall {
-  Streams table;
+  StreamRows table;
   Vector rows;
-  Streams out;
+  StreamRows out;
   Index table_rows = 0;
   Index count = 0;
   Index width = 0;
 };
 
 struct LookupGradientCall {
-  Streams grad_out;
+  StreamRows grad_out;
   Vector sorted_rows;
   Vector order;
-  Streams grad_table;
-  Streams carries;  ///< float32 [chunks, width].
+  StreamRows grad_table;
+  StreamRows carries;  ///< float32 [chunks, width].
   Index table_rows = 0;
   Index count = 0;
   Index width = 0;

@@ -1,7 +1,7 @@
 #include "engram/weights.hpp"
 
+#include "core/parallel.hpp"
 #include "core/registry.hpp"
-#include "engram/cpu_pass.hpp"
 #include "warpsmith/engram.hpp"
 
 namespace warpsmith {

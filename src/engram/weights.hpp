@@ -24,7 +24,7 @@ struct FusedWeightCall {
 struct WeightReduceCall {
   Matrix hidden;
   Matrix embed;
-  Streams partials;
+  StreamRows partials;
   Index parts = 0;
   Matrix grad_hidden;
   Matrix grad_embed;
@@ -39,7 +39,7 @@ struct WeightReduceCall {
         static_cast<const float*>(partials.data) + partials.offset(0, stream) + (column * partials.column_stride);
     double total = 0;  // There may be hundreds of parts.
 #pragma unroll 16
-    for (Index part = 0; part < parts; ++part) total += first[part * partials.token_stride];
+    for (Index part = 0; part < parts; ++part) total += first[part * partials.row_stride];
     const auto add = [&](const Matrix& gradient, const Matrix& other) {
       if (!gradient) return;
       const float before = accumulate ? gradient.number(stream, column) : 0;

@@ -1,4 +1,4 @@
-#include "core/base.hpp"
+#include "ffi/choice.hpp"
 #include "ffi/export.hpp"
 
 namespace warpsmith::ffi {
@@ -17,9 +17,8 @@ void backward(const TensorView& grad_y, const TensorView& gate, const TensorView
 }
 
 Gelu to_gelu(std::string_view approximate) {
-  if (approximate == "tanh") return Gelu::kTanh;
-  if (approximate == "none") return Gelu::kErf;
-  fail(ErrorKind::kValue, "geglu: approximate is '", approximate, "', expected 'tanh' or 'none'");
+  using enum Gelu;
+  return to_choice<Gelu>("geglu: approximate", approximate, {{"tanh", kTanh}, {"none", kErf}});
 }
 
 void gelu_forward(const TensorView& gate, const TensorView& up, const TensorView& y, std::string_view approximate,

@@ -1,15 +1,13 @@
-#include "core/base.hpp"
+#include "ffi/choice.hpp"
 #include "ffi/export.hpp"
 
 namespace warpsmith::ffi {
 namespace {
 
 KlReduction to_reduction(std::string_view name) {
-  if (name == "mean") return KlReduction::kMean;
-  if (name == "batchmean") return KlReduction::kBatchMean;
-  if (name == "sum") return KlReduction::kSum;
-  if (name == "none") return KlReduction::kNone;
-  fail(ErrorKind::kValue, "kl_div: reduction is '", name, "', expected 'mean', 'batchmean', 'sum' or 'none'");
+  using enum KlReduction;
+  return to_choice<KlReduction>("kl_div: reduction", name,
+                                {{"mean", kMean}, {"batchmean", kBatchMean}, {"sum", kSum}, {"none", kNone}});
 }
 
 Index workspace_bytes() { return kDivergenceWorkspaceBytes; }

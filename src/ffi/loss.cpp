@@ -1,16 +1,14 @@
 // The labels and options of cross-entropy come first in every call, in one order.
 
-#include "core/base.hpp"
+#include "ffi/choice.hpp"
 #include "ffi/export.hpp"
 
 namespace warpsmith::ffi {
 namespace {
 
 Reduction to_reduction(std::string_view name) {
-  if (name == "mean") return Reduction::kMean;
-  if (name == "sum") return Reduction::kSum;
-  if (name == "none") return Reduction::kNone;
-  fail(ErrorKind::kValue, "cross_entropy: reduction is '", name, "', expected 'mean', 'sum' or 'none'");
+  using enum Reduction;
+  return to_choice<Reduction>("cross_entropy: reduction", name, {{"mean", kMean}, {"sum", kSum}, {"none", kNone}});
 }
 
 // Gathers the leading arguments into structs for `Step`.

@@ -1,14 +1,13 @@
-#include "core/base.hpp"
+#include "ffi/choice.hpp"
 #include "ffi/export.hpp"
 
 namespace warpsmith::ffi {
 namespace {
 
 Casting to_casting(std::string_view mode) {
-  if (mode == "gemma") return Casting::kGemma;
-  if (mode == "llama") return Casting::kLlama;
-  if (mode == "none") return Casting::kNone;
-  fail(ErrorKind::kValue, "rms_norm: casting_mode is '", mode, "', expected 'gemma', 'llama' or 'none'");
+  using enum Casting;
+  return to_choice<Casting>("rms_norm: casting_mode", mode,
+                            {{"gemma", kGemma}, {"llama", kLlama}, {"none", kNone}});
 }
 
 void forward(const TensorView& x, const OptionalTensor& residual, const OptionalTensor& weight, const TensorView& y,

@@ -1,14 +1,13 @@
-#include "core/base.hpp"
+#include "ffi/choice.hpp"
 #include "ffi/export.hpp"
 
 namespace warpsmith::ffi {
 namespace {
 
 Scoring to_scoring(std::string_view name) {
-  if (name == "softmax") return Scoring::kSoftmax;
-  if (name == "sigmoid") return Scoring::kSigmoid;
-  if (name == "sqrtsoftplus") return Scoring::kSqrtSoftplus;
-  fail(ErrorKind::kValue, "gate: scoring is '", name, "', expected 'softmax', 'sigmoid' or 'sqrtsoftplus'");
+  using enum Scoring;
+  return to_choice<Scoring>("gate: scoring", name,
+                            {{"softmax", kSoftmax}, {"sigmoid", kSigmoid}, {"sqrtsoftplus", kSqrtSoftplus}});
 }
 
 void topk(const TensorView& scores, const TensorView& ids, const OptionalTensor& workspace,

@@ -60,4 +60,7 @@ inline Matrix as_matrix(Argument argument) {
   return {rows.data, rows.count, rows.width, rows.row_stride, rows.column_stride, rows.dtype};
 }
 
+/// The argument, which must be a table of int64 or int32.
+inline Matrix as_ids(Argument argument) { return as_matrix(argument.dtype({DType::kInt64, DType::kInt32})); }
+
 }  // namespace warpsmith

@@ -1,7 +1,5 @@
 #include "gemm/call_builder.hpp"
 
-#include <vector>
-
 #include "activation/glu_checks.hpp"
 #include "core/host_values.hpp"
 
@@ -16,17 +14,6 @@ void require_indexable(const Argument& argument, const TensorView& tensor) {
     argument.reject(ErrorKind::kValue, "has shape ", format_shape(tensor.shape()), ", expected no extent over ",
                     kMaxExtent);
   }
-}
-
-TensorView with_last_axes_swapped(const TensorView& tensor) {
-  std::vector<Index> shape;
-  std::vector<Index> strides;
-  for (int axis = 0; axis < tensor.rank(); ++axis) {
-    const int source = axis < tensor.rank() - 2 ? axis : (2 * tensor.rank()) - 3 - axis;
-    shape.push_back(tensor.size(source));
-    strides.push_back(tensor.stride(source));
-  }
-  return {tensor.data(), tensor.dtype(), tensor.device(), shape, strides};
 }
 
 }  // namespace

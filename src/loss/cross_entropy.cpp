@@ -16,8 +16,7 @@ const Op<CrossEntropyKernels> kCrossEntropy("cross_entropy", {{&kCpuBackend, &kC
                                                                          {&kSm90Backend, &kCrossEntropySm90})});
 
 float* checked_totals(const Arguments& check, const TensorView& totals) {
-  check("totals", totals).dtype(DType::kFloat32).shape({kCrossEntropyTotals}).output();
-  return static_cast<float*>(totals.data());
+  return check("totals", totals).dtype(DType::kFloat32).shape({kCrossEntropyTotals}).output().contiguous<float>();
 }
 
 LossSetting checked_setting(const Arguments& check, const Labels& labels, Index classes,

@@ -19,8 +19,7 @@ double* checked_partials(Argument workspace) {
 
 DivergenceInputs checked_kl(const Arguments& check, const TensorView& log_q, const TensorView& target,
                             const KlDivOptions& options) {
-  check.require(options.eps >= 0 && std::isfinite(options.eps), "eps is ", options.eps,
-                ", expected a finite number from 0 up");
+  check.require_not_negative("eps", options.eps);
   return {.own = check("log_q", log_q).floating().rows(),
           .other = check("target", target).like(log_q).rows(),
           .divergence = Divergence::kl(options.log_target, options.eps)};

@@ -7,7 +7,7 @@ namespace warpsmith {
 
 /// A float32 scalar, or null if it is absent.
 inline float* checked_scalar(Argument argument) {
-  return static_cast<float*>(argument.dtype(DType::kFloat32).shape({}).vector().data);
+  return argument.dtype(DType::kFloat32).shape({}).contiguous<float>();
 }
 
 inline DivergenceInputs checked_jsd(const Arguments& check, const Rows& student, const Rows& teacher,

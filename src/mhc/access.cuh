@@ -18,22 +18,22 @@ struct Packed {
   /// As it was loaded: nothing waits for the data until `floats`.
   using Raw = Packet<T, kRun>;
 
-  static __device__ __forceinline__ bool is_fp32(const Operand&) { return std::is_same_v<T, float>; }
+  static __device__ __forceinline__ bool is_fp32(const StreamRows&) { return std::is_same_v<T, float>; }
 
   /// One instruction, since the stride fits in 32 bits.
-  static __device__ __forceinline__ Index row_offset(const Operand& operand, int row) {
+  static __device__ __forceinline__ Index row_offset(const StreamRows& operand, int row) {
     return Index{row} * static_cast<int>(operand.row_stride);
   }
 
   /// `offset` counts elements, and `columns` are those from there to the end of the stream, at least 1.
-  static __device__ __forceinline__ Raw load(const Operand& operand, Index offset, Index /*columns*/) {
+  static __device__ __forceinline__ Raw load(const StreamRows& operand, Index offset, Index /*columns*/) {
     return Raw::load(static_cast<const T*>(operand.data) + offset);
   }
 
   static __device__ __forceinline__ Run floats(const Raw& raw) { return raw.floats(); }
 
   /// Returns the values as they are stored.
-  static __device__ __forceinline__ Raw store(const Operand& operand, Index offset, Index /*columns*/,
+  static __device__ __forceinline__ Raw store(const StreamRows& operand, Index offset, Index /*columns*/,
                                               const Run& values) {
     const Raw raw = Raw::rounded(values);
     auto* chunks = reinterpret_cast<uint4*>(static_cast<T*>(operand.data) + offset);
@@ -74,21 +74,21 @@ __device__ __noinline__ inline Run store_run(void* data, DType dtype, Index offs
 struct Loose {
   using Raw = Run;
 
-  static __device__ __forceinline__ bool is_fp32(const Operand& operand) {
+  static __device__ __forceinline__ bool is_fp32(const StreamRows& operand) {
     return operand.dtype == DType::kFloat32;
   }
 
-  static __device__ __forceinline__ Index row_offset(const Operand& operand, int row) {
+  static __device__ __forceinline__ Index row_offset(const StreamRows& operand, int row) {
     return row * operand.row_stride;
   }
 
-  static __device__ __forceinline__ Raw load(const Operand& operand, Index offset, Index columns) {
+  static __device__ __forceinline__ Raw load(const StreamRows& operand, Index offset, Index columns) {
     return load_run(operand.data, operand.dtype, offset, operand.column_stride, columns);
   }
 
   static __device__ __forceinline__ Run floats(const Raw& raw) { return raw; }
 
-  static __device__ __forceinline__ Raw store(const Operand& operand, Index offset, Index columns,
+  static __device__ __forceinline__ Raw store(const StreamRows& operand, Index offset, Index columns,
                                               const Run& values) {
     return store_run(operand.data, operand.dtype, offset, columns, values);
   }
@@ -99,8 +99,8 @@ class Packing {
  public:
   explicit Packing(Index width) : whole_(width % kRun == 0) {}
 
-  Packing& add(std::initializer_list<Operand> operands) {
-    for (const Operand& operand : operands) {
+  Packing& add(std::initializer_list<StreamRows> operands) {
+    for (const StreamRows& operand : operands) {
       if (!operand) continue;
       const Index lanes = kPacketBytes / size_of(operand.dtype);
       whole_ = whole_ && operand.dtype == dtype_.value_or(operand.dtype) && operand.column_stride == 1 &&

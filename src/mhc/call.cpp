@@ -6,15 +6,6 @@
 namespace warpsmith::mhc {
 namespace {
 
-Operand operand_of(const OptionalTensor& tensor) {
-  if (!tensor) return {};
-  const auto stride = [&](int axis, Index of_one) {
-    return tensor->size(axis) > 1 ? tensor->stride(axis) : of_one;
-  };
-  return {tensor->data(), tensor->rank() > 1 ? stride(0, 0) : 0, tensor->rank() > 2 ? stride(1, 0) : 0,
-          stride(-1, 1), tensor->dtype()};
-}
-
 /// Into how many shares the projection's backward pass cuts the tokens. An SM holds one of its blocks, so this
 /// fills the last wave as well as it can, given that each share costs a row of partial sums.
 Index token_parts(const Shape& shape, int sm_count) {
@@ -81,30 +72,28 @@ void Call::set_streams(std::string_view name, Index streams) {
   shape.streams = static_cast<int>(streams);
 }
 
-Operand Call::input(std::string_view name, const OptionalTensor& tensor,
-                    std::initializer_list<Index> expected) const {
+StreamRows Call::input(std::string_view name, const OptionalTensor& tensor,
+                       std::initializer_list<Index> expected) const {
   check(name, tensor).floating().shape(expected);
-  return operand_of(tensor);
+  return as_streams(tensor);
 }
 
-Operand Call::output(std::string_view name, const OptionalTensor& tensor,
-                     std::initializer_list<Index> expected) const {
+StreamRows Call::output(std::string_view name, const OptionalTensor& tensor,
+                        std::initializer_list<Index> expected) const {
   check(name, tensor).floating().shape(expected).output();
-  return operand_of(tensor);
+  return as_streams(tensor);
 }
 
-Operand Call::fp32_output(std::string_view name, const OptionalTensor& tensor,
-                          std::initializer_list<Index> expected) const {
+StreamRows Call::fp32_output(std::string_view name, const OptionalTensor& tensor,
+                             std::initializer_list<Index> expected) const {
   check(name, tensor).dtype(DType::kFloat32);
   return output(name, tensor, expected);
 }
 
 MhcOptions Call::checked(const MhcOptions& options) const {
-  for (const auto& [name, eps] : {std::pair{"rms_eps", options.rms_eps}, std::pair{"pre_eps", options.pre_eps},
-                                  std::pair{"sinkhorn_eps", options.sinkhorn_eps}}) {
-    check.require_finite(name, eps);
-    check.require(eps >= 0, name, " is ", eps, ", expected 0 or more");
-  }
+  check.require_not_negative("rms_eps", options.rms_eps);
+  check.require_not_negative("pre_eps", options.pre_eps);
+  check.require_not_negative("sinkhorn_eps", options.sinkhorn_eps);
   check.require_finite("post_mult", options.post_mult);
   check.require(options.repeat >= 1, "repeat is ", options.repeat, ", expected 1 or more");
   return options;

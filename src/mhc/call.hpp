@@ -22,9 +22,9 @@ struct Workspace {
   float* factors = nullptr;
   float* terms = nullptr;
   float* divisors = nullptr;
-  Operand logits;
-  Operand grad_pre;
-  Operand grad_mixes;
+  StreamRows logits;
+  StreamRows grad_pre;
+  StreamRows grad_mixes;
 };
 
 /// Turns one call's arguments into operands, and runs the steps made of them.
@@ -36,12 +36,12 @@ class Call {
   void size_from(std::string_view name, const TensorView& residual);
   void set_streams(std::string_view name, Index streams);
 
-  [[nodiscard]] Operand input(std::string_view name, const OptionalTensor& tensor,
-                              std::initializer_list<Index> expected) const;
-  [[nodiscard]] Operand output(std::string_view name, const OptionalTensor& tensor,
-                               std::initializer_list<Index> expected) const;
-  [[nodiscard]] Operand fp32_output(std::string_view name, const OptionalTensor& tensor,
-                                    std::initializer_list<Index> expected) const;
+  [[nodiscard]] StreamRows input(std::string_view name, const OptionalTensor& tensor,
+                                 std::initializer_list<Index> expected) const;
+  [[nodiscard]] StreamRows output(std::string_view name, const OptionalTensor& tensor,
+                                  std::initializer_list<Index> expected) const;
+  [[nodiscard]] StreamRows fp32_output(std::string_view name, const OptionalTensor& tensor,
+                                       std::initializer_list<Index> expected) const;
 
   [[nodiscard]] MhcOptions checked(const MhcOptions& options) const;
   [[nodiscard]] Workspace workspace(const TensorView& tensor, Index repeat, bool backward) const;

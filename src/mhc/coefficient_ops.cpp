@@ -8,7 +8,6 @@ namespace {
 using mhc::Call;
 using mhc::Coefficients;
 using mhc::CoefficientsBackward;
-using mhc::Operand;
 using mhc::Workspace;
 
 const auto kProject = mhc::make_op("mhc_project");
@@ -18,7 +17,7 @@ const auto kPre = mhc::make_op("mhc_pre");
 
 /// The checked inputs of a projection, whose sizes become the call's.
 struct Projection {
-  Operand residual;
+  StreamRows residual;
   mhc::Weigh weigh;
   Coefficients coefficients;
   Workspace workspace;

@@ -20,7 +20,7 @@ struct Span {
   Index first;
   Index width;
 
-  [[nodiscard]] Values read(const Operand& operand, int stream = 0) const {
+  [[nodiscard]] Values read(const StreamRows& operand, int stream = 0) const {
     Values values{};
     if (!operand) return values;
     with_float_type(operand.dtype, [&]<class T>(T) {
@@ -30,13 +30,13 @@ struct Span {
     return values;
   }
 
-  [[nodiscard]] Streams read_all(const Operand& operand, int streams) const {
+  [[nodiscard]] Streams read_all(const StreamRows& operand, int streams) const {
     Streams values;
     for (int i = 0; i < streams; ++i) values[i] = read(operand, i);
     return values;
   }
 
-  void write(const Operand& operand, int stream, const Values& values) const {
+  void write(const StreamRows& operand, int stream, const Values& values) const {
     with_float_type(operand.dtype, [&]<class T>(T) {
       T* data = static_cast<T*>(operand.data) + operand.offset(token, stream, first);
       for (Index k = 0; k < count(); ++k) data[k] = from_float<T>(values[k]);
@@ -92,7 +92,7 @@ void run(const Chain& step) {
   for_each_token(step.shape, [&](Index token) {
     for_each_span(step.shape, token, [&](const Span& span) {
       for (int layer = 0; layer < step.count; ++layer) {
-        const Operand& source = layer == 0 ? step.residual : step.layers[layer - 1].residual;
+        const StreamRows& source = layer == 0 ? step.residual : step.layers[layer - 1].residual;
         Streams residual = span.read_all(source, step.shape.streams);
         carry(step.layers[layer], span, step.shape.streams, residual);
       }
@@ -105,7 +105,7 @@ void post_backward_from(const PostBackward& step, Index token, int source) {
   const int streams = step.shape.streams;
   const bool is_layer = source == streams;
   const int stream = is_layer ? 0 : source;
-  const Operand& factors = is_layer ? step.post : step.comb;
+  const StreamRows& factors = is_layer ? step.post : step.comb;
   std::array<double, kMhcMaxStreams> dots{};
   for_each_span(step.shape, token, [&](const Span& span) {
     const Values values = span.read(is_layer ? step.layer_output : step.residual, stream);
@@ -117,7 +117,7 @@ void post_backward_from(const PostBackward& step, Index token, int source) {
     }
     if (factors) span.write(is_layer ? step.grad_layer_output : step.grad_residual, stream, sums);
   });
-  const Operand& gradient = is_layer ? step.grad_post : step.grad_comb;
+  const StreamRows& gradient = is_layer ? step.grad_post : step.grad_comb;
   for (int j = 0; j < streams; ++j) gradient.set(token, stream, j, static_cast<float>(dots[j]));
 }
 

@@ -49,12 +49,12 @@ struct Strip {
   // Reads have no tests: a run past the width is read from column 0, and a token past the end from the last one.
   int last = static_cast<int>(step.shape.tokens) - 1;
   Index read_column = column < step.shape.width ? column : 0;
-  Operand residual = from_run(step.residual);
-  Operand upstream = from_run(step.upstream);
-  Operand grad_layer_input = from_run(step.grad_layer_input);
-  Operand grad_residual = from_run(step.grad_residual);
+  StreamRows residual = from_run(step.residual);
+  StreamRows upstream = from_run(step.upstream);
+  StreamRows grad_layer_input = from_run(step.grad_layer_input);
+  StreamRows grad_residual = from_run(step.grad_residual);
 
-  [[nodiscard]] __device__ __forceinline__ Operand from_run(Operand operand) const {
+  [[nodiscard]] __device__ __forceinline__ StreamRows from_run(StreamRows operand) const {
     const Index bytes = operand.offset(0, stream, read_column) * (Access::is_fp32(operand) ? 4 : 2);
     operand.data = static_cast<char*>(operand.data) + bytes;
     asm("" : "+l"(operand.data));  // Or the compiler works it out again for each tile.
@@ -103,7 +103,7 @@ struct Strip {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = min(first + (2 * c) + half, last);
-      const auto run_of = [&](const Operand& operand) {
+      const auto run_of = [&](const StreamRows& operand) {
         return Access::load(operand, Access::row_offset(operand, token), step.shape.width - read_column);
       };
       tile.residual[half] = run_of(residual);
@@ -127,7 +127,7 @@ struct Strip {
   /// For 16-bit operands, of which a strip has 128 bytes in each token.
   __device__ __forceinline__ void prefetch(int first) const {
     const int token = min(first + (2 * c) + (g % 2), last);
-    const auto fetch = [&](const Operand& operand) {
+    const auto fetch = [&](const StreamRows& operand) {
       prefetch_to_l2(static_cast<const std::uint16_t*>(operand.data) + Access::row_offset(operand, token));
     };
     fetch(residual);

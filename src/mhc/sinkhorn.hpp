@@ -29,7 +29,7 @@ struct Square {
     return Columns ? values[k][line] : values[line][k];
   }
 
-  static WS_HOST_DEVICE Square load(const Operand& operand, Index token, int streams) {
+  static WS_HOST_DEVICE Square load(const StreamRows& operand, Index token, int streams) {
     Square square{};
     with_float_type(operand.dtype, [&](auto type) {
       const auto* data = static_cast<const decltype(type)*>(operand.data);
@@ -40,7 +40,7 @@ struct Square {
   }
 
   /// To FP32.
-  WS_HOST_DEVICE void store(const Operand& operand, Index token, int streams) {
+  WS_HOST_DEVICE void store(const StreamRows& operand, Index token, int streams) {
     auto* data = static_cast<float*>(operand.data);
     each(streams, [&](float value, int i, int j) { data[operand.offset(token, i, j)] = value; });
   }

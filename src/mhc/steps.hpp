@@ -7,34 +7,10 @@
 #include <vector>
 
 #include "core/target.hpp"
-#include "formats/elements.hpp"
+#include "formats/stream_rows.hpp"
 #include "warpsmith/mhc.hpp"
 
 namespace warpsmith::mhc {
-
-/// A tensor seen as [rows, streams, columns], with stride 0 for an axis that it lacks. A null `data` means absent.
-struct Operand {
-  void* data = nullptr;
-  Index row_stride = 0;
-  Index stream_stride = 0;
-  Index column_stride = 1;
-  DType dtype = DType::kFloat32;
-
-  WS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
-
-  [[nodiscard]] WS_HOST_DEVICE Index offset(Index row, Index stream, Index column) const {
-    return (row * row_stride) + (stream * stream_stride) + (column * column_stride);
-  }
-  [[nodiscard]] WS_HOST_DEVICE float get(Index row, Index stream, Index column) const {
-    return load_float({data, 1, dtype}, offset(row, stream, column));
-  }
-  [[nodiscard]] WS_HOST_DEVICE float get_or(Index row, Index stream, Index column, float absent) const {
-    return data == nullptr ? absent : get(row, stream, column);
-  }
-  WS_HOST_DEVICE void set(Index row, Index stream, Index column, float value) const {
-    store_float({data, 1, dtype}, offset(row, stream, column), value);
-  }
-};
 
 /// The projection's kernels take this many rows of fn at a time, which is all that 4 streams have.
 inline constexpr int kMixGroup = 24;
@@ -64,12 +40,12 @@ struct Shape {
 /// An apply if there is a layer_input, then a post step if there is a residual. An absent pre or post is all ones,
 /// and an absent comb leaves the old residual out.
 struct Layer {
-  Operand pre;
-  Operand layer_input;
-  Operand layer_output;
-  Operand post;
-  Operand comb;
-  Operand residual;
+  StreamRows pre;
+  StreamRows layer_input;
+  StreamRows layer_output;
+  StreamRows post;
+  StreamRows comb;
+  StreamRows residual;
 };
 
 /// Carries the residual through some layers.
@@ -77,7 +53,7 @@ struct Chain {
   static constexpr int kMaxLayers = 12;  ///< They travel as kernel parameters.
 
   Shape shape;
-  Operand residual;
+  StreamRows residual;
   int count = 1;
   bool descending = false;   ///< Starts on the tokens that the step before has left in the cache.
   Layer layers[kMaxLayers];  // NOLINT(modernize-avoid-c-arrays): device code cannot index a std::array.
@@ -86,29 +62,29 @@ struct Chain {
 /// The post step's gradients. Without a residual it gives grad_post alone: each stream's dot with layer_output.
 struct PostBackward {
   Shape shape;
-  Operand grad_out;
-  Operand layer_output;
-  Operand grad_post;
-  Operand residual;
-  Operand post;
-  Operand comb;
-  Operand grad_layer_output;
-  Operand grad_residual;
-  Operand grad_comb;
+  StreamRows grad_out;
+  StreamRows layer_output;
+  StreamRows grad_post;
+  StreamRows residual;
+  StreamRows post;
+  StreamRows comb;
+  StreamRows grad_layer_output;
+  StreamRows grad_residual;
+  StreamRows grad_comb;
 };
 
 /// Writes fn · norm_weight as `weights`, [padded mixes, padded columns].
 struct Weigh {
   Shape shape;
-  Operand fn;
-  Operand norm_weight;
+  StreamRows fn;
+  StreamRows norm_weight;
   float* weights = nullptr;
 };
 
 /// Writes `sums`, [slabs, tokens, pitch]: the products with the weights, and the sum of squares.
 struct Project {
   Shape shape;
-  Operand residual;
+  StreamRows residual;
   const float* weights = nullptr;
   float* sums = nullptr;
   Index slabs = 0;
@@ -121,16 +97,16 @@ struct Coefficients {
   // The end of the projection.
   const float* sums = nullptr;
   Index slabs = 0;
-  Operand rstd;
-  Operand mixes;
+  StreamRows rstd;
+  StreamRows mixes;
   // The split.
-  Operand scale;
-  Operand base;
-  Operand pre;
-  Operand post;
-  Operand logits;
+  StreamRows scale;
+  StreamRows base;
+  StreamRows pre;
+  StreamRows post;
+  StreamRows logits;
   // Sinkhorn, which may work in place.
-  Operand comb;
+  StreamRows comb;
 };
 
 /// The same stages in reverse.
@@ -138,14 +114,14 @@ struct CoefficientsBackward {
   Coefficients forward;  ///< With logits and a scale, the logits are scratch and are worked out again.
   // Sinkhorn.
   float* divisors = nullptr;  ///< Scratch, [2 · repeat - 1, streams, tokens].
-  Operand grad_comb;
-  Operand grad_logits;
+  StreamRows grad_comb;
+  StreamRows grad_logits;
   // The split.
   float* terms = nullptr;  ///< [mixes + scales, tokens]: what each token adds to grad_base and grad_scale.
-  Operand grad_pre;
-  Operand grad_pre_from_apply;
-  Operand grad_post;
-  Operand grad_mixes;
+  StreamRows grad_pre;
+  StreamRows grad_pre_from_apply;
+  StreamRows grad_post;
+  StreamRows grad_mixes;
   // The start of the projection.
   float* factors = nullptr;  ///< [tokens, pitch]: rstd · grad_mixes, and what the norm multiplies the residual by.
 };
@@ -154,8 +130,8 @@ struct CoefficientsBackward {
 struct AffineBackward {
   Shape shape;
   const float* terms = nullptr;
-  Operand grad_base;
-  Operand grad_scale;
+  StreamRows grad_base;
+  StreamRows grad_scale;
 
   WS_HOST_DEVICE void set(Index line, float total) const {
     if (line < shape.mixes) {
@@ -169,11 +145,11 @@ struct AffineBackward {
 /// grad_residual = the projection's gradient + pre · grad_layer_input + upstream.
 struct ProjectBackward {
   Shape shape;
-  Operand residual;
-  Operand pre;
-  Operand grad_layer_input;
-  Operand upstream;
-  Operand grad_residual;
+  StreamRows residual;
+  StreamRows pre;
+  StreamRows grad_layer_input;
+  StreamRows upstream;
+  StreamRows grad_residual;
   const float* weights = nullptr;
   const float* factors = nullptr;
   float* grad_weights = nullptr;  ///< [parts, padded mixes, padded columns], each from a share of the tokens.
@@ -184,8 +160,8 @@ struct WeighBackward {
   Weigh forward;
   const float* grad_weights = nullptr;
   Index parts = 0;
-  Operand grad_fn;
-  Operand grad_norm_weight;
+  StreamRows grad_fn;
+  StreamRows grad_norm_weight;
 };
 
 using Step = std::variant<Chain, PostBackward, Weigh, Project, Coefficients, CoefficientsBackward, AffineBackward,

@@ -29,7 +29,7 @@ void add_post_inputs(Layer& layer, const Call& call, const MhcPost& inputs, cons
   layer.comb = call.input("comb" + suffix, inputs.comb, {tokens, streams, streams});
 }
 
-mhc::Operand next_residual(const Call& call, std::string_view name, const TensorView& out, const TensorView& old) {
+StreamRows next_residual(const Call& call, std::string_view name, const TensorView& out, const TensorView& old) {
   call.check(name, out).like(old);
   return call.output(name, out, {call.shape.tokens, call.shape.streams, call.shape.width});
 }
@@ -63,7 +63,7 @@ void mhc_apply_forward(const MhcApply& inputs, const TensorView& layer_input, co
 void mhc_apply_backward(const MhcApply& inputs, const TensorView& grad_layer_input, const MhcApply& gradients,
                         const Execution& execution) {
   Call call(kApply, inputs.residual);
-  const mhc::Operand residual = chain_from(call, "residual", inputs.residual).residual;
+  const StreamRows residual = chain_from(call, "residual", inputs.residual).residual;
   const auto [tokens, streams, width, mixes] = call.shape;
   const Layer spread{.layer_output = call.input("grad_layer_input", grad_layer_input, {tokens, width}),
                      .post = call.input("pre", inputs.pre, {tokens, streams}),
@@ -84,7 +84,7 @@ void mhc_post_forward(const MhcPost& inputs, const TensorView& out, const Execut
 void mhc_post_backward(const MhcPost& inputs, const TensorView& grad_out, const MhcPost& gradients,
                        const Execution& execution) {
   Call call(kPost, inputs.residual);
-  const mhc::Operand residual = chain_from(call, "residual", inputs.residual).residual;
+  const StreamRows residual = chain_from(call, "residual", inputs.residual).residual;
   const auto [tokens, streams, width, mixes] = call.shape;
   Layer layer;
   add_post_inputs(layer, call, inputs);

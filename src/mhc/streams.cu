@@ -43,20 +43,20 @@ struct Place {
   Index column;
   Shape shape;
 
-  [[nodiscard]] __device__ __forceinline__ Access::Raw load(const Operand& operand, int stream = 0) const {
+  [[nodiscard]] __device__ __forceinline__ Access::Raw load(const StreamRows& operand, int stream = 0) const {
     if (!operand || stream >= shape.streams || column >= shape.width) return {};
     return Access::load(operand, operand.offset(token, stream, column), shape.width - column);
   }
 
   template <int Streams>
-  [[nodiscard]] __device__ __forceinline__ auto load_all(const Operand& operand) const {
+  [[nodiscard]] __device__ __forceinline__ auto load_all(const StreamRows& operand) const {
     array<typename Access::Raw, Streams> raw;
 #pragma unroll
     for (int i = 0; i < Streams; ++i) raw[i] = load(operand, i);
     return raw;
   }
 
-  __device__ __forceinline__ auto store(const Operand& operand, int stream, const Run& values) const {
+  __device__ __forceinline__ auto store(const StreamRows& operand, int stream, const Run& values) const {
     return Access::store(operand, operand.offset(token, stream, column), shape.width - column, values);
   }
 };
@@ -69,13 +69,13 @@ struct alignas(16) Table {
   static constexpr int kSize = (Streams + 2) * Streams;
   array<Floats<Streams>, Streams + 2> rows;
 
-  __device__ __forceinline__ void fill(int entry, Index token, int streams, const Operand& pre, const Operand& post,
-                                       const Operand& comb) {
+  __device__ __forceinline__ void fill(int entry, Index token, int streams, const StreamRows& pre,
+                                       const StreamRows& post, const StreamRows& comb) {
     const int row = entry / Streams;
     const int column = entry % Streams;
     const bool in_comb = row < Streams;
     if (column >= streams || (in_comb && row >= streams)) return;
-    const Operand& vector = row == kPost ? post : pre;
+    const StreamRows& vector = row == kPost ? post : pre;
     rows[row][column] = (in_comb ? comb : vector).get_or(token, in_comb ? row : 0, column, 1.0F);
   }
 };

@@ -1,7 +1,5 @@
 #include "norm/layer_norm.hpp"
 
-#include <cmath>
-
 #include "core/checks.hpp"
 #include "core/registry.hpp"
 #include "warpsmith/norm.hpp"
@@ -16,8 +14,7 @@ const Op<LayerNormKernels> kLayerNorm("layer_norm", {{&kCpuBackend, &kLayerNormC
 Rows checked_x(Argument x) { return x.floating().rank(1, TensorView::kMaxRank).rows(); }
 
 float checked_eps(const Arguments& check, const LayerNormOptions& options) {
-  check.require(options.eps >= 0 && std::isfinite(options.eps), "eps is ", options.eps,
-                ", expected a finite number from 0 up");
+  check.require_not_negative("eps", options.eps);
   return options.eps;
 }
 

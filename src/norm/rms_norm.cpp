@@ -16,8 +16,7 @@ const Op<RmsNormKernels> kRmsNorm = make_op("rms_norm");
 const Op<RmsNormKernels> kAddRmsNorm = make_op("add_rms_norm");
 
 void check_options(const Arguments& check, const RmsNormOptions& options) {
-  check.require(options.eps >= 0 && std::isfinite(options.eps), "eps is ", options.eps,
-                ", expected a finite number from 0 up");
+  check.require_not_negative("eps", options.eps);
   check.require_finite("offset", options.offset);
 }
 

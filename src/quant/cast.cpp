@@ -32,8 +32,8 @@ void add_swiglu(const Arguments& check, Source& source, const SwigluStep& step, 
   source.limit = checked_limit(check, step.limit);
   source.weights = RowWeights::checked(check, step.slots, step.weights, source.rows, false, stream);
   source.experts = check("experts", step.experts).dtype(DType::kInt32).shape({source.rows}).vector();
-  source.clamp_counts = static_cast<std::int64_t*>(
-      check("clamp_counts", step.clamp_counts).dtype(DType::kInt64).shape({3}).output().vector().data);
+  source.clamp_counts =
+      check("clamp_counts", step.clamp_counts).dtype(DType::kInt64).shape({3}).output().contiguous<std::int64_t>();
   check.require(!step.clamp_counts || std::isfinite(step.limit), "clamp_counts came with no limit, expected one");
 }
 

@@ -145,12 +145,11 @@ Encoded described(const QuantFormat& f, Index rows, Index columns) {
 // A contiguous buffer of any shape.
 void* checked_buffer(Argument argument, const OptionalTensor& tensor, DType dtype, Index count) {
   if (!tensor) return nullptr;
-  const Rows rows = argument.dtype(dtype).rows();
+  argument.dtype(dtype);
   if (tensor->numel() != count) {
     argument.reject(ErrorKind::kValue, "has ", tensor->numel(), " elements, expected ", count, " for its format");
   }
-  if (count > 0 && !rows.dense()) argument.reject(ErrorKind::kValue, "has gaps, expected contiguous memory");
-  return rows.data;
+  return argument.contiguous<void>();
 }
 
 }  // namespace

@@ -6,12 +6,7 @@
 namespace warpsmith {
 namespace {
 
-template <class Call>
-void on_cpu(const Call& call, const Target& /*target*/) {
-  run_pass(call);
-}
-
-const quant::RandomKernels kRandomCpu{on_cpu, on_cpu};
+const quant::RandomKernels kRandomCpu{cpu_pass, cpu_pass};
 const Op<quant::RandomKernels> kRandom("quant_random", {{&kCpuBackend, &kRandomCpu},
                                                         WS_IF_CUDA({&kCudaBackend, &quant::kRandomCuda})});
 

@@ -8,9 +8,6 @@ namespace {
 
 const Op<RopeKernels> kRope("rope", {{&kCpuBackend, &kRopeCpu}, WS_IF_CUDA({&kCudaBackend, &kRopeCuda})});
 
-// An axis of one element is never stepped along, and its stride must not spoil an alignment test.
-Index used_stride(const TensorView& tensor, int axis) { return tensor.size(axis) > 1 ? tensor.stride(axis) : 0; }
-
 HeadTensor heads_of(const TensorView& x) {
   return {x.data(), used_stride(x, 0), used_stride(x, 1), used_stride(x, 2), used_stride(x, 3), x.dtype()};
 }

@@ -2,32 +2,15 @@
 
 namespace warpsmith {
 
-Matrix as_ids(Argument argument) { return as_matrix(argument.dtype({DType::kInt64, DType::kInt32})); }
-
-Matrix as_column(const Vector& vector, Index count) {
-  return {vector.data, count, 1, vector.stride, 1, vector.dtype};
-}
-
-void require_between(const Arguments& check, std::string_view name, Index value, Index lowest, Index highest) {
-  check.require(value >= lowest && value <= highest, name, " is ", value, ", expected ", lowest, " to ", highest);
-}
-
 Shard checked_shard(const Arguments& check, Index experts, const Sharding& sharding) {
-  require_between(check, "num_experts", experts, 1);
-  require_between(check, "ep_size", sharding.ep_size, 1);
-  require_between(check, "tp_size", sharding.tp_size, 1);
-  require_between(check, "tp_rank", sharding.tp_rank, 0, sharding.tp_size - 1);
+  check.require_between("num_experts", experts, 1);
+  check.require_between("ep_size", sharding.ep_size, 1);
+  check.require_between("tp_size", sharding.tp_size, 1);
+  check.require_between("tp_rank", sharding.tp_rank, 0, sharding.tp_size - 1);
   check.require(sharding.tp_size == 1 || experts % sharding.ep_size == 0, "ep_size is ", sharding.ep_size,
                 ", expected a divisor of the ", experts, " experts");
   return {static_cast<int>(experts), static_cast<int>(experts / sharding.ep_size),
           static_cast<int>(sharding.tp_rank), static_cast<int>(sharding.tp_size)};
-}
-
-HostTable::HostTable(const Matrix& table, Device device, void* stream)
-    : values_({table.data, table.column_stride, table.dtype}, table.columns, device, stream, table.rows,
-              table.row_stride),
-      table_(table) {
-  table_.data = values_.vector().data;
 }
 
 std::vector<int> checked_uses(const Arguments& check, const Matrix& positions, Index rows, Device device,

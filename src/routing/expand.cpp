@@ -11,14 +11,14 @@ const Op<ExpandKernels> kExpand("expand", {{&kCpuBackend, &kExpandCpu}, WS_IF_CU
 // An output whose rows or whose columns are contiguous.
 Matrix checked_output(const Arguments& check, const TensorView& y) {
   if (y.stride(1) == 1) return as_matrix(check("y", y).output());
-  const TensorView transposed(y.data(), y.dtype(), y.device(), {y.size(1), y.size(0)}, {y.stride(1), y.stride(0)});
+  const TensorView transposed = with_last_axes_swapped(y);
   check("the transpose of y", transposed).output();
   return as_matrix(check("y", y));
 }
 
 void check_mapping(const Arguments& check, const ExpandCall& call, Device device, void* stream) {
   const std::vector<int> uses = checked_uses(check, call.positions, call.y.rows, device, stream);
-  const HostTable owners(as_column(call.pos_to_expert, call.y.rows), device, stream);
+  const HostTable owners(call.pos_to_expert, call.y.rows, device, stream);
   for (Index row = 0; row < call.y.rows; ++row) {
     const int expected = owners(row) >= 0 ? 1 : 0;
     check.require(uses[row] == expected, "token_topk_to_pos points at row ", row, " ", uses[row],

@@ -12,8 +12,8 @@ const Op<GateKernels> kGate("gate", {{&kCpuBackend, &kGateCpu}, WS_IF_CUDA({&kCu
 TokenRows checked_rows(const Arguments& check, std::string_view name, const TensorView& tensor, Index k,
                        const OptionalTensor& workspace) {
   const Matrix logits = as_matrix(check(name, tensor).floating());
-  require_between(check, "the number of experts", logits.columns, 1, kMaxRoutingCount / 2);
-  require_between(check, "k", k, 1, logits.columns);
+  check.require_between("the number of experts", logits.columns, 1, kMaxCount / 2);
+  check.require_between("k", k, 1, logits.columns);
   const Index bytes = tensor.device().type == DeviceType::kCpu ? 0 : gate_workspace_bytes(logits.columns, k);
   return {logits,
           {static_cast<int>(logits.columns), static_cast<int>(k),
@@ -42,7 +42,7 @@ TopkCall checked_topk(const Arguments& check, const TensorView& scores, const Te
 void set_groups(const Arguments& check, const GateOptions& options, GateCall& call) {
   if (options.groups == 0 && options.top_groups == 0) return;
   ExpertGroups groups = checked_groups(check, call.scratch.experts, options.groups);
-  require_between(check, "top_groups", options.top_groups, 1, groups.count);
+  check.require_between("top_groups", options.top_groups, 1, groups.count);
   const Index candidates = options.top_groups * groups.size;
   check.require(call.scratch.k <= candidates, "k is ", call.scratch.k, ", expected at most the ", candidates,
                 " experts of the top_groups");
@@ -54,7 +54,7 @@ void set_groups(const Arguments& check, const GateOptions& options, GateCall& ca
 
 void check_replicas(const Arguments& check, const Replicas& replicas, Index physical, Device device, void* stream) {
   const HostTable ids(replicas.ids, device, stream);
-  const HostTable counts(as_column(replicas.counts, replicas.ids.rows), device, stream);
+  const HostTable counts(replicas.counts, replicas.ids.rows, device, stream);
   for (Index expert = 0; expert < replicas.ids.rows; ++expert) {
     check.require(counts(expert) >= 1 && counts(expert) <= replicas.ids.columns, "logical_count[", expert, "] is ",
                   counts(expert), ", expected 1 to ", replicas.ids.columns);
@@ -78,7 +78,7 @@ void set_placement(const Arguments& check, const GateForward& tensors, const Gat
   check("to_physical_map", tensors.to_physical_map).shape({logical, columns});
   const Index physical = call.replicas.ids ? call.scratch.experts + columns - 1 : logical;
   call.shard = checked_shard(check, physical, options.sharding);
-  require_between(check, "ep_rank", options.ep_rank, 0, options.sharding.ep_size - 1);
+  check.require_between("ep_rank", options.ep_rank, 0, options.sharding.ep_size - 1);
   const Device device = tensors.logits.device();
   if (call.replicas.ids && checks_values(device)) check_replicas(check, call.replicas, physical, device, stream);
 }
@@ -101,8 +101,8 @@ void group_topk(const TensorView& scores, const TensorView& ids, const OptionalT
   const Arguments check("group_topk", scores.device());
   TopkCall call = checked_topk(check, scores, ids, workspace);
   call.groups = checked_groups(check, call.scratch.experts, groups);
-  require_between(check, "k", call.scratch.k, 1, groups);
-  require_between(check, "summed", summed, 1, call.groups.size);
+  check.require_between("k", call.scratch.k, 1, groups);
+  check.require_between("summed", summed, 1, call.groups.size);
   call.groups.summed = static_cast<int>(summed);
   kTopk.run(&GateKernels::topk, call, scores.device(), execution);
 }
@@ -110,7 +110,7 @@ void group_topk(const TensorView& scores, const TensorView& ids, const OptionalT
 void gate_forward(const GateForward& tensors, const GateOptions& options, const Execution& execution) {
   const Device device = tensors.logits.device();
   const Arguments check(kGate.name(), device);
-  require_between(check, "shared_experts", options.shared_experts, 0, kMaxRoutingCount / 2);
+  check.require_between("shared_experts", options.shared_experts, 0, kMaxCount / 2);
   const Matrix ids = as_matrix(check("ids", tensors.ids).dtype(DType::kInt64).output());
   const Index k = ids.columns - options.shared_experts;
   GateCall call{checked_rows(check, "logits", tensors.logits, k, tensors.workspace),

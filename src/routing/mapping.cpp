@@ -13,8 +13,8 @@ const Op<MappingKernels> kGroupCount("group_count",
 
 Slots checked_slots(const Arguments& check, const TensorView& ids, Index experts, const OptionalTensor& workspace) {
   const Matrix table = as_ids(check("ids", ids));
-  require_between(check, "the number of slots in ids", table.size(), 0);
-  require_between(check, "num_experts", experts, 1);
+  check.require_between("the number of slots in ids", table.size(), 0);
+  check.require_between("num_experts", experts, 1);
   const Index bytes = ids.device().type == DeviceType::kCpu ? 0 : counting_workspace_bytes(experts);
   return {table, static_cast<int>(experts), static_cast<int*>(check("workspace", workspace).workspace(bytes))};
 }
@@ -30,11 +30,11 @@ void expert_mapping(const TensorView& ids, const ExpertMapping& mapping, const O
   const Index rows = mapping.pos_to_expert.numel();
   const Index experts = mapping.expert_start.numel();
   const Slots slots = checked_slots(check, ids, experts, workspace);
-  require_between(check, "rows", rows, 0);
-  require_between(check, "alignment", alignment, 1, 1 + ((kMaxRoutingCount - slots.count()) / experts));
+  check.require_between("rows", rows, 0);
+  check.require_between("alignment", alignment, 1, 1 + ((kMaxCount - slots.count()) / experts));
 
   const auto output = [&](std::string_view name, const TensorView& tensor, Index size) {
-    return static_cast<int*>(check(name, tensor).dtype(DType::kInt32).shape({size}).output().vector().data);
+    return check(name, tensor).dtype(DType::kInt32).shape({size}).output().contiguous<int>();
   };
   const MappingCall call{
       slots,
@@ -51,8 +51,7 @@ void expert_mapping(const TensorView& ids, const ExpertMapping& mapping, const O
   kMapping.run(&MappingKernels::map, call, device, execution);
 
   if (checks_values(device)) {
-    const HostTable needed(as_column({call.expert_end + experts - 1, 1, DType::kInt32}, 1), device,
-                           execution.stream);
+    const HostTable needed({call.expert_end + experts - 1, 1, DType::kInt32}, 1, device, execution.stream);
     check.require(needed(0) <= rows, "rows is ", rows, ", expected at least ", needed(0), " for these ids");
   }
 }
@@ -68,7 +67,7 @@ void group_count(const TensorView& ids, const TensorView& counts, const Optional
 void aux_fi(const TensorView& ids, const TensorView& fractions, const OptionalTensor& workspace, Index aux_topk,
             const Execution& execution) {
   const Arguments check("aux_fi", ids.device());
-  require_between(check, "aux_topk", aux_topk, 1);
+  check.require_between("aux_topk", aux_topk, 1);
   const Slots slots = checked_slots(check, ids, fractions.numel(), workspace);
   const CountCall call{slots, check("fractions", fractions).dtype(DType::kFloat32).rank(1, 1).output().vector(),
                        static_cast<double>(std::max<Index>(slots.ids.rows, 1)) * static_cast<double>(aux_topk)};

@@ -36,8 +36,7 @@ void reduce_backward(const ReduceInputs& inputs, const ReduceGradients& gradient
   SlotSumCall call = checked(check, inputs);
   call.grad_y =
       as_matrix(check("grad_y", gradients.grad_y).dtype(call.x.dtype).shape({call.positions.rows, call.x.columns}));
-  call.uses = static_cast<int*>(
-      check("uses", gradients.uses).dtype(DType::kInt32).shape({call.x.rows}).output().vector().data);
+  call.uses = check("uses", gradients.uses).dtype(DType::kInt32).shape({call.x.rows}).output().contiguous<int>();
   call.grad_x = as_matrix(check("grad_x", gradients.grad_x).like(inputs.x).output());
   call.grad_weights = as_matrix(
       check("grad_weights", gradients.grad_weights).floating().shape(inputs.token_topk_to_pos.shape()).output());

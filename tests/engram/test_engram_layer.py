@@ -241,7 +241,7 @@ BAD_VALUES = {
     "layer_id is 0, expected one of layer_ids, [1]": lambda: Engram(4, 1, 9, layer_ids=[1]),
     "table_size is [5], expected": lambda: Engram(4, 1, 9, table_size=[5]),
     "rows in all, expected at most 2147483647": lambda: Engram(4, 1, 9, table_size=2**30, tables=1),
-    "clamp is -1, expected a finite number, 0 or more": lambda: _gate_with(clamp=-1.0),
+    "clamp is -1, expected a finite number from 0 up": lambda: _gate_with(clamp=-1.0),
     "x has shape [8], expected [..., streams, width]": lambda: _gate_with(x=torch.ones(8)),
     "dilation is 0, expected 1 to": lambda: _conv_with(dilation=0),
     "number of taps is 5, expected 1 to 4": lambda: _conv_with(conv_weight=torch.ones(3, 8, 5)),

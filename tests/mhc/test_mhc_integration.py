@@ -124,7 +124,7 @@ BAD_VALUES = {
     "mhc_pre: repeat is 0, expected 1 or more": lambda: mhc.pre(R, FN, SCALE, BASE, repeat=0),
     "mhc_pre: post_mult is nan, expected a finite": lambda: mhc.pre(R, FN, SCALE, BASE, post_mult=torch.nan),
     "base.main_grad has shape [23], expected [24]": lambda: mhc.pre(R, FN, SCALE, WRONG_BUFFER),
-    "mhc_project: rms_eps is -1, expected 0 or more": lambda: mhc.project(R, FN, rms_eps=-1.0),
+    "mhc_project: rms_eps is -1, expected a finite number from 0 up": lambda: mhc.project(R, FN, rms_eps=-1.0),
     "mhc_split: mixes has 32 columns, expected streams * (streams + 2)": lambda: mhc.split(FN, SCALE, BASE),
     "mhc_split: base has shape [24], expected [8]": lambda: mhc.split(X, SCALE, BASE),
     "mhc_sinkhorn: logits has shape [2, 3, 4, 8], expected [2, 3, 4, 4]": lambda: mhc.sinkhorn(R),
