@@ -158,10 +158,15 @@ def grouped_mm(a: Tensor, b: Tensor, ends: Tensor, *, bias: Tensor | None = None
     return torch.cat([*products, a.new_zeros((a.shape[0] - bounds[-1], b.shape[2]))])
 
 
+def clamped(gate: Tensor, up: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+    """A value on the limit keeps its gradient. Under `torch.clamp` that depends on PyTorch's version."""
+    return gate.masked_fill(gate > limit, limit), torch.where(up.abs() > limit, up.detach().sign() * limit, up)
+
+
 def gated(x: Tensor, glu: Glu) -> Tensor:
     gate, up = (x[..., ::2], x[..., 1::2]) if glu.interleaved else x.tensor_split(2, dim=-1)
-    gate = gate.clamp(max=glu.limit)
-    return (up.clamp(-glu.limit, glu.limit) + glu.up_offset) * gate * torch.sigmoid(glu.alpha * gate)
+    gate, up = clamped(gate, up, glu.limit)
+    return (up + glu.up_offset) * gate * torch.sigmoid(glu.alpha * gate)
 
 
 def moe(

@@ -41,6 +41,14 @@ def test_clamps(device, dtype, interleaved, shape):
     check(inputs, glu=ws.Glu(interleaved, 1.702, 3.0, 1.0))
 
 
+@pytest.mark.parametrize("moe", [ws.moe, reference.moe], ids=["ours", "reference"])
+def test_a_value_on_the_limit_keeps_its_gradient(moe):
+    gate_up = torch.tensor([[[20.0, 21, 20, -20, -20, -21]]], requires_grad=True)  # The sigmoid of 20 is 1.
+    x, down, ids = torch.ones(1, 1), torch.ones(1, 3, 1), torch.zeros(1, 1, dtype=torch.long)
+    moe(x, gate_up, down, ids, torch.ones(1, 1), transposed=True, glu=ws.Glu(limit=20.0)).backward()
+    assert gate_up.grad.flatten().tolist() == pytest.approx([-20, 0, -20, 20, 20, 0])
+
+
 @pytest.mark.parametrize("finalize", ["scatter", "scatter_fp32"])
 def test_fused_finalize(device, dtype, finalize, fenced):
     check(layer(250, 264, 72, dtype, device, bias=True), finalize)

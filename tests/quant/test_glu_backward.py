@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith import quant
+from warpsmith import quant, reference
 from warpsmith.ops.glu import Glu
 from warpsmith.selftest.layouts import LAYOUTS
 from warpsmith.selftest.oracles import quant_oracle as oracle
@@ -67,8 +67,7 @@ def test_ordinary_gates_against_autograd(device, fenced, glu):
     x, values, grad_y, row_scale = inputs_of(256, 256, device, saturated=False)
     *casts, row_dots = quant.glu_backward(x, grad_y, ROWS, COLUMNS, row_scale=row_scale, glu=glu)
     exact = torch.from_numpy(values).double().requires_grad_()
-    gate, up = exact[:, :256].clamp(max=glu.limit), exact[:, 256:].clamp(-glu.limit, glu.limit)
-    y = (up + glu.up_offset) * gate * torch.sigmoid(glu.alpha * gate)
+    y = reference.gated(exact, glu)
     scaled_y = row_scale.cpu()[:, None] * y
     scaled_y.backward(grad_y.cpu().double())
     for cast, wanted in zip(casts, expected_casts(exact.grad, scaled_y, ROWS, COLUMNS), strict=True):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith import quant
+from warpsmith import quant, reference
 from warpsmith.selftest.layouts import LAYOUTS
 from warpsmith.selftest.oracles import quant_oracle as oracle
 from warpsmith.selftest.oracles.quant import (
@@ -133,7 +133,7 @@ def test_backward_with_ordinary_gates_against_autograd(device, fenced, name, lim
     leaves = [tensor.double().requires_grad_() for tensor in (x.dequantize(), tensors["weights"])]
     gate, up = leaves[0].chunk(2, -1)
     if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        gate, up = reference.clamped(gate, up, limit)
     slots = tensors["slots"].view(3, 11, 1).long()
     y = torch.nn.functional.silu(gate) * up * torch.where(slots < 0, 0, leaves[1].flatten()[slots])
     grad_x, grad_weights = torch.autograd.grad(y, leaves, grad_y.double())
