@@ -30,14 +30,16 @@ class _Raised(Exception):
 _in_flight = threading.local()
 
 
-def _original(message: str) -> BaseException:
-    error: BaseException = vars(_in_flight).pop("error", None) or RuntimeError(message)
-    return error
+class _Original(Exception):
+    """Makes the exception that `_Raised` stood for. TVM FFI calls only classes."""
+
+    def __new__(cls, message: str) -> Any:
+        return vars(_in_flight).pop("error", None) or RuntimeError(message)
 
 
 tvm_ffi.register_error("CompileError", CompileError)
 tvm_ffi.register_error("WarpsmithPluginError", _Raised)
-tvm_ffi.register_error("WarpsmithPluginError", _original)
+tvm_ffi.register_error("WarpsmithPluginError", _Original)
 
 # The bases of the compilers' errors, by package and name so that none need be imported.
 _COMPILER_ERRORS = {("triton", "TritonError"), ("cutlass", "DSLBaseError"), ("cuda", "TileError")}
