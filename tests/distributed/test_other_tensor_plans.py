@@ -36,6 +36,12 @@ def _stock(family, device):
     return model
 
 
+def _by_transformers(model, mesh):
+    if not hasattr(model, "_resolve_parallel_plans"):  # 5.17 reads the model's own plan.
+        return apply_tensor_parallelism(model, mesh)
+    return apply_tensor_parallelism(model, mesh, model._resolve_parallel_plans(DistributedConfig(tp_size=2))[0])
+
+
 def _by_pytorch(model, mesh, by_tokens):
     outputs = S1 if by_tokens else R
     plan = {
@@ -65,7 +71,7 @@ def test_a_patched_model_gives_the_stock_step(device, tmp_path):
     stock = _stock("llama", device)
     expected = step(stock, batch)
     for split in (
-        lambda model: apply_tensor_parallelism(model, mesh),
+        lambda model: _by_transformers(model, mesh),
         lambda model: _by_pytorch(model, mesh, by_tokens=False),
         lambda model: _by_pytorch(model, mesh, by_tokens=True),
     ):

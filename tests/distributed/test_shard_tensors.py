@@ -85,7 +85,8 @@ def test_uneven_shards_checkpointing_and_autocast(device):
         for reentrant in (False, True):
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
             _assert_same_step(model, batch, expected)
-        model.gradient_checkpointing_disable()
+        _assert_same_step(ws.unpatch(model), batch, expected)
+        ws.patch(model).gradient_checkpointing_disable()
         narrow, stock_narrow = _whole(step(model, batch, autocast=True)), step(stock, batch, autocast=True)
         for name in ("model.embed_tokens.weight", "model.layers.0.input_layernorm.weight"):
             assert relative_error(narrow[name], expected[name]) < 2 * relative_error(

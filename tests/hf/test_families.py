@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 import warpsmith as ws
 from support import family_table
 from support.families import MULTIMODAL, SPECIMENS, assert_same_step, specimen, step
-from support.models import EXPERTS, FINE, VOCABULARY
+from support.models import EXPERTS, FINE, VOCABULARY, assert_same_results
 from warpsmith.hf.families import FAMILIES
 from warpsmith.selftest.compare import assert_close, assert_identical, relative_error
 
@@ -60,6 +60,27 @@ def test_the_table_in_the_docs_is_fresh():
 def test_stock_loss_and_gradients(name, device):
     stock, batch = specimen(name, device)
     assert_same_step(stock, ws.patch(copy.deepcopy(stock)), batch)
+
+
+def runs_of_each_module(model, batch, **options):
+    model.gradient_checkpointing_enable(options)
+    runs = Counter()
+    for name, module in model.named_modules():
+        if name.endswith(("self_attn", "linear_attn")):
+            module.register_forward_pre_hook(lambda *_, name=name: runs.update([name]))
+    return step(model, batch), runs
+
+
+@every_family
+def test_checkpointing_runs_each_layer_as_often_as_the_stock_one(name):
+    stock, batch = specimen(name)
+    patched = ws.patch(copy.deepcopy(stock))
+    (actual, runs), (expected, stock_runs) = (
+        runs_of_each_module(model, batch, use_reentrant=False) for model in (patched, stock)
+    )
+    assert runs == stock_runs
+    assert max(runs.values()) == 2
+    assert_same_results(actual, expected)
 
 
 @every_family

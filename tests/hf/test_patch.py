@@ -96,7 +96,19 @@ def test_gradient_checkpointing(family, device, reentrant):
     model = small_model(family, device)
     patched = ws.patch(copy.deepcopy(model))
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    patched.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None)  # So that layer stands back.
+    runs = []
+    for index, layer in enumerate(patched.model.layers):
+        layer.self_attn.register_forward_pre_hook(lambda *_, index=index: runs.append(index))
     assert_same_training(model, patched, **small_batch(device))
+    assert runs == [0, 1, 1, 0]
+
+
+def test_a_subclass_that_keeps_the_forward_is_patched():
+    model = small_model()
+    layer = model.model.layers[0]
+    layer.__class__ = type("Derived", (type(layer),), {})  # As FSDP does.
+    assert "model.layers.0" in assert_patch_changes_nothing(model).replaced
 
 
 @pytest.mark.parametrize("trained", ["lm_head", "up_proj.weight", "k_proj.bias", "layernorm", "down_proj", "embed"])
@@ -130,6 +142,17 @@ def test_compiles_as_one_graph(family, device):
     patched = ws.patch(copy.deepcopy(model))
     patched.compile(fullgraph=True)
     assert_same_training(model, patched, **small_batch(device), use_cache=False)
+
+
+def test_a_checkpointed_model_traces_as_one_graph():
+    torch.compiler.reset()
+    model = small_model(num_hidden_layers=1)
+    patched = ws.patch(copy.deepcopy(model))
+    patched.gradient_checkpointing_enable()
+    graphs = []
+    patched.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert_same_training(model, patched, **small_batch(), use_cache=False)
+    assert ["tag_activation_checkpoint" in code for code in graphs] == [True]
 
 
 def test_logits_are_skipped_only_when_training_with_labels():

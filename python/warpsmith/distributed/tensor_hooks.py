@@ -1,8 +1,8 @@
 """Where the ranks of a split model communicate: at the borders of its sublayers, its embedding and its head."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from warpsmith.distributed.tensor_plan import Plan, places
 from warpsmith.distributed.tensor_scopes import TERM, TOKENS, WHOLE, Hooks, Scope, Slot, unwrap, wrap
+from warpsmith.hf import checkpointing
 from warpsmith.hf.guards import SPLIT_MARK
 from warpsmith.ops.tensors import autocast_operand
 
@@ -21,6 +22,13 @@ class Layer(Scope):
     def __init__(self, mesh: DeviceMesh, slots: Sequence[Slot], by_tokens: bool) -> None:
         super().__init__(mesh, slots)
         self.placement, self.tokens = TOKENS if by_tokens else WHOLE, 0
+
+    def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        checkpoint = vars(module).get(checkpointing.FUNCTION)
+        is_new = checkpoint is not None and not isinstance(checkpoint, _ScopedCheckpoint)
+        if is_new and checkpointing.is_wrapper(type(module).forward):
+            vars(module)[checkpointing.FUNCTION] = _ScopedCheckpoint(self, module, checkpoint)
+        return super().before(module, args, kwargs)
 
     def enter(self, x: Tensor) -> Tensor:
         self.tokens = x.shape[1]
@@ -33,6 +41,28 @@ class Layer(Scope):
 
     def wrap(self, x: Tensor) -> DTensor:
         return wrap(x, self.mesh, self.placement, self.tokens)
+
+
+class _ScopedCheckpoint(NamedTuple):
+    """A checkpoint within a layer's forward recomputes without the layer's hooks, so it must open the scope."""
+
+    scope: Layer
+    layer: nn.Module
+    checkpoint: Any
+
+    def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
+        tokens = self.scope.tokens
+
+        def scoped(*args: Any) -> Any:
+            self.scope.tokens = tokens
+            try:
+                self.scope.open(self.layer)
+                return function(*args)
+            finally:
+                self.scope.close()
+
+        self.scope.close()
+        return self.checkpoint(scoped, *args)
 
 
 class Sublayer(Hooks):

@@ -95,7 +95,7 @@ class Scope(Hooks):
             shard = to_shard(parameter, parameter.placements)
         vars(slot.module)[slot.name] = shard - shard.detach() if slot.is_muted else shard
 
-    def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def open(self, module: nn.Module) -> None:
         inner = [unit for unit in module.modules() if unit is not module and isinstance(unit, FSDPModule)]
         units: dict[nn.Module, Any] = {member: unit for unit in inner for member in unit.modules()}
         for slot in self.slots:
@@ -105,6 +105,9 @@ class Scope(Hooks):
                 )
             else:
                 self.show(slot)
+
+    def before(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.open(module)
         return super().before(module, args, kwargs)
 
     def close(self, *_: Any) -> None:

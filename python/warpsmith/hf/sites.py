@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from warpsmith.hf import checkpointing
 from warpsmith.hf.families import FAMILIES
 from warpsmith.hf.parts import Kind, LayerNorm, Norm, Part
 from warpsmith.recipes.recipe import Recipe
@@ -33,6 +34,8 @@ class Site:
     parameters: tuple[str, ...]
     #: That of its matmuls, if they are quantized.
     recipe: Recipe | None = None
+    #: Whether activation checkpointing is up to its forward.
+    checkpoints: bool = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also opens pickles whose sites name a family and a part."""
@@ -97,9 +100,15 @@ def _measured_norm(cls: Any, methods: tuple[Callable[..., Any], ...], kind: Norm
     return None
 
 
+def _defines_forward(cls: Any) -> bool:
+    if (forward := vars(cls).get("forward")) is None:
+        return False
+    return not (checkpointing.is_wrapper(forward) and forward.__wrapped__ is super(cls, cls).forward)
+
+
 def recognise(module: nn.Module) -> Site | None:
     """Goes by the class that defines the module's `forward`, so a subclass with its own is not recognised."""
-    owner: Any = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    owner: Any = next(cls for cls in type(module).__mro__ if _defines_forward(cls))
     kind = _KINDS.get((owner.__module__, owner.__name__))
     # Another library may have replaced the class's forward.
     if kind is None or getattr(owner.forward, "__module__", None) != owner.__module__:
@@ -111,4 +120,5 @@ def recognise(module: nn.Module) -> Site | None:
         helper: Any = getattr(owner, "_norm", None)
         is_inherited = getattr(type(module), "_norm", None) is helper
         kind = _measured_norm(owner, (owner.forward, helper), kind) if is_inherited else None
-    return None if kind is None else Site(owner.__module__, kind, parameters)
+    checkpoints = checkpointing.is_wrapper(type(module).forward)
+    return None if kind is None else Site(owner.__module__, kind, parameters, checkpoints=checkpoints)

@@ -64,7 +64,9 @@ class Trainer:
             if not settings.stock:
                 self._patch()
             if settings.checkpointing:
-                self.model.gradient_checkpointing_enable()
+                # Later releases of transformers warn about the second name.
+                enable = getattr(self.model, "activation_checkpointing_enable", None)
+                (enable or self.model.gradient_checkpointing_enable)()
         job.require_same("the tokens of the data", self.batches.fingerprint)
         self.reuses_casts = settings.grad_accum > 1
         self.optimizer = self._start()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from warpsmith.hf import guards
 from warpsmith.hf.activations import SWIGLU, Gate, gate_for, scaled_swiglu
+from warpsmith.hf.checkpointing import checkpointed, stock_forward
 from warpsmith.hf.forwards import norms
 from warpsmith.hf.forwards.norms import norm as norm  # Pickles of patched models name it here.
 from warpsmith.hf.fused import GatedMlp, NormAndResidual, joined_bias, linear_parameters
@@ -89,6 +90,7 @@ def _branch(self: Any, kind: Layer, index: int, output: Any) -> Any:
     return output * self.residual_multiplier if kind.is_scaled else output
 
 
+@checkpointed
 def layer(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     kwargs = {"attention_mask": None, **site.by_name(args, kwargs)}
     x, kind = kwargs.pop("hidden_states"), site.kind
@@ -96,7 +98,7 @@ def layer(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     if not layer_obstacle(self, kind):
         first, second = _norm_operands(self.input_layernorm, x), _norm_operands(getattr(self, kind.second_norm), x)
     if first is None or second is None:
-        return type(self).forward(self, x, **kwargs)
+        return stock_forward(self, site)(self, x, **kwargs)
     for name in kind.withholds:
         kwargs.pop(name, None)
     normed, residual = NormAndResidual.apply(x, *first)

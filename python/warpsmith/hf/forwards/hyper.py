@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warpsmith import mhc
 from warpsmith.hf import guards
+from warpsmith.hf.checkpointing import checkpointed, stock_forward
 from warpsmith.hf.sites import Site
 from warpsmith.limits import MAX_STREAMS
 
@@ -75,11 +76,12 @@ def _post(branch: Tensor, mixed: Any) -> Tensor:
     return mhc.post(branch, mixed.residual.to(dtype), mixed.post, mixed.comb)
 
 
+@checkpointed
 def layer(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     kwargs = site.by_name(args, kwargs)
     streams, input_ids = kwargs.pop("hidden_states"), kwargs.pop("input_ids", None)
     if not _fits(streams) or layer_obstacle(self):
-        return type(self).forward(self, streams, input_ids=input_ids, **kwargs)
+        return stock_forward(self, site)(self, streams, input_ids=input_ids, **kwargs)
     kwargs = {name: None for name in _ALWAYS_PASSED if name in site.parameters} | kwargs
     mixed = _pre(self.attn_hc, self.attn_hc.forward.args[1], streams)
     normed = self.input_layernorm(mixed.layer_input)
