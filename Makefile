@@ -10,7 +10,9 @@ SANITIZED := build/sanitized
 INSTALLED := build/installed
 NEWEST := build/newest
 NEWEST_TESTS := tests/hf tests/clients tests/liger/test_entry_points.py tests/liger/test_trainers.py \
-	tests/distributed/test_expert_models.py
+	tests/distributed/test_expert_models.py tests/distributed/test_other_tensor_plans.py \
+	tests/distributed/test_shard_tensors.py::test_uneven_shards_checkpointing_and_autocast \
+	tests/plugins/test_selection.py
 BIN := $(CURDIR)/$(VENV)/bin
 NATIVE_SOURCES := $(shell find CMakeLists.txt cmake include src tests/cpp examples/cpp examples/plugins/CMakeLists.txt) $(wildcard examples/plugins/*.cpp)
 export PATH := $(BIN):$(PATH)
@@ -31,12 +33,12 @@ test: build
 	"$(BIN)/ctest" --test-dir $(BUILD) --output-on-failure
 	"$(BIN)/python" $(PYTEST) $(ARGS)
 
-# The newest transformers and its clients, in an environment that takes everything else from the pinned one.
+# The newest transformers, its clients and TVM FFI, in an environment that takes everything else from the pinned one.
 test-newest: build
 	"$(BIN)/python" -m venv --without-pip $(NEWEST)
 	echo "import site; site.addsitedir('$$("$(BIN)/python" $(SITE_PACKAGES))')" \
 		> "$$($(NEWEST)/bin/python $(SITE_PACKAGES))/pinned.pth"
-	$(NEWEST)/bin/python -m pip install --quiet --no-compile --upgrade transformers accelerate peft trl
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile --upgrade transformers accelerate peft trl apache-tvm-ffi
 	$(NEWEST)/bin/python -m pip freeze --local
 	$(NEWEST)/bin/python $(PYTEST) $(NEWEST_TESTS) -k "not (compile or pretrained or 16_bits)" $(ARGS)
 
