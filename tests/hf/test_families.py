@@ -62,8 +62,9 @@ def test_stock_loss_and_gradients(name, device):
     assert_same_step(stock, ws.patch(copy.deepcopy(stock)), batch)
 
 
-def runs_of_each_module(model, batch, **options):
-    model.gradient_checkpointing_enable(options)
+def checkpointed_step(model, batch):
+    """Its results, and how often each layer's attention ran."""
+    model.gradient_checkpointing_enable({"use_reentrant": False})
     runs = Counter()
     for name, module in model.named_modules():
         if name.endswith(("self_attn", "linear_attn")):
@@ -75,9 +76,8 @@ def runs_of_each_module(model, batch, **options):
 def test_checkpointing_runs_each_layer_as_often_as_the_stock_one(name):
     stock, batch = specimen(name)
     patched = ws.patch(copy.deepcopy(stock))
-    (actual, runs), (expected, stock_runs) = (
-        runs_of_each_module(model, batch, use_reentrant=False) for model in (patched, stock)
-    )
+    actual, runs = checkpointed_step(patched, batch)
+    expected, stock_runs = checkpointed_step(stock, batch)
     assert runs == stock_runs
     assert max(runs.values()) == 2
     assert_same_results(actual, expected)

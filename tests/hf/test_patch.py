@@ -92,11 +92,13 @@ def test_forward_keywords(family, extra):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing(family, device, reentrant):
+@pytest.mark.parametrize("stands_back", [False, True], ids=["fused", "stands-back"])
+def test_gradient_checkpointing(family, device, reentrant, stands_back):
     model = small_model(family, device)
     patched = ws.patch(copy.deepcopy(model))
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    patched.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None)  # So that layer stands back.
+    if stands_back:
+        patched.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None)
     runs = []
     for index, layer in enumerate(patched.model.layers):
         layer.self_attn.register_forward_pre_hook(lambda *_, index=index: runs.append(index))
