@@ -1,5 +1,7 @@
 """Selection as Python sees it. tests/cpp/selection_test.cpp has the policy, on made-up cards."""
 
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -89,3 +91,18 @@ def test_the_binding_refuses_wrong_arguments():
         native.swiglu_forward(X, X)
     with pytest.raises(TypeError, match=r"swiglu_forward: argument 3 is ffi\.\w*Str\w*, expected float"):
         native.swiglu_forward(X, X, X.clone(), "one", 1.0, "")
+
+
+FORKS = """
+import os, sys, torch, warpsmith
+if os.fork() == 0:
+    print(warpsmith.swiglu(torch.zeros(1, 2, device=sys.argv[1])).item())
+else:
+    sys.exit(os.wait()[1] != 0 or "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ)
+"""
+
+
+def test_a_process_forked_after_the_import_can_use_its_device(device, monkeypatch):
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)
+    done = subprocess.run([sys.executable, "-c", FORKS, device.type], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (0, "0.0\n"), done.stderr

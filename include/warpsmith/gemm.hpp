@@ -99,8 +99,25 @@ struct GroupedWeightGradient {
 };
 
 /// out[e] = the sum over group e's rows of the outer product of a[r] and b[r]: zeros for an empty group.
-/// With `accumulate`, adds that to a float32 `out`, and leaves an empty group's alone.
+/// With `accumulate`, adds that, rounded to out's dtype, to `out`, and leaves an empty group's alone.
 void grouped_weight_gradient(const GroupedWeightGradient& tensors, bool accumulate = false,
                              const Execution& execution = {});
+
+/// A band of N classes of a language-model head. With t = log2(e) · hidden · headᵀ, each run of kRowDotColumns
+/// columns of a row has a whole number, its shift, which is 0 unless that would leave bfloat16's range.
+struct HeadExponentials {
+  TensorView hidden;  ///< bfloat16 [M, K].
+  TensorView head;    ///< bfloat16 [N, K].
+  TensorView target;  ///< int32 or int64 [M].
+  std::int64_t first_class = 0;
+  TensorView powers;     ///< Output, bfloat16 [M, N]: 2^(t - shift), but 0 at the target.
+  TensorView runs;       ///< Output, float32 [M, ⌈N / kRowDotColumns⌉, 2]: the shift and the sum of the powers.
+  TensorView picked;     ///< Output, float32 [M]: t at the target. Other bands' rows are left alone.
+  TensorView workspace;  ///< uint8, of grouped_workspace_bytes().
+};
+
+/// The logits' product with their exponentials in its epilogue, for `cross_entropy_exponentials`.
+/// Dispatches as "grouped_mm".
+void head_exponentials(const HeadExponentials& tensors, const Execution& execution = {});
 
 }  // namespace warpsmith

@@ -71,6 +71,22 @@ struct CrossEntropyRows {
 void cross_entropy_rows(const CrossEntropyRows& tensors, const Labels& labels,
                         const CrossEntropyOptions& options = {}, const Execution& execution = {});
 
+/// What `head_exponentials` made of all the classes, in one band or two.
+struct CrossEntropyExponentials {
+  TensorView powers;           ///< bfloat16 [M, N]. Changed in place.
+  OptionalTensor more_powers;  ///< The same for the other classes. N is then a multiple of kRowDotColumns.
+  TensorView runs;             ///< float32 [M, any, 2]: those of both bands, in order.
+  TensorView picked;           ///< float32 [M].
+  LossTerms terms;             ///< Output, with no accuracy.
+  OptionalTensor upstream;     ///< As in LogitGradient.
+  TensorView row_scale;        ///< Output, float32 [M].
+};
+
+/// Stands in for `cross_entropy_rows` where there is no soft cap or label smoothing. Afterwards the logits'
+/// gradient is row_scale · powers. It writes one power of each row, and reads only the rows that have a shift.
+void cross_entropy_exponentials(const CrossEntropyExponentials& tensors, const Labels& labels,
+                                const CrossEntropyOptions& options = {}, const Execution& execution = {});
+
 /// Sums `rows` into `reduced`, which must have the same members, in FP64 and in a fixed order.
 void cross_entropy_reduce(const LossTerms& rows, const TensorView& totals, const LossTerms& reduced,
                           const TensorView& workspace, const Execution& execution = {});
@@ -80,7 +96,8 @@ void cross_entropy_backward(const TensorView& logits, const TensorView& statisti
                             const Execution& execution = {});
 
 /// y = x · factor with one rounding: applies the upstream gradient to gradients that were made in the forward
-/// pass. x has y's shape, and y's dtype or float32; it may be y itself. `factor` is one floating value.
+/// pass. x has y's shape, and y's dtype or float32; it may be y itself. `factor` is one floating value, or for
+/// a matrix one for each row. Rows that would be multiplied by 1 in place are not touched.
 void scale_gradient(const TensorView& x, const TensorView& factor, const TensorView& y,
                     const Execution& execution = {});
 

@@ -5,6 +5,7 @@ from warpsmith._native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.patch import patch, unpatch
 from warpsmith.hf.report import PatchReport, patch_report
+from warpsmith.ops.accumulation import accumulate_in_place
 from warpsmith.ops.activation import geglu, swiglu
 from warpsmith.ops.cross_entropy import CrossEntropyOutput, cross_entropy
 from warpsmith.ops.divergence import jsd, kl_div
@@ -37,6 +38,7 @@ __all__ = [
     "QuantFormat",
     "QuantizedTensor",
     "Recipe",
+    "accumulate_in_place",
     "add_rms_norm",
     "available_backends",
     "cross_entropy",

@@ -1,12 +1,17 @@
 """Loads the compiled library. Its functions are the ones that `src/ffi` exports."""
 
+import os
 import sys
 import warnings
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch  # noqa: F401  # First, so that the library shares PyTorch's OpenMP threads.
-import tvm_ffi
+
+# TVM FFI asks whether there is a GPU. Asked of the driver, that would keep every forked process from using one.
+with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
+    import tvm_ffi
 
 
 class BackendError(RuntimeError):

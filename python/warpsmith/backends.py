@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from warpsmith._native import native
+from warpsmith._native import BackendError, native
 
 
 class BackendChoice(NamedTuple):
@@ -66,3 +66,13 @@ def last_backend(op: str) -> str | None:
 def explain_backend(op: str, device: torch.device | str) -> BackendChoice:
     """The backend that `op` would be offered to first on `device`, and why."""
     return BackendChoice(*str(native.explain_backend(op, _index(device))).splitlines())
+
+
+def goes_to(op: str, device: torch.device, *names: str) -> bool:
+    """Whether `op` would go to one of these backends, or else to a built-in one. A fusion asks before it does an
+    op's work, so that the user's choice of backend stands.
+    """
+    try:
+        return explain_backend(op, device).backend in (names or ("cpu", "cuda", "sm90"))
+    except BackendError:
+        return False

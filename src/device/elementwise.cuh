@@ -4,6 +4,7 @@
 //
 //   In, inputs                       An Inputs<Lanes, Ts...> type, and a member of it.
 //   void emit(row, values, slice)    Computes and stores one packet.
+//   bool skips(row)                  Optional: whether the row needs no work.
 
 #include "device/launch.cuh"
 #include "device/packet.cuh"
@@ -45,6 +46,9 @@ __global__ void __launch_bounds__(kElementwiseThreads)
     if (packet < packets) {
       item.row = packets == row_packets ? 0 : packet / row_packets;
       item.slice = slice_in<In::kLanes>(frame, item.row, packet - (item.row * row_packets));
+    }
+    if constexpr (requires { op.skips(item.row); }) {
+      if (packet < packets && op.skips(item.row)) item.slice.missing = Slice<In::kLanes>::kAllLanes;
     }
     if (!item.slice.empty()) item.packets = In::load(op.inputs.readers(item.row), item.slice);
     packet += kElementwiseThreads;

@@ -41,6 +41,13 @@ void weight_gradient(const TensorView& a, const TensorView& b, const TensorView&
                           execution_on(a, backend));
 }
 
+void exponentials(const TensorView& hidden, const TensorView& head, const TensorView& target,
+                  std::int64_t first_class, const TensorView& powers, const TensorView& runs,
+                  const TensorView& picked, const TensorView& workspace, std::string_view backend) {
+  head_exponentials({hidden, head, target, first_class, powers, runs, picked, workspace},
+                    execution_on(hidden, backend));
+}
+
 int row_dot_columns() { return kRowDotColumns; }
 
 }  // namespace
@@ -50,6 +57,7 @@ WS_EXPORT(grouped_mm_scatter, scatter)
 WS_EXPORT(grouped_mm_glu, glu)
 WS_EXPORT(grouped_mm_glu_backward, glu_backward)
 WS_EXPORT(grouped_weight_gradient, weight_gradient)
+WS_EXPORT(head_exponentials, exponentials)
 WS_EXPORT(grouped_workspace_bytes, grouped_workspace_bytes)
 WS_EXPORT(row_dot_columns, row_dot_columns)
 

@@ -41,6 +41,14 @@ void rows(const Labels& labels, const CrossEntropyOptions& options, const Execut
   cross_entropy_rows(tensors, labels, options, execution);
 }
 
+void exponentials(const Labels& labels, const CrossEntropyOptions& options, const Execution& execution,
+                  const TensorView& powers, const OptionalTensor& more_powers, const TensorView& runs,
+                  const TensorView& picked, const TensorView& row_loss, const OptionalTensor& row_z_loss,
+                  const OptionalTensor& upstream, const TensorView& row_scale) {
+  cross_entropy_exponentials({powers, more_powers, runs, picked, {row_loss, row_z_loss}, upstream, row_scale},
+                             labels, options, execution);
+}
+
 void backward(const Labels& labels, const CrossEntropyOptions& options, const Execution& execution,
               const TensorView& logits, const TensorView& statistics, const TensorView& upstream,
               const TensorView& grad_logits) {
@@ -65,6 +73,7 @@ void scale(const TensorView& x, const TensorView& factor, const TensorView& y) {
 WS_EXPORT(cross_entropy_workspace_bytes, workspace_bytes)
 WS_EXPORT(cross_entropy_totals, WithLabels<totals>::call)
 WS_EXPORT(cross_entropy_rows, WithLabels<rows>::call)
+WS_EXPORT(cross_entropy_exponentials, WithLabels<exponentials>::call)
 WS_EXPORT(cross_entropy_reduce, reduce)
 WS_EXPORT(cross_entropy_backward, WithLabels<backward>::call)
 WS_EXPORT(scale_gradient, scale)

@@ -31,6 +31,22 @@ void backward(const TensorView& grad_y, const OptionalTensor& grad_sum, const Te
                     {eps, offset, to_casting(casting)}, execution_on(grad_y, backend));
 }
 
+void heads_forward(const TensorView& x, const TensorView& weight, const TensorView& cos, const TensorView& sin,
+                   const TensorView& y, float eps, float offset, std::string_view casting,
+                   std::string_view backend) {
+  rms_norm_rope_forward({x, weight, cos, sin}, y, {eps, offset, to_casting(casting)}, execution_on(x, backend));
+}
+
+Index heads_workspace_bytes() { return kRmsNormRopeWorkspaceBytes; }
+
+void heads_backward(const TensorView& grad_y, const TensorView& x, const TensorView& weight, const TensorView& cos,
+                    const TensorView& sin, const TensorView& grad_x, const OptionalTensor& grad_weight,
+                    const TensorView& workspace, float eps, float offset, std::string_view casting,
+                    std::string_view backend) {
+  rms_norm_rope_backward({x, weight, cos, sin}, {grad_y, grad_x, grad_weight, workspace},
+                         {eps, offset, to_casting(casting)}, execution_on(x, backend));
+}
+
 void layer_forward(const TensorView& x, const OptionalTensor& weight, const OptionalTensor& bias,
                    const TensorView& y, float eps, std::string_view backend) {
   layer_norm_forward({x, weight, bias, y}, {eps}, execution_on(x, backend));
@@ -63,6 +79,9 @@ void soft_backward(const TensorView& grad_y, const TensorView& y, const TensorVi
 WS_EXPORT(rms_norm_forward, forward)
 WS_EXPORT(rms_norm_workspace_bytes, workspace_bytes)
 WS_EXPORT(rms_norm_backward, backward)
+WS_EXPORT(rms_norm_rope_forward, heads_forward)
+WS_EXPORT(rms_norm_rope_workspace_bytes, heads_workspace_bytes)
+WS_EXPORT(rms_norm_rope_backward, heads_backward)
 WS_EXPORT(layer_norm_forward, layer_forward)
 WS_EXPORT(layer_norm_workspace_bytes, layer_workspace_bytes)
 WS_EXPORT(layer_norm_backward, layer_backward)

@@ -7,13 +7,22 @@
 
 namespace warpsmith {
 
+/// 2^x. On a GPU it is within 2 ulp, and results below 2^-126 are 0.
+WS_HOST_DEVICE float fast_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  float result = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+#else
+  return std::exp2(x);
+#endif
+}
+
 /// e^x. On a GPU it is two instructions, with a relative error of about (2 + |x|) · 2^-23, and results
 /// below 2^-126 are 0.
 WS_HOST_DEVICE float fast_exp(float x) {
 #ifdef __CUDA_ARCH__
-  float result = 0;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * std::numbers::log2e_v<float>));
-  return result;
+  return fast_exp2(x * std::numbers::log2e_v<float>);
 #else
   return std::exp(x);
 #endif

@@ -98,10 +98,25 @@ void CallBuilder::set_glu_backward(const GroupedGluBackward& tensors, const GluO
   call.row_dots = tall_output("row_dots", tensors.row_dots, DType::kFloat32, ceil_div(width, kRowDotColumns));
 }
 
+void CallBuilder::set_exponentials(const HeadExponentials& tensors) {
+  check.require_between("first_class", tensors.first_class, 0);
+  call.epilogue = Epilogue::kExponentials;
+  call.first_class = tensors.first_class;
+  const Index rows = call.groups.rows;
+  call.targets = check("target", tensors.target).dtype({DType::kInt64, DType::kInt32}).shape({rows}).vector();
+  call.out = tall_output("powers", tensors.powers, dtype_, call.b.columns);
+  call.picked = check("picked", tensors.picked).dtype(DType::kFloat32).shape({rows}).output().vector();
+  const TensorView& runs = tensors.runs;
+  check("runs", runs).dtype(DType::kFloat32).shape({rows, ceil_div(call.b.columns, kRowDotColumns), 2}).output();
+  call.shifts = {.data = runs.data(), .row_stride = runs.stride(0), .column_stride = runs.stride(1)};
+  call.row_dots = call.shifts;
+  if (call.shifts) call.row_dots.data = static_cast<float*>(runs.data()) + 1;
+}
+
 void CallBuilder::set_weight_gradient(const TensorView& out, const OptionalTensor& out_pointers, bool accumulate) {
   call.sums_rows = true;
   call.epilogue = accumulate ? Epilogue::kAccumulate : Epilogue::kStore;
-  Argument argument = check("out", out).dtype({accumulate ? DType::kFloat32 : dtype_, DType::kFloat32});
+  Argument argument = check("out", out).dtype({dtype_, DType::kFloat32});
   if (out_pointers) {
     argument.shape({call.a.columns, call.b.columns});
   } else {

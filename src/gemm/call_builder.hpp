@@ -30,6 +30,7 @@ class CallBuilder {
   void set_glu(const GluOptions& options);
   void set_glu(const GroupedGlu& tensors, const GluOptions& options);
   void set_glu_backward(const GroupedGluBackward& tensors, const GluOptions& options);
+  void set_exponentials(const HeadExponentials& tensors);
   void set_weight_gradient(const TensorView& out, const OptionalTensor& out_pointers, bool accumulate);
 
   /// Does nothing where values on the device are not checked.

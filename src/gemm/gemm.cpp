@@ -82,4 +82,17 @@ void grouped_weight_gradient(const GroupedWeightGradient& tensors, bool accumula
   run(builder, execution);
 }
 
+void head_exponentials(const HeadExponentials& tensors, const Execution& execution) {
+  CallBuilder builder("head_exponentials", tensors.hidden.device(), DType::kBFloat16);
+  const Arguments& check = builder.check;
+  GemmCall& call = builder.call;
+  call.a = CallBuilder::matrix(check("hidden", tensors.hidden).dtype(DType::kBFloat16).rank(2, 2), tensors.hidden);
+  builder.set_rows({}, {});
+  Argument head = check("head", tensors.head).dtype(DType::kBFloat16).rank(2, 2);
+  call.b = CallBuilder::matrix(head.shape({tensors.head.size(0), call.a.columns}), tensors.head).transposed();
+  builder.set_exponentials(tensors);
+  call.workspace = check("workspace", tensors.workspace).workspace(grouped_workspace_bytes());
+  run(builder, execution);
+}
+
 }  // namespace warpsmith

@@ -7,6 +7,7 @@
 #include "core/operands.hpp"
 #include "core/target.hpp"
 #include "device/tile_schedule.hpp"
+#include "formats/elements.hpp"
 #include "formats/scale_rules.hpp"
 #include "warpsmith/gemm.hpp"
 
@@ -68,7 +69,7 @@ struct Alpha {
   [[nodiscard]] WS_HOST_DEVICE float of(int group) const { return a.of(group) * b.of(group); }
 };
 
-enum class Epilogue : std::uint8_t { kStore, kAccumulate, kScatter, kGlu, kGluBackward };
+enum class Epilogue : std::uint8_t { kStore, kAccumulate, kScatter, kGlu, kGluBackward, kExponentials };
 
 /// Accumulator columns come in panels of this many.
 inline constexpr int kPanel = 64;
@@ -91,7 +92,16 @@ struct GemmCall {
   GluOptions glu;
   Matrices preactivation;
   Matrices grad_preactivation;
-  Matrices row_dots;
+  Matrices row_dots;  ///< With kExponentials, the runs' sums.
+  Matrices shifts;
+  Vector picked;
+  Index first_class = 0;
+
+  /// With kExponentials, the column of a row's target, or -1.
+  [[nodiscard]] WS_HOST_DEVICE int target_column(int row) const {
+    const Index target = load_integer(targets, row);
+    return target >= first_class && target - first_class < b.columns ? static_cast<int>(target - first_class) : -1;
+  }
 
   /// The gate and up halves of b are read a panel of each in turn, so that a tile holds both.
   [[nodiscard]] WS_HOST_DEVICE bool pairs_panels() const { return epilogue == Epilogue::kGlu && !glu.interleaved; }

@@ -54,6 +54,7 @@ std::string hopper_objection(const GemmCall& call, const DeviceInfo& /*device*/)
   }
   if (most_units(call.schedule(kHopperTileRows, kPanel)) == 0) return {};
   if (!call.a || !call.b) return "an operand is empty";
+  if (call.epilogue == Epilogue::kExponentials && !call.b.column_major()) return "head's rows are not contiguous";
   const int groups = call.groups.count;
   const bool dense_groups = call.sums_rows && !call.out_pointers;
   struct Operand {
@@ -90,7 +91,9 @@ HopperPlan plan_hopper(const GemmCall& call, const DeviceInfo& device) {
   // A cluster saves loads where tiles stand above each other, and gains nothing on a single wave.
   if (rows > kHopperTileRows && tiles > device.sm_count && device.resident_clusters(2) > 0) schedule.cluster = 2;
   const Index clusters = std::min<Index>(most_units(schedule), device.resident_clusters(schedule.cluster));
-  return {schedule, clusters * schedule.cluster, !streams && call.groups.bounds};
+  // A head's tiles are all alike, but it is long enough to meet a collective that holds some of the SMs.
+  const bool uneven = call.groups.bounds || call.epilogue == Epilogue::kExponentials;
+  return {schedule, clusters * schedule.cluster, !streams && uneven};
 }
 
 }  // namespace warpsmith

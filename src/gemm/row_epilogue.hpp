@@ -4,6 +4,7 @@
 
 #include "activation/glu.hpp"
 #include "formats/elements.hpp"
+#include "formats/powers.hpp"
 #include "gemm/gemm.hpp"
 
 namespace warpsmith {
@@ -22,10 +23,11 @@ class RowEpilogue {
         live_(tile.row + m < tile.live),
         alpha_(live_ ? call.alpha.of(tile.group) : 1.0F) {}
 
-  /// Returns this lane's share of the row's dot product, for store_dot.
+  /// Returns this lane's share of the row's dot product or sum, for store_dot.
   [[nodiscard]] WS_HOST_DEVICE float finish(int lane, int lanes) const {
     const int columns = call_.epilogue == Epilogue::kGlu ? lesser(kPanel, call_.out.columns - (tile_.column / 2))
                                                          : lesser(kColumns, call_.b.columns - tile_.column);
+    const float shift = call_.epilogue == Epilogue::kExponentials ? run_shift(columns) : 0.0F;
     float dot = 0;
     for (int n = lane; n < columns; n += lanes) {
       switch (call_.epilogue) {
@@ -33,7 +35,7 @@ class RowEpilogue {
           store_float(out_row(), tile_.column + n, value(n));
           break;
         case Epilogue::kAccumulate:
-          out_row().at<float>(tile_.column + n) += value(n);
+          accumulate(n);
           break;
         case Epilogue::kScatter:
           scatter(n);
@@ -43,6 +45,9 @@ class RowEpilogue {
           break;
         case Epilogue::kGluBackward:
           dot += glu_backward(n);
+          break;
+        case Epilogue::kExponentials:
+          dot += exponential(n, shift);
           break;
       }
     }
@@ -66,6 +71,11 @@ class RowEpilogue {
     Matrices out = call_.out;
     if (call_.out_pointers) out.data = call_.out_pointers.at<void*>(tile_.group);
     return out.row(row_, tile_.group);
+  }
+
+  WS_HOST_DEVICE void accumulate(int n) const {
+    const Vector out = out_row();
+    store_float(out, tile_.column + n, load_float(out, tile_.column + n) + round_to(out.dtype, value(n)));
   }
 
   WS_HOST_DEVICE void scatter(int n) const {
@@ -105,6 +115,23 @@ class RowEpilogue {
     store_float(grad, up_column(column), element.grad_up(scale * grad_y));
     store_float(call_.out.row(row_), column, scale * element.y());
     return grad_y * element.y();
+  }
+
+  [[nodiscard]] WS_HOST_DEVICE float run_shift(int columns) const {
+    const int target = call_.target_column(row_) - tile_.column;
+    float highest = -INFINITY;
+    for (int n = 0; n < columns; ++n) highest = n == target ? highest : fmaxf(highest, sums_[n]);
+    return shift_for(binary_exponent(highest));
+  }
+
+  [[nodiscard]] WS_HOST_DEVICE float exponential(int n, float shift) const {
+    const int column = tile_.column + n;
+    const bool is_target = column == call_.target_column(row_);
+    const float power = is_target ? 0.0F : shifted_power(sums_[n], shift);
+    if (is_target) call_.picked.at<float>(row_) = binary_exponent(sums_[n]);
+    if (n == 0) *call_.shifts.at<float>(row_, column / kColumns) = shift;
+    store_float(call_.out.row(row_), column, power);
+    return power;
   }
 
   /// Atomic on a GPU.

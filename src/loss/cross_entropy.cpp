@@ -7,6 +7,7 @@
 #include "core/checks.hpp"
 #include "core/host_values.hpp"
 #include "core/registry.hpp"
+#include "loss/exponentials.hpp"
 
 namespace warpsmith {
 namespace {
@@ -59,6 +60,12 @@ TermVectors checked_terms(const Arguments& check, const LossTerms& terms, std::i
           check("accuracy", terms.accuracy).dtype(DType::kFloat32).shape(shape).output().vector()};
 }
 
+Vector checked_upstream(const Arguments& check, const OptionalTensor& upstream, Index rows) {
+  Argument argument = check("upstream", upstream).floating();
+  if (upstream && upstream->numel() != 1) argument.shape({rows});
+  return argument.vector();
+}
+
 // What the forward and backward passes have in common.
 CrossEntropyCall checked_call(const Arguments& check, const TensorView& logits, const OptionalTensor& statistics,
                               const Labels& labels, const std::optional<LogitGradient>& gradient,
@@ -73,9 +80,7 @@ CrossEntropyCall checked_call(const Arguments& check, const TensorView& logits, 
     call.saved_sum = {static_cast<float*>(saved.data) + 1, saved.row_stride};
   }
   if (gradient) {
-    Argument upstream = check("upstream", gradient->upstream).floating();
-    if (gradient->upstream && gradient->upstream->numel() != 1) upstream.shape({rows});
-    call.upstream = upstream.vector();
+    call.upstream = checked_upstream(check, gradient->upstream, rows);
     call.grad_logits = check("grad_logits", gradient->grad_logits).like(logits).output().rows();
   }
   if (logits.device().type == DeviceType::kCpu) check_targets(check, call.setting.target, call.setting);
@@ -107,6 +112,35 @@ void cross_entropy_rows(const CrossEntropyRows& tensors, const Labels& labels, c
   call.terms = checked_terms(check, tensors.terms, {rows});
   call.predicted = check("predicted", tensors.predicted).dtype(DType::kInt64).shape({rows}).output().vector();
   kCrossEntropy.run(&CrossEntropyKernels::forward, call, device, execution);
+}
+
+void cross_entropy_exponentials(const CrossEntropyExponentials& tensors, const Labels& labels,
+                                const CrossEntropyOptions& options, const Execution& execution) {
+  const Device device = tensors.powers.device();
+  const Arguments check(kCrossEntropy.name(), device);
+  check.require(!options.softcap && options.label_smoothing == 0 && !tensors.terms.accuracy,
+                "a soft cap, label smoothing and the accuracy need the logits, not their exponentials");
+  ExponentialsCall call;
+  call.powers = check("powers", tensors.powers).dtype(DType::kBFloat16).rank(2, 2).output().rows();
+  const Index rows = call.powers.count;
+  if (tensors.more_powers) {
+    Argument more = check("more_powers", tensors.more_powers).dtype(DType::kBFloat16).rank(2, 2);
+    call.more_powers = more.shape({rows, tensors.more_powers->size(1)}).output().rows();
+    check.require(call.powers.width % kRowDotColumns == 0, "powers has ", call.powers.width,
+                  " columns, expected a multiple of ", kRowDotColumns, " before more_powers");
+  }
+  const Index classes = call.powers.width + call.more_powers.width;
+  const Index runs = ceil_div(classes, Index{kRowDotColumns});
+  Argument of_runs = check("runs", tensors.runs).dtype(DType::kFloat32).shape({rows, runs, 2});
+  call.runs = {.data = of_runs.contiguous<float>(), .count = rows, .width = 2 * runs, .row_stride = 2 * runs};
+  call.picked = check("picked", tensors.picked).dtype(DType::kFloat32).shape({rows}).vector();
+  call.row_scale = check("row_scale", tensors.row_scale).dtype(DType::kFloat32).shape({rows}).output().vector();
+  check("target", labels.target).shape({rows});
+  call.loss.setting = checked_setting(check, labels, classes, options);
+  call.loss.terms = checked_terms(check, tensors.terms, {rows});
+  call.loss.upstream = checked_upstream(check, tensors.upstream, rows);
+  if (device.type == DeviceType::kCpu) check_targets(check, call.loss.setting.target, call.loss.setting);
+  kCrossEntropy.run(&CrossEntropyKernels::exponentials, call, device, execution);
 }
 
 void cross_entropy_reduce(const LossTerms& rows, const TensorView& totals, const LossTerms& reduced,

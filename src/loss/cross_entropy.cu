@@ -1,6 +1,7 @@
 #include "device/row_kernels.cuh"
 #include "device/total.cuh"
 #include "loss/cross_entropy.hpp"
+#include "loss/exponentials.hpp"
 #include "loss/online_softmax.cuh"
 
 namespace warpsmith {
@@ -172,8 +173,9 @@ void total(const Call& call, const Target& target) {
 
 }  // namespace
 
-const CrossEntropyKernels kCrossEntropyCuda{total<TotalsCall>, forward<1>, total<ReduceCall>, backward};
+const CrossEntropyKernels kCrossEntropyCuda{total<TotalsCall>, forward<1>, total<ReduceCall>, backward,
+                                            finish_exponentials_on_gpu};
 const CrossEntropyKernels kCrossEntropySm90{total<TotalsCall>, forward<kMaxClusterSize>, total<ReduceCall>,
-                                            backward};
+                                            backward, finish_exponentials_on_gpu};
 
 }  // namespace warpsmith

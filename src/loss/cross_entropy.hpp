@@ -131,11 +131,14 @@ struct CrossEntropyCall {
   }
 };
 
+struct ExponentialsCall;
+
 struct CrossEntropyKernels {
   void (*totals)(const TotalsCall&, const Target&);
   void (*forward)(const CrossEntropyCall&, const Target&);
   void (*reduce)(const ReduceCall&, const Target&);
   void (*backward)(const CrossEntropyCall&, const Target&);
+  void (*exponentials)(const ExponentialsCall&, const Target&);
 };
 
 extern const CrossEntropyKernels kCrossEntropyCpu;

@@ -2,6 +2,7 @@
 
 #include "core/parallel.hpp"
 #include "loss/cross_entropy.hpp"
+#include "loss/exponentials.hpp"
 #include "loss/total_cpu.hpp"
 
 namespace warpsmith {
@@ -80,6 +81,7 @@ void backward(const CrossEntropyCall& call, const Target& /*target*/) {
 
 }  // namespace
 
-const CrossEntropyKernels kCrossEntropyCpu{total<TotalsCall>, forward, total<ReduceCall>, backward};
+const CrossEntropyKernels kCrossEntropyCpu{total<TotalsCall>, forward, total<ReduceCall>, backward,
+                                           finish_exponentials_on_cpu};
 
 }  // namespace warpsmith

@@ -7,8 +7,9 @@ namespace warpsmith {
 
 struct ScaleCall {
   Rows x;
-  Vector factor;
+  Vector factor;  ///< For each row, with a stride of 0 if they share it.
   Rows y;
+  bool in_place = false;
 };
 
 struct ScaleKernels {

@@ -55,12 +55,12 @@ void add(Values& sums, float factor, const float* values) {
   for (Index k = 0; k < kSpanColumns; ++k) sums[k] += factor * values[k];
 }
 
-float dot(const Values& left, const float* right) {
-  std::array<float, 8> sums{};
+double dot(const Values& left, const float* right) {
+  std::array<double, 8> sums{};
   for (Index first = 0; first < kSpanColumns; first += 8) {
-    for (Index k = 0; k < 8; ++k) sums[k] += left[first + k] * right[first + k];
+    for (Index k = 0; k < 8; ++k) sums[k] += static_cast<double>(left[first + k]) * right[first + k];
   }
-  return std::accumulate(sums.begin(), sums.end(), 0.0F);
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
 template <class Body>

@@ -140,10 +140,12 @@ struct Strip {
     for (int pair = 0; pair < kPairs; ++pair) {
 #pragma unroll
       for (int k = 0; k < kMixTiles; ++k) {
-        if (is_fp32()) multiply_low(sums[pair], w[pair][k], by[k], true);
+        if (is_fp32()) {
+          add_product(sums[pair], w[pair][k], by[k], true);
+        } else {
+          multiply_high(sums[pair], w[pair][k], by[k], false);
+        }
       }
-#pragma unroll
-      for (int k = 0; k < kMixTiles; ++k) multiply_high(sums[pair], w[pair][k], by[k], is_fp32());
     }
   }
 
@@ -170,12 +172,7 @@ struct Strip {
       const int j = 2 * pair;
       const Floats<4> values{x[0][j], x[0][j + 1], x[1][j], x[1][j + 1]};
 #pragma unroll
-      for (int k = 0; k < kMixTiles; ++k) {
-        Floats<4> sums{};
-        multiply_low(sums, values, by[k], is_fp32());
-        multiply_high(sums, values, by[k], is_fp32());
-        add_to(totals[pair][k], sums);
-      }
+      for (int k = 0; k < kMixTiles; ++k) add_product(totals[pair][k], values, by[k], is_fp32());
     }
   }
 

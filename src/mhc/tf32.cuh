@@ -57,4 +57,13 @@ __device__ __forceinline__ void add_to(Floats<4>& totals, const Floats<4>& sums)
   for (int k = 0; k < 4; ++k) totals[k] += sums[k];
 }
 
+/// The whole product, added with rounding to nearest.
+__device__ __forceinline__ void add_product(Floats<4>& totals, const Floats<4>& a, const Floats<2>& b,
+                                            bool a_is_fp32) {
+  Floats<4> sums{};
+  multiply_low(sums, a, b, a_is_fp32);
+  multiply_high(sums, a, b, a_is_fp32);
+  add_to(totals, sums);
+}
+
 }  // namespace warpsmith::mhc

@@ -1,6 +1,5 @@
 #include "device/launch.cuh"
-#include "device/packet.cuh"
-#include "rope/rope.hpp"
+#include "rope/turning.cuh"
 
 namespace warpsmith {
 namespace {
@@ -25,14 +24,6 @@ enum class Partner : std::uint8_t {
   kShuffled  // Another lane has it. Heads of 64 then go in whole 128-byte lines.
 };
 
-// Takes the last digit, in base `radix`, off `value`.
-__device__ __forceinline__ Index take_digit(Index& value, Index radix) {
-  const Index rest = value / radix;
-  const Index digit = value - (rest * radix);
-  value = rest;
-  return digit;
-}
-
 // One element, with the interface of a Packet, for layouts that packets do not fit.
 template <class T>
 struct Single {
@@ -50,46 +41,6 @@ struct Access {
 template <class T>
 struct Access<T, 1> {
   using Type = Single<T>;
-};
-
-template <class Columns>
-__device__ __forceinline__ Columns from_partner_lane(const Columns& own, int distance) {
-  return Columns::from_words([&](int index) { return __shfl_xor_sync(0xFFFFFFFFU, own.word(index), distance); });
-}
-
-// The offset of a column. More than one lane means contiguous.
-template <int Lanes>
-__device__ __forceinline__ Index column_offset(const HeadTensor& tensor, Index column) {
-  return Lanes == 1 ? column * tensor.column_stride : column;
-}
-
-template <int Lanes>
-struct Angles {
-  Floats<Lanes> cos;
-  Floats<Lanes> sin;
-
-  // The tables may have any dtype and any alignment.
-  static __device__ __forceinline__ Angles load(const RopeCall& call, Index batch, Index token, Index column,
-                                                bool wanted) {
-    const auto load_table = [&](const HeadTensor& table) {
-      const Index offset = table.offset(batch, 0, token) + column_offset<Lanes>(table, column);
-      return ColumnValues<Lanes>::load({wanted ? table.data : nullptr, 1, table.dtype}, {offset, 0});
-    };
-    const ColumnValues<Lanes> cos_values = load_table(call.cos);
-    const ColumnValues<Lanes> sin_values = load_table(call.sin);
-    return {cos_values.floats(call.cos.dtype), sin_values.floats(call.sin.dtype)};
-  }
-
-  template <class Columns>
-  [[nodiscard]] __device__ __forceinline__ Columns turned(const Columns& half, const Columns& partner,
-                                                          float sign) const {
-    Floats<Lanes> values = half.floats();
-    const Floats<Lanes> partners = partner.floats();
-#pragma unroll
-    for (int lane = 0; lane < Lanes; ++lane)
-      values[lane] = turn(values[lane], partners[lane], cos[lane], sign * sin[lane]);
-    return Columns::rounded(values);
-  }
 };
 
 template <class T, int Lanes, Partner Other>
@@ -137,11 +88,9 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
 }
 
 bool takes_packets(const RopeCall& call, int lanes) {
-  const auto aligned = [&](const HeadTensor& tensor) {
-    return tensor.column_stride == 1 && reinterpret_cast<std::uintptr_t>(tensor.data) % kPacketBytes == 0 &&
-           (tensor.batch_stride | tensor.head_stride | tensor.token_stride) % lanes == 0;
+  const auto fits = [&](const RotatedTensor& x) {
+    return x.heads == 0 || (in_packets(x.in, lanes) && in_packets(x.out, lanes));
   };
-  const auto fits = [&](const RotatedTensor& x) { return x.heads == 0 || (aligned(x.in) && aligned(x.out)); };
   return (call.pairs | call.head_width) % lanes == 0 && fits(call.q) && fits(call.k) &&
          call.cos.column_stride == 1 && call.sin.column_stride == 1;
 }

@@ -23,6 +23,10 @@ struct HeadTensor {
     return (batch * batch_stride) + (head * head_stride) + (token * token_stride);
   }
 
+  [[nodiscard]] Vector head(Index batch, Index head, Index token) const {
+    return {static_cast<char*>(data) + (offset(batch, head, token) * size_of(dtype)), column_stride, dtype};
+  }
+
   friend bool operator==(const HeadTensor&, const HeadTensor&) = default;
 };
 

@@ -5,18 +5,13 @@
 namespace warpsmith {
 namespace {
 
-Vector head_at(const HeadTensor& tensor, Index batch, Index head, Index token) {
-  return {static_cast<char*>(tensor.data) + (tensor.offset(batch, head, token) * size_of(tensor.dtype)),
-          tensor.column_stride, tensor.dtype};
-}
-
 template <class T>
 void rotate_token(const RopeCall& call, const RotatedTensor& tensor, Index batch, Index token) {
-  const Vector cos = head_at(call.cos, batch, 0, token);
-  const Vector sin = head_at(call.sin, batch, 0, token);
+  const Vector cos = call.cos.head(batch, 0, token);
+  const Vector sin = call.sin.head(batch, 0, token);
   for (Index head = 0; head < tensor.heads; ++head) {
-    const Vector in = head_at(tensor.in, batch, head, token);
-    const Vector out = head_at(tensor.out, batch, head, token);
+    const Vector in = tensor.in.head(batch, head, token);
+    const Vector out = tensor.out.head(batch, head, token);
     for (Index i = 0; i < call.pairs; ++i) {
       const float first = to_float(in.at<T>(i));
       const float second = to_float(in.at<T>(i + call.pairs));

@@ -69,6 +69,18 @@ def test_accumulates_in_float32_and_leaves_empty_groups_alone(device, dtype, dis
     assert torch.equal(out[[0, 2]].view(torch.int32), before[[0, 2]].view(torch.int32))
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("column_major", [False, True])
+def test_accumulates_in_the_operands_dtype_as_a_separate_addition_would(device, dtype, column_major):
+    sizes = SIZES["empty first, last and adjacent"]
+    a, b, ends = operands(sizes, dtype, device)
+    before = torch.randn(len(sizes), *SHAPE, dtype=dtype, device=device)
+    out = before.mT.contiguous().mT if column_major else before.clone()
+    ws.grouped_weight_gradient(a, b, ends, out=out, accumulate=True)
+    assert_pinned_backend_ran(device, dtype)
+    assert torch.equal(out, before + reference.grouped_mm(a.double().T, b.double(), ends).to(dtype))
+
+
 @pytest.mark.parametrize("sm_count", [1, 7, 114])
 @pytest.mark.parametrize("out_dtype", [BF16, torch.float32], ids=str)
 def test_short_groups_repeat_bit_for_bit(gpu, sm_count, out_dtype, monkeypatch):
@@ -119,7 +131,7 @@ def test_bad_outputs_are_refused(device):
     a, b, ends = operands([5, 6], BF16, device, (8, 16))
     out = torch.zeros(2, 8, 16, device=device)
     for options, error, message in (
-        ({"out": out.to(BF16), "accumulate": True}, TypeError, "out has dtype bfloat16, expected float32"),
+        ({"out": out.half(), "accumulate": True}, TypeError, "out has dtype float16, expected bfloat16 or float32"),
         ({"out": list(out)}, TypeError, "out is a list, expected a tensor or ExpertBuffers"),
         ({"out": out[:1]}, ValueError, r"out has shape \[1, 8, 16\], expected \[2, 8, 16\]"),
         ({"out": out[:1].expand(2, 8, 16)}, ValueError, "out overlaps itself"),

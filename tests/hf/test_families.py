@@ -104,7 +104,7 @@ def test_what_the_report_names_is_what_runs(name, dtype):
     assert (calls.counts["linear_cross_entropy"], calls.counts["_log_softmax"]) == (1, 0)
     assert not calls.counts["bincount"] + calls.counts["histc"]
     weighted = {module for module in replaced_by(report, "rms_norm") if module in calls.owners.values()}
-    assert calls.modules("rms_norm", "add_rms_norm") == weighted
+    assert calls.modules("rms_norm", "add_rms_norm", "rms_norm_rope") == weighted
     assert calls.counts["add_rms_norm"] == len(replaced_by(report, "residual"))
     assert calls.counts["layer_norm"] == len(replaced_by(report, "layer_norm"))
     assert calls.counts["native_layer_norm"] == 0
@@ -114,7 +114,7 @@ def test_what_the_report_names_is_what_runs(name, dtype):
     assert calls.counts["moe"] == len(replaced_by(report, "moe"))
     # Gemma 4 turns q and k apart, and half of its layers have no k.
     turns = len(replaced_by(report, "rope")) * (1.5 if name.startswith("gemma4") else 1)
-    assert calls.counts["rope"] + calls.counts["rope_into_packed"] == turns
+    assert calls.counts["rope"] + calls.counts["rope_into_packed"] + calls.counts["rms_norm_rope"] / 2 == turns
 
 
 @every_family

@@ -46,9 +46,9 @@ def test_the_fused_ops_run(family):
         loss_and_gradients(model, **small_batch())
     calls = {event.key.split("::")[-1]: event.count for event in profile.key_averages() if "::" in event.key}
     assert calls["add_rms_norm"] == 2
-    assert calls["rms_norm"] + 2 == calls["rms_norm_backward"] == (9 if family == "qwen3" else 5)
+    assert calls["rms_norm"] + 2 == calls["rms_norm_backward"] == 5
     assert calls["swiglu"] == calls["swiglu_backward"] == 2
-    assert calls["rope" if family == "qwen3" else "rope_into_packed"] == 4
+    assert calls["rms_norm_rope" if family == "qwen3" else "rope_into_packed"] == 4
     assert calls["linear_cross_entropy"] == 1
     assert not {"silu", "rsqrt", "log_softmax"} & set(calls)
 

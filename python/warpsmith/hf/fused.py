@@ -11,11 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warpsmith.hf.activations import Gate
+from warpsmith.backends import goes_to
+from warpsmith.hf.activations import SWIGLU, Gate
+from warpsmith.ops import grouped_steps as steps
+from warpsmith.ops.accumulation import Accumulator, target_of
+from warpsmith.ops.glu import PLAIN_SWIGLU, glu_options
 from warpsmith.ops.norm import rms_norm_backward_op, rms_norm_op
 from warpsmith.ops.operator import refuse_double_backward
 from warpsmith.ops.rope import rope_into_packed_op, rope_op, split_heads
 from warpsmith.ops.tensors import autocast_operand
+
+# With a smaller activation the tiles fill too few waves, and cuBLAS's choice of smaller ones gains more.
+_FUSED_ELEMENTS = 1 << 24
 
 
 def linear_parameters(*linears: Any) -> list[Any]:
@@ -34,24 +41,70 @@ def _joined(parts: Sequence[Any]) -> Any:
     return parts[0] if parts[0] is None or len(parts) == 1 else torch.cat(tuple(parts))
 
 
-def _project(x: Tensor, parameters: Sequence[Any]) -> tuple[Tensor, Sequence[Tensor]]:
-    """The result and the weights, from `linear_parameters`."""
+def _halves(parameters: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The weights and the biases, from `linear_parameters`."""
     count = len(parameters) // 2
-    return F.linear(x, _joined(parameters[:count]), _joined(parameters[count:])), parameters[:count]
+    return parameters[:count], parameters[count:]
+
+
+def _project(x: Tensor, parameters: Sequence[Any]) -> tuple[Tensor, Sequence[Tensor]]:
+    """The result and the weights."""
+    weights, biases = _halves(parameters)
+    return F.linear(x, _joined(weights), _joined(biases)), weights
+
+
+def _accumulators(weights: Sequence[Tensor]) -> list[Accumulator | None]:
+    return [Accumulator.of(weight) for weight in weights]
+
+
+def _weight_gradients(rows: Tensor, x: Tensor, sizes: list[int], accumulators: Sequence[Any]) -> Sequence[Any]:
+    targets: list[Any] = [target_of(accumulator) for accumulator in accumulators]
+    if any(target is None for target in targets):
+        return list((rows.T @ x).split(sizes))
+    for target, part in zip(targets, rows.split(sizes, 1), strict=True):
+        target.addmm_(part.T, x)
+    return [None] * len(sizes)
 
 
 def _parameter_gradients(
-    grad: Tensor, x: Tensor | None, weights: Sequence[Tensor], needs: Sequence[bool]
+    grad: Tensor, x: Tensor | None, weights: Sequence[Tensor], needs: Sequence[bool], accumulators: Sequence[Any]
 ) -> list[Tensor | None]:
     """The gradients of the weights and then of the biases, as `needs` lists them."""
     count, sizes = len(weights), [weight.shape[0] for weight in weights]
     rows = grad.flatten(0, -2)
     gradients: list[Tensor | None] = [None] * (2 * count)
     if x is not None and any(needs[:count]):
-        gradients[:count] = (rows.T @ x.flatten(0, -2)).split(sizes)
+        gradients[:count] = _weight_gradients(rows, x.flatten(0, -2), sizes, accumulators)
     if any(needs[count:]):
         gradients[count:] = rows.sum(0).split(sizes)
     return [gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)]
+
+
+def _fuses_activation(gate: Gate, x: Tensor, w_down: Tensor) -> bool:
+    """Whether it is quicker in the epilogues of the products beside it. A compiled graph cannot ask."""
+    if torch.compiler.is_compiling() or gate != SWIGLU or x.shape[:-1].numel() * w_down.shape[1] < _FUSED_ELEMENTS:
+        return False
+    return steps.suits_hopper(x, w_down) and goes_to("swiglu", x.device)
+
+
+def _fused_activation(x: Tensor, weight: Tensor, bias: Tensor | None) -> Sequence[Tensor]:
+    rows, biases = x.flatten(0, -2), None if bias is None else bias[None]
+    results = steps.glu_op(rows, weight.T[None], steps.one_group(rows), biases, *glu_options(PLAIN_SWIGLU), "")
+    return [result.unflatten(0, x.shape[:-1]) for result in results]
+
+
+def _fused_activation_backward(grad: Tensor, w_down: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
+    rows, packed_rows = grad.flatten(0, -2), packed.flatten(0, -2)
+    operands = (
+        rows,
+        w_down[None],
+        steps.one_group(rows),
+        None,
+        packed_rows,
+        rows.new_ones(len(rows), dtype=torch.float32),
+    )
+    grad_packed, activation, _ = steps.glu_backward_op(*operands, *glu_options(PLAIN_SWIGLU), "")
+    return grad_packed.view(packed.shape), activation
 
 
 class GatedMlp(torch.autograd.Function):
@@ -62,21 +115,29 @@ class GatedMlp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate: Gate, w_down: Tensor, b_down: Any, *parameters: Any) -> Tensor:
-        packed, weights = _project(x, parameters)
+        ctx.gate, ctx.fuses = gate, _fuses_activation(gate, x, w_down)
+        weights, biases = _halves(parameters)
+        if ctx.fuses:
+            activation, packed = _fused_activation(x, _joined(weights), _joined(biases))
+        else:
+            activation = gate(packed := _project(x, parameters)[0])
         ctx.save_for_backward(x, packed, w_down, *weights)
-        ctx.gate = gate
-        return F.linear(gate(packed), w_down, b_down)
+        ctx.accumulators = _accumulators((w_down, *weights))
+        return F.linear(activation, w_down, b_down)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         x, packed, w_down, *weights = ctx.saved_tensors
         needs = ctx.needs_input_grad
-        grad_packed, _, activation = ctx.gate.backward(grad @ w_down, packed, needs[2])
-        down = _parameter_gradients(grad, activation, (w_down,), needs[2:4])
+        if ctx.fuses:
+            grad_packed, activation = _fused_activation_backward(grad, w_down, packed)
+        else:
+            grad_packed, _, activation = ctx.gate.backward(grad @ w_down, packed, needs[2])
+        down = _parameter_gradients(grad, activation, (w_down,), needs[2:4], ctx.accumulators[:1])
         del activation
         grad_x = grad_packed @ _joined(weights) if needs[0] else None
-        return grad_x, None, *down, *_parameter_gradients(grad_packed, x, weights, needs[4:])
+        return grad_x, None, *down, *_parameter_gradients(grad_packed, x, weights, needs[4:], ctx.accumulators[1:])
 
 
 def _packed_gradient(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -119,6 +180,7 @@ class QkvProjection(torch.autograd.Function):
         packed = packed.unflatten(-1, (-1, head_dim))
         rope_into_packed_op(packed, *heads, None, None, cos, sin, False)
         ctx.save_for_backward(x, cos, sin, *weights)
+        ctx.accumulators = _accumulators(weights)
         return split_heads(packed, *heads)
 
     @staticmethod
@@ -127,7 +189,29 @@ class QkvProjection(torch.autograd.Function):
         x, cos, sin, *weights = ctx.saved_tensors
         grad = _packed_gradient(grad_q, grad_k, grad_v, cos, sin)
         grad_x = grad @ _joined(weights) if ctx.needs_input_grad[0] else None
-        return grad_x, *[None] * 5, *_parameter_gradients(grad, x, weights, ctx.needs_input_grad[6:])
+        return (
+            grad_x,
+            *[None] * 5,
+            *_parameter_gradients(grad, x, weights, ctx.needs_input_grad[6:], ctx.accumulators),
+        )
+
+
+class JoinedProjection(torch.autograd.Function):
+    """Several linear modules' results side by side: `apply(x, *linear_parameters(...))`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Any) -> Tensor:
+        packed, weights = _project(x, parameters)
+        ctx.save_for_backward(x, *weights)
+        ctx.accumulators = _accumulators(weights)
+        return packed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        x, *weights = ctx.saved_tensors
+        grad_x = grad @ _joined(weights) if ctx.needs_input_grad[0] else None
+        return grad_x, *_parameter_gradients(grad, x, weights, ctx.needs_input_grad[1:], ctx.accumulators)
 
 
 class _LinearAndInput(torch.autograd.Function):
@@ -143,7 +227,9 @@ class _LinearAndInput(torch.autograd.Function):
         # A traced backward pass may not write to its inputs.
         add_product = torch.addmm if torch.compiler.is_compiling() else Tensor.addmm_
         total = add_product(grad_x.flatten(0, -2), grad_y.flatten(0, -2), weight)
-        return total.view(grad_x.shape), *_parameter_gradients(grad_y, x, (weight,), ctx.needs_input_grad[1:])
+        return total.view(grad_x.shape), *_parameter_gradients(
+            grad_y, x, (weight,), ctx.needs_input_grad[1:], [None]
+        )
 
 
 def linear_and_input(x: Tensor, linear: Any) -> Any:

@@ -77,7 +77,7 @@ def logit_bands(hidden: Tensor, classes: int, chunk_tokens: int | None) -> Itera
         yield band, buffer[:, : band.stop - start]
 
 
-def _accumulate_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+def accumulate_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     beta = 0 if first else 1
     if total.dtype == a.dtype:
         torch.addmm(total, a, b, beta=beta, out=total)
@@ -105,11 +105,11 @@ class Head(NamedTuple):
             torch.mm(grad_logits, self.weight, out=grad_hidden)
         if totals:
             for total, part in zip(totals, grad_logits.T.tensor_split([len(totals[0])]), strict=True):
-                _accumulate_product(total, part, hidden, first)
+                accumulate_product(total, part, hidden, first)
 
 
-# out = source * factor with one rounding; in place where source is absent.
-_scale_into = define(
+# out = source * factor with one rounding; in place where source is absent. The factor may be one for each row.
+scale_into = define(
     "scale_into(Tensor(a!) out, Tensor? source, Tensor factor) -> ()",
     lambda *_: None,
     lambda _, out, source, factor: native.scale_gradient(out if source is None else source, factor, out),
@@ -119,14 +119,15 @@ _scale_into = define(
 def write_scaled_product(out: Tensor, a: Tensor, b: Tensor, factor: Tensor) -> None:
     """`out = a @ b * factor`, with one rounding."""
     product = dense_like(out, torch.float32)
-    _accumulate_product(product, a, b, first=True)
-    _scale_into(out, product, factor)
+    accumulate_product(product, a, b, first=True)
+    scale_into(out, product, factor)
 
 
 class HeadGradients(NamedTuple):
     """Gradients that still lack a scalar factor. Those not asked for are None.
 
-    The head's comes in two parts, its first rows and the rest, for the sake of `finish_gradients`.
+    The head's comes in two parts, its first rows and the rest, for the sake of `finish_gradients`. One that needs
+    no accumulator has no first part.
     """
 
     hidden: Tensor | None
@@ -136,14 +137,14 @@ class HeadGradients(NamedTuple):
 
     @staticmethod
     def allocate(
-        hidden: Tensor, head: Tensor, needs: tuple[bool, bool, bool], accumulator: torch.dtype, splits: bool
+        hidden: Tensor, head: Tensor, needs: tuple[bool, bool, bool], accumulator: torch.dtype | None, splits: bool
     ) -> "HeadGradients":
         needs_hidden, needs_head, needs_bias = needs
         classes, width = head.shape
-        first = classes // 4096 * 256 if splits else 0  # A sixteenth, in whole tiles. These rows cost a copy.
+        first = classes // 4096 * 256 if splits and accumulator else 0  # A sixteenth, which costs a copy.
         return HeadGradients(
             dense_like(hidden) if needs_hidden else None,
-            head.new_empty((first, width), dtype=accumulator) if needs_head else None,
+            head.new_empty((first, width), dtype=accumulator) if needs_head and accumulator else None,
             head.new_empty((classes - first, width), dtype=accumulator) if needs_head else None,
             head.new_empty(classes, dtype=accumulator) if needs_bias else None,
         )
@@ -154,10 +155,17 @@ class HeadGradients(NamedTuple):
             if total is not None:
                 total.zero_()
 
+    @property
+    def of_head(self) -> list[Tensor]:
+        return [total for total in (self.head_first, self.head_rest) if total is not None]
+
+    @property
+    def is_whole(self) -> bool:
+        return self.head_first is None and self.head_rest is not None
+
     def add_chunk(self, rows: slice, grad_logits: Tensor, hidden: Tensor, head: Head | QuantizedHead) -> None:
-        totals = [total for total in (self.head_first, self.head_rest) if total is not None]
         grad_hidden = None if self.hidden is None else self.hidden[rows]
-        head.add_gradients(grad_logits, hidden[rows], grad_hidden, totals, rows.start == 0)
+        head.add_gradients(grad_logits, hidden[rows], grad_hidden, self.of_head, rows.start == 0)
         if self.bias is not None:
             self.bias.add_(grad_logits.sum(0, dtype=torch.float32))
 
@@ -175,19 +183,23 @@ def finish_gradients(
         if total is None:
             return None
         out = dense_like(total, dtype)
-        _scale_into(out, total, factor)
+        scale_into(out, total, factor)
         return out
+
+    def scaled(gradient: Tensor | None) -> Tensor | None:
+        if type(gradient) is not Tensor:  # A traced backward pass may not write to what the forward pass made.
+            return narrowed(gradient)
+        scale_into(gradient, None, factor)
+        return gradient
 
     grad_hidden, first, rest, grad_bias = unscaled
     unscaled.clear()
-    if type(grad_hidden) is Tensor:
-        _scale_into(grad_hidden, None, factor)
-    else:  # Absent, or being traced: a traced backward pass may not write to what the forward pass made.
-        grad_hidden = narrowed(grad_hidden)
-    grad_head = None
-    if (first := narrowed(first)) is not None:
+    grad_hidden = scaled(grad_hidden)
+    if (first := narrowed(first)) is None:
+        grad_head = scaled(rest)
+    else:
         split = first.shape[0]
         grad_head = first.new_empty((split + rest.shape[0], rest.shape[1]))
         grad_head[:split] = first
-        _scale_into(grad_head[split:], rest, factor)
+        scale_into(grad_head[split:], rest, factor)
     return grad_hidden, grad_head, narrowed(grad_bias)

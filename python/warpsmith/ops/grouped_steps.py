@@ -6,17 +6,37 @@ import torch
 from torch import Tensor
 
 from warpsmith._native import native
+from warpsmith.backends import goes_to
 from warpsmith.limits import require_extents
 from warpsmith.ops.glu import GLU_SCHEMA
 from warpsmith.ops.operator import define
 from warpsmith.ops.tensors import new_workspace
 
 _WORKSPACE_BYTES: int = native.grouped_workspace_bytes(0)
-_ROW_DOT_COLUMNS: int = native.row_dot_columns()
+ROW_DOT_COLUMNS: int = native.row_dot_columns()
 
 
 def workspace(like: Tensor, size: int = _WORKSPACE_BYTES) -> Tensor:
     return new_workspace(like, size)
+
+
+def one_group(rows: Tensor) -> Tensor:
+    """The `ends` that make a grouped product a dense one."""
+    return rows.new_full((1,), len(rows), dtype=torch.int32)
+
+
+def suits_hopper(*matrices: Tensor) -> bool:
+    """Whether products of these would run on the `sm90` kernel. It is as fast as cuBLAS, and the others are not."""
+    first = matrices[0]
+    if not first.is_cuda or first.element_size() != 2 or not goes_to("grouped_mm", first.device, "sm90"):
+        return False
+    return all(
+        x.dtype == first.dtype
+        and x.is_contiguous()
+        and x.numel() > 0
+        and x.shape[-1] % 8 == x.storage_offset() % 8 == 0
+        for x in matrices
+    )
 
 
 def describe_groups(
@@ -33,7 +53,7 @@ def describe_groups(
 
 def new_row_dots(beside: Tensor, rows: int, width: int) -> Tensor:
     """For a gated activation's backward pass: columns that sum to the gradient of each row's scale."""
-    return beside.new_empty((rows, (width + _ROW_DOT_COLUMNS - 1) // _ROW_DOT_COLUMNS), dtype=torch.float32)
+    return beside.new_empty((rows, (width + ROW_DOT_COLUMNS - 1) // ROW_DOT_COLUMNS), dtype=torch.float32)
 
 
 def by_rows(x: Tensor) -> Tensor:
@@ -88,6 +108,12 @@ def launch_outer(
     )
 
 
+def add_outer(out: Tensor, a: Tensor, b: Tensor, gather: Tensor | None, *groups: Any) -> None:
+    *table, backend = groups
+    native.grouped_weight_gradient(by_rows(a), by_rows(b), *table, gather, out, None, True, workspace(a), backend)
+    torch.autograd.graph.increment_version(out)
+
+
 gathered_outer_op = define(
     "gathered_outer(Tensor a, Tensor b, Tensor? gather, bool column_major, Tensor bounds, int alignment,"
     " bool masked, str backend) -> Tensor",
@@ -130,11 +156,29 @@ scatter_op = define(
     _launch_scatter,
 )
 
+
+def _allocate_glu(a: Tensor, b: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return a.new_empty((a.shape[0], b.shape[-1] // 2)), a.new_empty((a.shape[0], b.shape[-1]))
+
+
+def _launch_glu(
+    outputs: tuple[Tensor, Tensor], a: Tensor, b: Tensor, ends: Tensor, bias: Tensor | None, *options: Any
+) -> None:
+    native.grouped_mm_glu(by_rows(a), b, ends, None, bias, *outputs, workspace(a), *options)
+
+
+# The activation, and the product that it is made from.
+glu_op = define(
+    f"grouped_mm_glu(Tensor a, Tensor b, Tensor ends, Tensor? bias, {GLU_SCHEMA}, str backend) -> (Tensor, Tensor)",
+    _allocate_glu,
+    _launch_glu,
+)
+
 _GluGradients = tuple[Tensor, Tensor, Tensor]
 
 
-def _allocate_glu_backward(a: Tensor, b: Tensor, _ends: Tensor, gather: Tensor, *_: Any) -> _GluGradients:
-    rows, width = gather.shape[0], b.shape[-1]
+def _allocate_glu_backward(a: Tensor, b: Tensor, _ends: Tensor, gather: Tensor | None, *_: Any) -> _GluGradients:
+    rows, width = (a if gather is None else gather).shape[0], b.shape[-1]
     return a.new_empty((rows, 2 * width)), a.new_empty((rows, width)), new_row_dots(a, rows, width)
 
 
@@ -143,7 +187,7 @@ def _launch_glu_backward(
     a: Tensor,
     b: Tensor,
     ends: Tensor,
-    gather: Tensor,
+    gather: Tensor | None,
     preactivation: Tensor,
     row_scale: Tensor,
     *options: Any,
@@ -154,7 +198,7 @@ def _launch_glu_backward(
 
 
 glu_backward_op = define(
-    "grouped_mm_glu_backward(Tensor a, Tensor b, Tensor ends, Tensor gather, Tensor preactivation,"
+    "grouped_mm_glu_backward(Tensor a, Tensor b, Tensor ends, Tensor? gather, Tensor preactivation,"
     f" Tensor row_scale, {GLU_SCHEMA}, str backend) -> (Tensor, Tensor, Tensor)",
     _allocate_glu_backward,
     _launch_glu_backward,

@@ -103,11 +103,12 @@ def grouped_weight_gradient(
 ) -> None:
     """Writes `grouped_mm(a.T, b, ends)`, for `a` `[R, M]` and `b` `[R, N]`, to `out`. Autograd does not see it.
 
-    `out` is `[E, M, N]` or a buffer for each group, in the operands' dtype or float32. `accumulate` adds to a
-    float32 `out`, and leaves an empty group's alone.
+    `out` is `[E, M, N]` or a buffer for each group, in the operands' dtype or float32. `accumulate` rounds
+    to that dtype and adds to `out`, and leaves an empty group's alone.
 
-    If both operands are quantized, `out` has any floating dtype. `global_scales`, two float32 `[E]`, then multiply
-    each group's result, and `scales_by_group` says that swizzled scales were laid out for each group alone.
+    If both operands are quantized, `out` has any floating dtype, or float32 to accumulate. `global_scales`, two
+    float32 `[E]`, then multiply each group's result, and `scales_by_group` says that swizzled scales were laid out
+    for each group alone.
     """
     op = "grouped_weight_gradient"
     groups = describe_groups(op, ends, counts, alignment)

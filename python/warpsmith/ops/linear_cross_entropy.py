@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.ops import exponential_head
 from warpsmith.ops.checks import require_operand
 from warpsmith.ops.chunked_head import (
     FP16_PEAK_EXPONENT,
@@ -39,10 +40,17 @@ from warpsmith.recipes.recipe import Recipe, parse, resolve
 _TENSOR_ARGUMENTS = 7
 
 
-def _allocate(hidden: Tensor, head: Tensor, *args: Any) -> tuple[Any, ...]:
-    needs_hidden, needs_head, needs_bias, accumulator, _chunk, recipe, *options = args[_TENSOR_ARGUMENTS - 2 :]
+def _allocate(hidden: Tensor, head: Tensor, bias: Tensor | None, *args: Any) -> tuple[Any, ...]:
+    needs_hidden, needs_head, needs_bias, accumulator, chunk_tokens, recipe, *rest = args[_TENSOR_ARGUMENTS - 3 :]
+    options, is_default = LossOptions(*rest), accumulator == torch.float32 and chunk_tokens is None and not recipe
+    if (
+        is_default
+        and exponential_head.applies(hidden, head, bias, options)
+        and exponential_head.needs_no_chunks(hidden)
+    ):
+        accumulator = None
     return (
-        *allocate_results(hidden, hidden.shape[0], LossOptions(*options)),
+        *allocate_results(hidden, hidden.shape[0], options),
         *HeadGradients.allocate(hidden, head, (needs_hidden, needs_head, needs_bias), accumulator, not recipe),
         hidden.new_empty((), dtype=torch.float32),
     )
@@ -72,7 +80,8 @@ def run_chunks(
     divisor: Tensor | None,
     upstream: Tensor | None,
     settings: tuple[Any, ...],
-    z_loss: float,
+    options: LossOptions,
+    has_all_classes: bool = True,
 ) -> None:
     """Fills the batch's results, the gradients and the factor that those lack."""
     accumulator, chunk_tokens, recipe = settings
@@ -81,19 +90,24 @@ def run_chunks(
         batch.totals[LOSS_SCALE : Z_LOSS_SCALE + 1].div_(divisor)
 
     if any(needs) and hidden.dtype == torch.float16 and accumulator == torch.float32:
-        boost = _fp16_boost(batch.totals, weight, upstream, z_loss)
+        boost = _fp16_boost(batch.totals, weight, upstream, options.z_loss)
         torch.reciprocal(boost, out=factor)
         upstream = boost if upstream is None else upstream * boost
     else:
         factor.fill_(1.0)
 
     gradients.begin(len(hidden))
-    matmuls = QuantizedHead(head, bias, parse(recipe), needs[0], needs[1]) if recipe else Head(head, bias)
-    for rows, logits in logit_chunks(hidden, len(head), chunk_tokens):
-        matmuls.write_logits(hidden[rows], logits)
-        chunk_upstream = upstream[rows] if upstream is not None and upstream.dim() > 0 else upstream
-        batch.add_rows(logits, rows, upstream=chunk_upstream, grad_logits=logits if any(needs) else None)
-        gradients.add_chunk(rows, logits, hidden, matmuls)
+    if gradients.is_whole or (
+        has_all_classes and not recipe and exponential_head.applies(hidden, head, bias, options)
+    ):
+        exponential_head.run(batch, gradients, hidden, head, upstream, chunk_tokens)
+    else:
+        matmuls = QuantizedHead(head, bias, parse(recipe), needs[0], needs[1]) if recipe else Head(head, bias)
+        for rows, logits in logit_chunks(hidden, len(head), chunk_tokens):
+            matmuls.write_logits(hidden[rows], logits)
+            chunk_upstream = upstream[rows] if upstream is not None and upstream.dim() > 0 else upstream
+            batch.add_rows(logits, rows, upstream=chunk_upstream, grad_logits=logits if any(needs) else None)
+            gradients.add_chunk(rows, logits, hidden, matmuls)
     batch.finish()
 
 
@@ -102,7 +116,7 @@ def _launch(outputs: tuple[Any, ...], hidden: Tensor, head: Tensor, bias: Tensor
     settings, options, factor = args[7:10], LossOptions(*args[10:]), outputs[8]
     results, gradients = CrossEntropyOutput(*outputs[:4]), HeadGradients(*outputs[4:8])
     batch = BatchLoss(results, factor.new_empty(TOTALS_SIZE), target, weight, len(head), options)
-    run_chunks(batch, gradients, factor, hidden, head, bias, weight, divisor, upstream, settings, options.z_loss)
+    run_chunks(batch, gradients, factor, hidden, head, bias, weight, divisor, upstream, settings, options)
 
 
 def _save(ctx: Any, outputs: tuple[Any, ...], *args: Any) -> None:

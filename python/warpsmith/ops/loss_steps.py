@@ -48,6 +48,15 @@ class CrossEntropyOutput(NamedTuple):
     predicted_tokens: Tensor | None
 
 
+class Exponentials(NamedTuple):
+    """As in `CrossEntropyExponentials` of include/warpsmith/loss.hpp."""
+
+    powers: Tensor
+    more_powers: Tensor | None
+    runs: Tensor
+    picked: Tensor
+
+
 def allocate_results(like: Tensor, rows: int, options: LossOptions) -> CrossEntropyOutput:
     def term() -> Tensor:
         return like.new_empty((rows,) if options.reduction == "none" else (), dtype=torch.float32)
@@ -99,7 +108,7 @@ class BatchLoss:
         options: LossOptions,
     ) -> None:
         self._results, self.totals, self._options = results, totals, options
-        self._target, self._weight = target, weight
+        self.target, self._weight = target, weight
         self._workspace = new_workspace(totals, _WORKSPACE_BYTES)
         native.cross_entropy_totals(target, weight, totals, *options.for_kernels, classes, self._workspace)
         self._rows: list[Tensor | None] = list(results)
@@ -116,13 +125,23 @@ class BatchLoss:
         grad_logits: Tensor | None = None,
     ) -> None:
         """Takes the logits of `rows`, or of the whole batch."""
-        target, *outputs = (x if x is None or rows is None else x[rows] for x in (self._target, *self._rows))
-        labels = (target, self._weight, self.totals, *self._options.for_kernels)
+        labels, outputs = self._of_rows(rows)
         native.cross_entropy_rows(*labels, logits, *outputs, statistics, upstream, grad_logits)
+
+    def add_exponentials(self, exponentials: Exponentials, rows: slice, upstream: Tensor | None) -> Tensor:
+        """In place of `add_rows`. Returns what each row's powers lack of the logits' gradient, a factor."""
+        labels, outputs = self._of_rows(rows)
+        row_scale = torch.empty_like(exponentials.picked)
+        native.cross_entropy_exponentials(*labels, *exponentials, *outputs[:2], upstream, row_scale)
+        return row_scale
+
+    def _of_rows(self, rows: slice | None) -> tuple[tuple[object, ...], list[Tensor | None]]:
+        target, *outputs = (x if x is None or rows is None else x[rows] for x in (self.target, *self._rows))
+        return (target, self._weight, self.totals, *self._options.for_kernels), outputs
 
     def write_gradient(self, logits: Tensor, statistics: Tensor, upstream: Tensor, out: Tensor) -> None:
         """Later, from the `statistics` of the whole batch."""
-        labels = (self._target, self._weight, self.totals, *self._options.for_kernels)
+        labels = (self.target, self._weight, self.totals, *self._options.for_kernels)
         native.cross_entropy_backward(*labels, logits, statistics, upstream, out)
 
     def finish(self) -> None:

@@ -14,6 +14,7 @@ from warpsmith import routing
 from warpsmith._native import native
 from warpsmith.limits import require_extents
 from warpsmith.ops import grouped_steps as steps
+from warpsmith.ops.accumulation import Accumulator, target_of
 from warpsmith.ops.checks import require_operand
 from warpsmith.ops.expert_parallel import ExpertParallel
 from warpsmith.ops.expert_rows import ExpertRows
@@ -83,8 +84,13 @@ def _compute(*arguments: Any) -> _Outputs:
 def _save(ctx: Any, outputs: _Outputs, *arguments: Any) -> None:
     ctx.save_for_backward(*arguments[:_TENSORS], outputs[1])
     ctx.options = arguments[_TENSORS + 1 :]
+    ctx.accumulators = [Accumulator.of(weight) for weight in arguments[1:3]]
     if outputs[1] is not None:
         ctx.mark_non_differentiable(outputs[1])
+
+
+def _swapped(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.mT
 
 
 def _backward(ctx: Any, grad_y: Tensor, _: None) -> tuple[Tensor | None, ...]:
@@ -93,9 +99,10 @@ def _backward(ctx: Any, grad_y: Tensor, _: None) -> tuple[Tensor | None, ...]:
     wanted = _Layer(*ctx.needs_input_grad[:_TENSORS])
     grad_y, tokens, groups = steps.by_rows(grad_y), layer.row_tokens, (layer.ends, 1, False, backend)
 
-    def weight_gradient(by_token: Tensor, by_row: Tensor, like: Tensor) -> Tensor:
-        gradient: Tensor = steps.gathered_outer_op(by_token, by_row, tokens, steps.is_column_major(like), *groups)
-        return gradient
+    def weight_gradient(by_token: Tensor, by_row: Tensor, like: Tensor, target: Tensor | None) -> Any:
+        if target is None:
+            return steps.gathered_outer_op(by_token, by_row, tokens, steps.is_column_major(like), *groups)
+        return steps.add_outer(target, by_token, by_row, tokens, *groups)
 
     scale = layer.rows.row_weights()
     grad_rows, scaled_activation, row_dots = steps.glu_backward_op(
@@ -107,9 +114,14 @@ def _backward(ctx: Any, grad_y: Tensor, _: None) -> tuple[Tensor | None, ...]:
     grad_weights = layer.rows.weights_gradient(row_dots, grad_y, layer.down_bias) if wanted.weights else None
     grad_x = layer.to_tokens(grad_rows, layer.gate_up.mT, None, False, finalize, backend) if wanted.x else None
     grad_gate_up_bias = steps.group_sums(grad_rows, None, None, *groups) if wanted.gate_up_bias else None
-    grad_gate_up = weight_gradient(layer.x, grad_rows, layer.gate_up) if wanted.gate_up else None
+    into_gate_up, into_down = map(target_of, ctx.accumulators)
+    grad_gate_up = weight_gradient(layer.x, grad_rows, layer.gate_up, into_gate_up) if wanted.gate_up else None
     del grad_rows
-    grad_down = weight_gradient(grad_y, scaled_activation, layer.down.mT).mT if wanted.down else None
+    grad_down = (
+        _swapped(weight_gradient(grad_y, scaled_activation, layer.down.mT, _swapped(into_down)))
+        if wanted.down
+        else None
+    )
     grad_down_bias = steps.group_sums(grad_y, scale, tokens, *groups) if wanted.down_bias else None
     return grad_x, grad_gate_up, grad_down, grad_weights, grad_gate_up_bias, grad_down_bias
 

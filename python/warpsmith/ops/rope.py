@@ -9,7 +9,7 @@ from warpsmith.ops.operator import define
 from warpsmith.ops.tensors import DTENSOR_MARK
 
 
-def _tokens_first(name: str, x: Tensor) -> Tensor:
+def tokens_first(name: str, x: Tensor) -> Tensor:
     if x.dim() != 4:
         raise ValueError(f"rope: {name} has shape {list(x.shape)}, expected [batch, heads, tokens, width]")
     heads, tokens, width = x.shape[1:]
@@ -17,7 +17,7 @@ def _tokens_first(name: str, x: Tensor) -> Tensor:
 
 
 def _allocate(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _tokens_first("q", q), _tokens_first("k", k)
+    return tokens_first("q", q), tokens_first("k", k)
 
 
 def _launch(outputs: tuple[Tensor, Tensor], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *options: Any) -> None:

@@ -79,6 +79,7 @@ class ShardedTrainer(Trainer):
             parallelize(model, job.layout, sequence_parallel=options.sequence_parallel, send_fp8=options.send_fp8)
         job.limit_waits()
         self.reuses_casts &= job.layout.shard == 1  # The casts are of whole weights.
+        self.adds_in_place &= job.size == 1
         with job.together():
             _allocate(model, self.device)
             optimizer = new_optimizer(model, self.settings, lr=self.settings.lr)

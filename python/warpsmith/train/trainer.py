@@ -68,7 +68,7 @@ class Trainer:
                 enable = getattr(self.model, "activation_checkpointing_enable", None)
                 (enable or self.model.gradient_checkpointing_enable)()
         job.require_same("the tokens of the data", self.batches.fingerprint)
-        self.reuses_casts = settings.grad_accum > 1
+        self.reuses_casts = self.adds_in_place = settings.grad_accum > 1
         self.optimizer = self._start()
 
     def _load_model(self, source: str) -> Any:
@@ -173,7 +173,10 @@ class Trainer:
 
     def _train_step(self) -> dict[str, float]:
         settings, start = self.settings, time.perf_counter()
-        with warpsmith.reuse_weight_casts() if self.reuses_casts else nullcontext():
+        with (
+            warpsmith.reuse_weight_casts() if self.reuses_casts else nullcontext(),
+            warpsmith.accumulate_in_place() if self.adds_in_place else nullcontext(),
+        ):
             parts = self._accumulate_gradients()
 
         norm = self._clip()

@@ -177,6 +177,7 @@ std::int64_t scaled_weight_gradient(const ScaledWeightGradient& tensors, bool ac
                                     const Execution& execution) {
   ScaledBuilder builder("scaled_weight_gradient", tensors.b, "out", tensors.out);
   builder.set_operands(tensors);
+  if (accumulate) builder.check("out", tensors.out).dtype(DType::kFloat32);
   builder.set_weight_gradient(tensors.out, tensors.out_pointers, accumulate);
   return builder.run(execution);
 }

@@ -36,4 +36,6 @@ Arguments prepare_arguments(const GemmCall& call, const HopperPlan& plan, const 
 template <class T>
 void launch_gemm(const Arguments& arguments, Index blocks, const Target& target);
 
+void launch_exponentials(const Arguments& arguments, Index blocks, const Target& target);
+
 }  // namespace warpsmith::sm90

@@ -53,7 +53,8 @@ CUtensorMap map_of_out(const GemmCall& call, bool transposes) {
 void multiply(const GemmCall& call, const Target& target) {
   const HopperPlan plan = plan_hopper(call, target.device);
   if (plan.blocks == 0) return;
-  const auto launch = call.a.dtype == DType::kBFloat16 ? launch_gemm<BFloat16> : launch_gemm<Float16>;
+  auto launch = call.a.dtype == DType::kBFloat16 ? launch_gemm<BFloat16> : launch_gemm<Float16>;
+  if (call.epilogue == Epilogue::kExponentials) launch = launch_exponentials;
   launch(prepare_arguments(call, plan, target), plan.blocks, target);
 }
 
@@ -71,7 +72,8 @@ Arguments prepare_arguments(const GemmCall& call, const HopperPlan& plan, const 
                       .counter = counter,
                       .transposes_out = call.sums_rows && call.out.column_major()};
   if (!call.gather) arguments.a = map_of_rows(call, call.a);
-  if (call.epilogue == Epilogue::kStore || call.epilogue == Epilogue::kAccumulate) {
+  if (call.epilogue == Epilogue::kStore || call.epilogue == Epilogue::kAccumulate ||
+      call.epilogue == Epilogue::kExponentials) {
     arguments.out = map_of_out(call, arguments.transposes_out);
   }
   if (call.out_pointers) {

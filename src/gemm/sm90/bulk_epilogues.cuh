@@ -30,7 +30,7 @@ struct BulkEpilogue : EpilogueBase {
   __device__ __forceinline__ static void close() { cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>()); }
 };
 
-/// Stores the tile, or adds it to a float32 output.
+/// Stores the tile, or adds it to the output.
 template <class T, bool SumsRows>
 struct StoreEpilogue : BulkEpilogue {
   using Out = T;
@@ -75,7 +75,7 @@ struct StoreEpilogue : BulkEpilogue {
   }
 
   __device__ __forceinline__ void copy(const CUtensorMap* map, const char* box, TmaCoordinates at) const {
-    if (sizeof(T) == 4 && arguments.schedule.adds) {
+    if (SumsRows && arguments.schedule.adds) {
       cute::SM90_TMA_REDUCE_ADD_4D::copy(map, box, at.column, at.row, at.third, at.fourth);
     } else {
       cute::SM90_TMA_STORE_4D::copy(map, box, at.column, at.row, at.third, at.fourth);
@@ -104,7 +104,7 @@ struct ScatterEpilogue : BulkEpilogue {
   }
 
   template <class Sums>
-  __device__ __forceinline__ void adjust(Sums& sums) {
+  __device__ __forceinline__ void adjust(Sums& sums, const Tile& /*tile*/) {
     target = next_target;
     if (!arguments.call.row_scale) return;
     const float upper = __shfl_sync(kWholeWarp, next_scale, lane_index() / 4);

@@ -27,7 +27,7 @@ struct EpilogueBase {
   __device__ __forceinline__ void preview(const Tile& /*tile*/) {}
   /// After it is multiplied.
   template <class Sums>
-  __device__ __forceinline__ void adjust(Sums& /*sums*/) {}
+  __device__ __forceinline__ void adjust(Sums& /*sums*/, const Tile& /*tile*/) {}
   /// Starts a step's loads, which have a stage's multiplication to arrive in. Steps count through all pieces.
   struct Inputs {};
   __device__ __forceinline__ static Inputs fetch(const Tile& /*tile*/, int /*step*/) { return {}; }
@@ -49,7 +49,7 @@ class Drain {
     if (tile.row >= tile.extent || tile.column >= arguments.schedule.columns) return;
     apply_alpha(arguments.call, sums, tile);
     if constexpr (!Math::kSumsRows) add_bias<typename Math::Element>(arguments.call, sums, tile);
-    epilogue_.adjust(sums);
+    epilogue_.adjust(sums, tile);
     fill_dead_rows(sums, tile);
     tile_ = tile;
 #pragma unroll

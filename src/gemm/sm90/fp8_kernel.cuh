@@ -161,7 +161,7 @@ class Fp8Multiplier {
     Epilogue out = epilogue();
     out.preview(tile);
     HalfSums sums = results<Half>(work);
-    out.adjust(sums);
+    out.adjust(sums, tile);
 #pragma unroll
     for (int piece = 0; piece < kHalfColumns / kPieceColumns<Out>; ++piece) {
       out.write(make_piece<Out>(sums, piece));

@@ -6,11 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.backends import goes_to
 from warpsmith.hf import guards, rotations
-from warpsmith.hf.fused import QkvProjection, RotatedHeads, joined_bias, linear_and_input, linear_parameters
+from warpsmith.hf.forwards import norms
+from warpsmith.hf.fused import (
+    JoinedProjection,
+    QkvProjection,
+    RotatedHeads,
+    joined_bias,
+    linear_and_input,
+    linear_parameters,
+)
 from warpsmith.hf.parts import Attention, QkNorm
 from warpsmith.hf.rebinding import is_stock, rebound
 from warpsmith.hf.sites import Site
+from warpsmith.ops.norm_rope import WIDTHS, NormedHeads
 from warpsmith.ops.rope import rope
 from warpsmith.ops.tensors import autocast_operand
 from warpsmith.recipes.projection import project
@@ -75,6 +85,24 @@ def _normed_heads(self: Any, kind: Attention, q: Tensor, k: Tensor, v: Tensor) -
     return [heads.transpose(1, 2) for heads in (q, k, v)]
 
 
+def _fused_norms(self: Any, kind: Attention, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Any, ...] | None:
+    """The arguments of `NormedHeads` after its first, or None where the norms and the rotation must run apart."""
+    if kind.qk_norm not in (QkNorm.HEAD, QkNorm.HEADS_FIRST) or kind.clips_qkv or torch.compiler.is_compiling():
+        return None  # A compiled graph cannot ask whose the two ops are.
+    if not (guards.trains(x) and goes_to("rms_norm", x.device) and goes_to("rope", x.device)):
+        return None
+    tables = _kernel_tables(kind, x, cos, sin)
+    if tables is None or self.head_dim not in WIDTHS or tables[0].shape[-1] not in WIDTHS:
+        return None
+    if guards.child_obstacle(self, "q_norm", None) or guards.child_obstacle(self, "k_norm", None):
+        return None
+    q, k = (norms.patched_operands(norm, x) for norm in (self.q_norm, self.k_norm))
+    if q is None or k is None or q[0] is None or k[0] is None:
+        return None
+    heads = _head_counts(self, [getattr(self, name) for name in kind.inputs])
+    return q[0], k[0], *tables, heads, (q[1:], k[1:])
+
+
 def _rotated_heads(self: Any, site: Site, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
     kind = site.kind
     linears = [getattr(self, name) for name in kind.inputs]
@@ -88,8 +116,13 @@ def _rotated_heads(self: Any, site: Site, x: Tensor, cos: Tensor, sin: Tensor) -
         packed = project(autocast_operand(x), weights, joined_bias(*linears), precision_for(self, site.recipe))
         if kind.qk_norm is None and guards.trains(x) and (tables := _kernel_tables(kind, x, cos, sin)):
             return RotatedHeads.apply(packed, *tables, self.head_dim, *_head_counts(self, linears))
+        if fused := _fused_norms(self, kind, packed, cos, sin):
+            return NormedHeads.apply(packed.unflatten(-1, (-1, self.head_dim)), *fused)
         projections = _split(self, linears, packed)
-    # A norm's gradient comes as a tensor of its own, which a joined matmul would need copied beside the others.
+    elif plain and (fused := _fused_norms(self, kind, x, cos, sin)):
+        packed = JoinedProjection.apply(autocast_operand(x), *linear_parameters(*linears))
+        return NormedHeads.apply(packed.unflatten(-1, (-1, self.head_dim)), *fused)
+    # A separate norm's gradient is a tensor of its own, which a joined matmul would need copied beside the others.
     elif plain and kind.qk_norm is None and (tables := _kernel_tables(kind, x, cos, sin)):
         shape = self.head_dim, *_head_counts(self, linears)
         return QkvProjection.apply(autocast_operand(x), *tables, *shape, *linear_parameters(*linears))

@@ -78,10 +78,6 @@ def layer_obstacle(self: Any, kind: Layer) -> str | None:
     return guards.child_obstacle(self, "input_layernorm") or guards.child_obstacle(self, kind.second_norm)
 
 
-def _norm_operands(module: Any, x: Tensor) -> Any:
-    return norms.operands(module, module.forward.args[1].kind, x)
-
-
 def _branch(self: Any, kind: Layer, index: int, output: Any) -> Any:
     if isinstance(output, tuple):  # With the attention's or the router's weights.
         output = output[0]
@@ -96,7 +92,8 @@ def layer(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     x, kind = kwargs.pop("hidden_states"), site.kind
     first = second = None
     if not layer_obstacle(self, kind):
-        first, second = _norm_operands(self.input_layernorm, x), _norm_operands(getattr(self, kind.second_norm), x)
+        first = norms.patched_operands(self.input_layernorm, x)
+        second = norms.patched_operands(getattr(self, kind.second_norm), x)
     if first is None or second is None:
         return stock_forward(self, site)(self, x, **kwargs)
     for name in kind.withholds:

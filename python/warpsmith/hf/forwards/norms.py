@@ -28,6 +28,12 @@ def operands(self: Any, kind: Norm, x: Tensor) -> tuple[Any, float, float, str] 
     return None
 
 
+def patched_operands(module: Any, x: Tensor) -> tuple[Any, float, float, str] | None:
+    """The same for a module that is patched, as an RMS norm or as something else."""
+    kind = module.forward.args[1].kind
+    return operands(module, kind, x) if isinstance(kind, Norm) else None
+
+
 def norm(self: Any, site: Site, /, *args: Tensor, **kwargs: Tensor) -> Any:
     x = site.only_argument(args, kwargs)
     if (given := operands(self, site.kind, x)) is None:

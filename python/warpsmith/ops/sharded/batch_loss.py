@@ -145,7 +145,7 @@ class ClassShardLoss(TokenShardLoss):
         terms = [scale * loss * totals[LOSS_SCALE] + z_loss, z_loss]
         if self._predicts:
             argmax = torch.where(below > 0, self._classes, parts.view(torch.int32)[..., -1]).amin(0)
-            terms += (argmax == self._target[rows]) * self._validity[rows], argmax
+            terms += (argmax == self.target[rows]) * self._validity[rows], argmax
         for out, term, ignored in zip(self._rows, terms, (0, 0, 0, -1), strict=False):
             if out is not None:
                 out[rows] = torch.where(kept, term, ignored)

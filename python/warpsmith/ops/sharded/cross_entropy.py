@@ -78,7 +78,8 @@ class _OfHidden(torch.autograd.Function):
         ctx.factor, ctx.gradients = results.loss.new_empty(()), list(gradients)
         batch = batch_loss(split, results, target, weight, classes, options)
         operands = hidden, head, bias, weight, divisor, upstream
-        run_chunks(batch, gradients, ctx.factor, *operands, (accumulator, chunk_tokens, recipe), options.z_loss)
+        settings, has_all_classes = (accumulator, chunk_tokens, recipe), not isinstance(batch, ClassShardLoss)
+        run_chunks(batch, gradients, ctx.factor, *operands, settings, options, has_all_classes)
         return results
 
     @staticmethod

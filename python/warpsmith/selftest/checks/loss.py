@@ -2,11 +2,13 @@
 
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
 import warpsmith as ws
 from warpsmith import reference
+from warpsmith.ops import exponential_head
 from warpsmith.ops.chunked_head import finish_gradients
 from warpsmith.selftest.checks.drawn_case import (
     Checks,
@@ -15,7 +17,7 @@ from warpsmith.selftest.checks.drawn_case import (
     with_leading_axes,
     without_some,
 )
-from warpsmith.selftest.compare import assert_equal
+from warpsmith.selftest.compare import Function, assert_equal
 from warpsmith.selftest.oracles import inputs as make
 from warpsmith.selftest.stage import Stage
 
@@ -77,6 +79,26 @@ def _linear_cross_entropy(stage: Stage) -> None:
     compare(stage, "linear_cross_entropy", ours, oracle, inputs)
 
 
+def _exponential_head(stage: Stage) -> None:
+    """The route that Hopper takes, on any backend. Half of the cases have logits far from 0."""
+    tokens, classes = stage.matrix(widest=50257, elements=2**16)
+    width = stage.width(24 if classes > 4099 else 300, 8)
+    inputs = make.linear_loss_inputs(tokens, classes, torch.bfloat16, "cpu", width)
+    del inputs["bias"]
+    options = _loss_options(stage, classes)
+    options = {name: value for name, value in options.items() if name not in ("label_smoothing", "softcap")}
+    offsets = torch.randn(tokens, 1).mul(stage.pick(0, 100)).bfloat16().expand(-1, 8)
+    ours = stage.on_device(ws.linear_cross_entropy, **options, chunk_tokens=_chunk_tokens(stage, tokens))
+
+    def offset(loss: Function, hidden: torch.Tensor, head_weight: torch.Tensor, **rest: Any) -> Any:
+        hidden = torch.cat((hidden, offsets.to(hidden.dtype)), 1)
+        return loss(hidden, torch.nn.functional.pad(head_weight, (0, 8), value=0.125), **rest)
+
+    oracle = partial(offset, partial(reference.linear_cross_entropy, **options))
+    with mock.patch.object(exponential_head, "is_faster", return_value=True):
+        compare(stage, "linear_cross_entropy", partial(offset, ours), oracle, inputs)
+
+
 def _scale_gradient(stage: Stage) -> None:
     rows, width = stage.matrix(widest=9000)
     hidden, head, bias = (
@@ -123,7 +145,12 @@ def _linear_jsd(stage: Stage) -> None:
 
 
 CHECKS: Checks = {
-    "cross_entropy": {"cross_entropy": _cross_entropy, "linear_cross_entropy": _linear_cross_entropy},
+    "cross_entropy": {
+        "cross_entropy": _cross_entropy,
+        "linear_cross_entropy": _linear_cross_entropy,
+        "cross_entropy_exponentials": _exponential_head,
+    },
+    "grouped_mm": {"head_exponentials": _exponential_head},
     "scale_gradient": {"scale_gradient": _scale_gradient},
     "kl_div": {"kl_div": _kl_div},
     "jsd": {"jsd": _jsd},

@@ -8,9 +8,11 @@ from torch import Tensor
 
 import warpsmith as ws
 from warpsmith import reference
+from warpsmith.ops.norm_rope import WIDTHS, NormedHeads
 from warpsmith.selftest.checks.drawn_case import Checks, compare, with_leading_axes, without_some
 from warpsmith.selftest.compare import Tensors, assert_equal, evaluate
 from warpsmith.selftest.oracles import inputs as make
+from warpsmith.selftest.oracles import normed_heads
 from warpsmith.selftest.stage import Stage
 
 # Wider rows are few, and in some column their terms of the weight's gradient cancel down to any inner rounding.
@@ -86,6 +88,23 @@ def _rope(stage: Stage) -> None:
     compare(stage, "rope", stage.on_device(ws.rope), reference.rope, inputs)
 
 
+def _rms_norm_rope(stage: Stage) -> None:
+    batch, heads, width = stage.size(3, 1), (stage.size(9, 1), stage.size(4, 1)), stage.pick(*WIDTHS)
+    tokens, rotary = (
+        stage.size(2**16 // (batch * sum(heads) * width)),
+        stage.pick(width, max(width // 2, WIDTHS[0])),
+    )
+    inputs = normed_heads.inputs(batch, tokens, heads, width, rotary, stage.dtype, "cpu")
+    rows: Any = stage.pick(slice(None), slice(1), 0)
+    inputs |= {table: inputs[table][rows] for table in ("cos", "sin")}
+    inputs = _widened_sometimes(stage, inputs, "q_weight", "k_weight")
+    options = tuple((stage.pick(1e-6, 0.1), stage.pick(0.0, 1.0), stage.pick("gemma", "llama")) for _ in range(2))
+    stage.note(heads=heads, options=options)
+    ours = stage.on_device(lambda **tensors: NormedHeads.apply(*tensors.values(), heads, options))
+    # It rounds after the norm too.
+    compare(stage, "rms_norm", ours, partial(normed_heads.expression, heads=heads, options=options), inputs, ulps=3)
+
+
 def _transpose(stage: Stage) -> None:
     batch = stage.pick((), (), (stage.size(5),), (2, stage.size(3)))
     shape = (*batch, stage.width(400), stage.width(400))
@@ -105,5 +124,6 @@ CHECKS: Checks = {
     "softmax": {"softmax": _softmax},
     **{name: {name: partial(_gated, name=name)} for name in ("swiglu", "geglu")},
     "rope": {"rope": _rope},
+    "rms_norm_rope": {"rms_norm_rope": _rms_norm_rope},
     "transpose": {"transpose": _transpose},
 }
