@@ -18,8 +18,7 @@ __device__ __forceinline__ T block_reduce(T value, const AcrossWarp& across_warp
 
 template <class T>
 __device__ __forceinline__ T block_sum(T value) {
-  return block_reduce(value,
-                      [](T own) { return LaneGroup<kWarpSize>{}.reduce(own, [](T a, T b) { return a + b; }); });
+  return block_reduce(value, [](T own) { return LaneGroup<kWarpSize>{}.sum(own); });
 }
 
 }  // namespace warpsmith

@@ -28,7 +28,7 @@ struct ExpSum {
 
   template <class Group>
   [[nodiscard]] __device__ __forceinline__ ExpSum across(const Group& lanes) const {
-    const float highest = lanes.reduce(max, [](float a, float b) { return fmaxf(a, b); });
+    const float highest = lanes.max(max);
     return {highest, lanes.sum(sum * fast_exp(max - highest))};
   }
 };

@@ -8,6 +8,7 @@
 
 #include "core/device.hpp"
 #include "device/row_plan.hpp"
+#include "device/shared_memory.cuh"
 #include "device/warp.cuh"
 
 namespace warpsmith {
@@ -16,8 +17,7 @@ namespace warpsmith {
 /// each use, from a special register that is slow to read. It must be the same across the warp.
 template <class T>
 __device__ __forceinline__ T* held_shared_address(T* pointer) {
-  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(pointer));
-  return static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(kWholeWarp, address, 0)));
+  return static_cast<T*>(__cvta_shared_to_generic(warp_uniform(shared_address(pointer))));
 }
 
 /// A plain sum, as a Stat.
@@ -33,6 +33,10 @@ struct Sum {
 struct SumPair {
   float first = 0.0F;
   float second = 0.0F;
+
+  __device__ __forceinline__ void operator+=(const SumPair& other) {
+    *this = {first + other.first, second + other.second};
+  }
 
   template <class Group>
   [[nodiscard]] __device__ __forceinline__ SumPair across(const Group& lanes) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <limits>
@@ -15,7 +16,13 @@ struct LaunchShape {
   int threads = 0;
   int shared_bytes = 0;
   int cluster_size = 1;
+  bool overlaps = false;  ///< It may start before the stream's last kernel ends, and waits for that itself.
 };
+
+/// How many blocks with this much shared memory a persistent grid has: two for each SM if they fit.
+inline Index resident_blocks(const DeviceInfo& device, int shared_bytes) {
+  return Index{device.sm_count} * (device.shared_bytes_per_sm > 2 * shared_bytes ? 2 : 1);
+}
 
 /// Lets a kernel take all of a block's shared memory and any cluster size, once for each device.
 template <auto Kernel>
@@ -46,14 +53,22 @@ void launch(const Target& target, const LaunchShape& shape, const Arguments&... 
     fail(ErrorKind::kValue, "a call needs ", shape.blocks, " blocks, more than a grid can have");
   }
   if (shape.shared_bytes > 0 || shape.cluster_size > 1) lift_limits<Kernel>(target.device);
-  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (shape.cluster_size > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
+  }
+  if (shape.overlaps) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(shape.blocks)),
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(target.stream),
-                                  .attrs = &cluster,
-                                  .numAttrs = shape.cluster_size > 1 ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   check_cuda(cudaLaunchKernelEx(&config, Kernel, arguments...), "launch a kernel");
 }
 

@@ -24,6 +24,14 @@ __device__ __forceinline__ std::uint32_t pack(float low, float high) {
   }
 }
 
+template <std::size_t Lanes>
+__device__ __forceinline__ float add_products(float sum, const array<float, Lanes>& a,
+                                              const array<float, Lanes>& b) {
+#pragma unroll
+  for (std::size_t lane = 0; lane < Lanes; ++lane) sum = fmaf(a[lane], b[lane], sum);
+  return sum;
+}
+
 /// The columns of one packet.
 template <int Lanes>
 struct Slice {

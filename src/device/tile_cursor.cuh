@@ -37,10 +37,7 @@ class TileCursor {
     const int group = base_ + lane_index();
     int units = 0;
     if (group < schedule_.group_count()) units = schedule_.units(schedule_.first_tile(group, poisoned_).extent);
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int before = __shfl_up_sync(kWholeWarp, units, distance);
-      if (lane_index() >= distance) units += before;
-    }
+    units = warp_prefix_sum(units);
     end_ = from_lane(end_, 31) + units;
   }
 

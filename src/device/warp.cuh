@@ -9,6 +9,22 @@ inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
+/// Read from one lane, so that the compiler knows the value to be the same in all.
+template <class T>
+__device__ __forceinline__ T warp_uniform(T value) {
+  return __shfl_sync(kWholeWarp, value, 0);
+}
+
+/// The sum of this lane's value and those before it.
+template <class T>
+__device__ __forceinline__ T warp_prefix_sum(T value) {
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T before = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane_index() >= distance) value += before;
+  }
+  return value;
+}
+
 /// An aligned run of `Size` lanes of a warp. Each of them gets the same bits.
 template <int Size>
 struct LaneGroup {
@@ -21,8 +37,13 @@ struct LaneGroup {
     return value;
   }
 
-  [[nodiscard]] __device__ __forceinline__ float sum(float value) const {
-    return reduce(value, [](float a, float b) { return a + b; });
+  template <class T>
+  [[nodiscard]] __device__ __forceinline__ T sum(T value) const {
+    return reduce(value, [](T a, T b) { return a + b; });
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float max(float value) const {
+    return reduce(value, [](float a, float b) { return fmaxf(a, b); });
   }
 };
 

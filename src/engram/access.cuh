@@ -177,9 +177,7 @@ class AnyLayout {
 /// Whether those of `operands` that are present have `dtype`, and rows that start on packets.
 inline bool in_packets(std::initializer_list<StreamRows> operands, DType dtype) {
   return std::ranges::all_of(operands, [&](const StreamRows& rows) {
-    const Index steps = (rows.row_stride | rows.stream_stride) * size_of(dtype);
-    const bool aligned = (reinterpret_cast<std::intptr_t>(rows.data) | steps) % kPacketBytes == 0;
-    return !rows || (rows.dtype == dtype && rows.column_stride == 1 && aligned);
+    return !rows || (rows.dtype == dtype && rows.starts_on(kPacketBytes));
   });
 }
 
@@ -207,11 +205,6 @@ template <class Body>
 __device__ __forceinline__ void each_lane(const Body& body) {
 #pragma unroll
   for (int lane = 0; lane < kPieceLanes; ++lane) body(lane);
-}
-
-__device__ __forceinline__ float add_products(float sum, const Values& a, const Values& b) {
-  each_lane([&](int lane) { sum = fmaf(a[lane], b[lane], sum); });
-  return sum;
 }
 
 }  // namespace warpsmith::engram

@@ -46,6 +46,8 @@ struct Matrix {
     return (row * row_stride) + (column * column_stride);
   }
 
+  [[nodiscard]] Matrix transposed() const { return {data, columns, rows, column_stride, row_stride, dtype}; }
+
   /// Whether every row is a whole number of contiguous, aligned runs of `bytes`.
   [[nodiscard]] bool splits_into(Index bytes) const {
     const Index element = size_of(dtype);

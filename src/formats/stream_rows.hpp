@@ -29,6 +29,11 @@ struct StreamRows {
   [[nodiscard]] WS_HOST_DEVICE float get_or(Index row, Index stream, Index column, float absent) const {
     return data == nullptr ? absent : get(row, stream, column);
   }
+  /// Whether every stream is contiguous and starts on a multiple of `bytes`.
+  [[nodiscard]] bool starts_on(Index bytes) const {
+    const Index steps = (row_stride | stream_stride) * size_of(dtype);
+    return column_stride == 1 && (reinterpret_cast<std::intptr_t>(data) | steps) % bytes == 0;
+  }
   WS_HOST_DEVICE void set(Index row, Index stream, Index column, float value) const {
     store_float({data, 1, dtype}, offset(row, stream, column), value);
   }

@@ -187,8 +187,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void multiply(const GemmCall& call, const Target& target) {
   const TileSchedule schedule = call.schedule(kSide, kSide);
-  const Index resident =
-      Index{target.device.sm_count} * (target.device.shared_bytes_per_sm > 2 * kSharedBytes ? 2 : 1);
+  const Index resident = resident_blocks(target.device, kSharedBytes);
   const LaunchShape shape{std::min(most_units(schedule), resident), kThreads, kSharedBytes};
   with_float_type(call.a.dtype, [&]<class T>(T) {
     if (call.sums_rows) {

@@ -14,9 +14,7 @@ struct Peak {
 };
 
 __device__ __forceinline__ float block_peak(float value) {
-  const auto across_warp = [](Peak own) {
-    return Peak{LaneGroup<kWarpSize>{}.reduce(own.value, [](float a, float b) { return fmaxf(a, b); })};
-  };
+  const auto across_warp = [](Peak own) { return Peak{LaneGroup<kWarpSize>{}.max(own.value)}; };
   return block_reduce(Peak{value}, across_warp).value;
 }
 

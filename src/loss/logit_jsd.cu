@@ -88,7 +88,7 @@ struct WholeRows : RowOp<T> {
         packet = {packet.first + term.value, packet.second + term.slope};
       }
     });
-    sums = {sums.first + packet.first, sums.second + packet.second};
+    sums += packet;
   }
 
   __device__ __forceinline__ void finish(Row& row, const SumPair& sums, Index index, bool leads) const {

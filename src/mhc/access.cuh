@@ -102,11 +102,8 @@ class Packing {
   Packing& add(std::initializer_list<StreamRows> operands) {
     for (const StreamRows& operand : operands) {
       if (!operand) continue;
-      const Index lanes = kPacketBytes / size_of(operand.dtype);
-      whole_ = whole_ && operand.dtype == dtype_.value_or(operand.dtype) && operand.column_stride == 1 &&
-               operand.row_stride == static_cast<int>(operand.row_stride) && operand.row_stride % lanes == 0 &&
-               operand.stream_stride % lanes == 0 &&
-               reinterpret_cast<std::uintptr_t>(operand.data) % kPacketBytes == 0;
+      whole_ = whole_ && operand.dtype == dtype_.value_or(operand.dtype) && operand.starts_on(kPacketBytes) &&
+               operand.row_stride == static_cast<int>(operand.row_stride);
       dtype_ = operand.dtype;
     }
     return *this;
@@ -142,11 +139,6 @@ __device__ __forceinline__ Run scaled(float factor, Run values) {
 __device__ __forceinline__ void add(Run& sums, float factor, const Run& values) {
 #pragma unroll
   for (int k = 0; k < kRun; ++k) sums[k] = fmaf(factor, values[k], sums[k]);
-}
-
-__device__ __forceinline__ void add_dot(float& sum, const Run& left, const Run& right) {
-#pragma unroll
-  for (int k = 0; k < kRun; ++k) sum = fmaf(left[k], right[k], sum);
 }
 
 }  // namespace warpsmith::mhc

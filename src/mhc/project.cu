@@ -64,10 +64,7 @@ struct Sums {
 
   /// `weights` points at this thread's run in its first row.
   __device__ __forceinline__ void add_quad(const Run& upper, const Run& lower, const float* weights, bool is_fp32) {
-    Floats<2> of_quad{};
-    add_dot(of_quad[0], upper, upper);
-    add_dot(of_quad[1], lower, lower);
-    squares = {squares[0] + of_quad[0], squares[1] + of_quad[1]};
+    squares = {squares[0] + add_products(0, upper, upper), squares[1] + add_products(0, lower, lower)};
 #pragma unroll
     for (int tile = 0; tile < kMixTiles; ++tile) {
       const Run w = Packet<float, kRun>::load(weights + (tile * 8 * kSlabPitch)).floats();
@@ -160,8 +157,7 @@ __global__ void __launch_bounds__(kThreads, 2) project_kernel(const __grid_const
 void launch_step(const Project& step, const Target& target) {
   constexpr int kSharedBytes = kMixGroup * kSlabPitch * sizeof(float);
   const Index slabs = step.slabs * (step.shape.padded_mixes() / kMixGroup);
-  const Index resident =
-      Index{target.device.sm_count} * (target.device.shared_bytes_per_sm > 2 * kSharedBytes ? 2 : 1);
+  const Index resident = resident_blocks(target.device, kSharedBytes);
   const Index shares = lesser(greater<Index>(resident / slabs, 1), ceil_div(step.shape.tokens, kTileTokens));
   with_access(Packing(step.shape.width).add({step.residual}), [&]<class Access>(Access) {
     launch<project_kernel<Access>>(target, {slabs * shares, kThreads, kSharedBytes}, step,

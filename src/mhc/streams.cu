@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kThreads) post_backward_kernel(const __grid_co
     // Adds to the source's dots, and returns its gradient.
     const auto take = [&](int source, const Run& values) {
 #pragma unroll
-      for (int j = 0; j < kStreams; ++j) add_dot(dots[source][j], values, upstream[j]);
+      for (int j = 0; j < kStreams; ++j) dots[source][j] = add_products(dots[source][j], values, upstream[j]);
       const auto factor = [&](int j) { return table.rows[source][j]; };
       return Whole ? mixed<kStreams>(scaled(factor(0), upstream[0]), 1, streams, upstream, factor) : Run{};
     };

@@ -24,7 +24,7 @@ struct Moments {
 #pragma unroll
     for (int lane = 1; lane < kLanesOf<T>; ++lane)
       packet = {packet.first + x[lane], packet.second + (x[lane] * x[lane])};
-    sums = {sums.first + packet.first, sums.second + packet.second};
+    sums += packet;
   }
 
   // Returns how far the mean moved.
@@ -149,7 +149,7 @@ struct Backward : RowOp<T> {
       const float upstream = values[1][lane] * columns.weights[lane];
       packet = {packet.first + upstream, packet.second + (upstream * values[0][lane])};
     }
-    stat.upstream = {stat.upstream.first + packet.first, stat.upstream.second + packet.second};
+    stat.upstream += packet;
   }
 
   __device__ __forceinline__ void finish(Row& row, const Stat& stat, Index index, bool /*leads*/) const {

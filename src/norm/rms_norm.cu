@@ -116,7 +116,7 @@ struct Backward : RowOp<T> {
       packet.first += x[lane] * x[lane];
       packet.second += grad_y[lane] * columns.gains[lane] * x[lane];
     }
-    stat = {stat.first + packet.first, stat.second + packet.second};
+    stat += packet;
   }
 
   __device__ __forceinline__ void finish(Row& row, const Stat& stat, Index index, bool /*leads*/) const {

@@ -14,8 +14,7 @@ namespace {
 // The same cast of plain floats, as one of their transpose.
 CastCall transposed(CastCall call) {
   Matrix& floats = call.source.floats;
-  std::swap(floats.rows, floats.columns);
-  std::swap(floats.row_stride, floats.column_stride);
+  floats = floats.transposed();
   call.source.rows = call.source.input_rows = floats.rows;
   call.source.columns = floats.columns;
   call.first.transposed = !call.first.transposed;

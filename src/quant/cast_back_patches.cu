@@ -145,8 +145,7 @@ void launch_patches(const CastBackCall& first, const CastBackCall& second, const
 
 bool splits_into_patches(const CastBackCall& call) {
   const auto& [x, y] = call;
-  const Matrix rows =
-      call.transposes() ? Matrix{y.data, y.columns, y.rows, y.column_stride, y.row_stride, y.dtype} : y;
+  const Matrix rows = call.transposes() ? y.transposed() : y;
   return y.dtype == DType::kBFloat16 && rows.splits_into(kPacketBytes) && x.element != Element::kE5M6 &&
          x.scaling.type != ScaleType::kFloat32 && !x.two_level() && !x.hadamard;
 }

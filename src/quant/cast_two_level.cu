@@ -126,7 +126,7 @@ struct TwoLevelCast {
       random_state = call.random_state();
       // This tells the compiler that the key is the same across the warp, so that its rounds take no registers.
 #pragma unroll
-      for (std::uint32_t& word : random_state) word = __shfl_sync(kWholeWarp, word, 0);
+      for (std::uint32_t& word : random_state) word = warp_uniform(word);
     }
     const float to_scale = float_of(table.at[0][kFloat8Nan]);
     auto* scale = static_cast<std::uint8_t*>(out.scales) + out.grid.offset(part.line(0), part.step() >> kRunShift);

@@ -8,6 +8,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "device/launch.cuh"
+#include "device/shared_memory.cuh"
 #include "device/warp.cuh"
 #include "quant/amax.cuh"
 #include "quant/fp8_blocks.hpp"
@@ -85,10 +86,8 @@ class LineTile {
 #pragma unroll
     for (int i = 0; i < Count; i += kWarpSize / kRowChunks) {
       const int from = __shfl_sync(kWholeWarp, index, static_cast<int>(i + row));
-      const unsigned to = address_of(chunk(first + row + (i / kRun * kRun), part)) + (i % kRun * kRowBytes);
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to),
-                   "l"(bytes + (Index{from} * byte_pitch)), "r"(from < 0 ? 0 : kPacketBytes)
-                   : "memory");
+      const unsigned to = shared_address(&chunk(first + row + (i / kRun * kRun), part)) + (i % kRun * kRowBytes);
+      copy_packet_async(to, bytes + (Index{from} * byte_pitch), from < 0 ? 0 : kPacketBytes);
     }
     __pipeline_commit();
   }
@@ -124,7 +123,7 @@ class LineTile {
     uint4 words;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "r"(address_of(chunk(row, index)) + (part_step(part) * kRowBytes))
+                 : "r"(shared_address(&chunk(row, index)) + (part_step(part) * kRowBytes))
                  : "memory");
     return words;
   }
@@ -136,10 +135,6 @@ class LineTile {
 
  private:
   static constexpr int kRowBytes = kRowChunks * kPacketBytes;
-
-  static __device__ __forceinline__ unsigned address_of(const uint4& chunk) {
-    return static_cast<unsigned>(__cvta_generic_to_shared(&chunk));
-  }
 
   uint4* chunks_;
 };

@@ -1,5 +1,5 @@
-#include "device/group_reduce.cuh"
 #include "device/launch.cuh"
+#include "device/warp.cuh"
 #include "routing/gate_rows.hpp"
 
 namespace warpsmith {

@@ -3,9 +3,11 @@
 // the experts a tile at a time, which bounds their shared memory. Atomics only ever add integers.
 
 #include <cub/block/block_scan.cuh>
+#include <cuda/std/array>
+#include <cuda/std/utility>
 
-#include "device/group_reduce.cuh"
 #include "device/launch.cuh"
+#include "device/warp.cuh"
 #include "routing/mapping.hpp"
 
 namespace warpsmith {
@@ -186,7 +188,7 @@ __global__ void __launch_bounds__(kThreads) totals_kernel(const CountCall call, 
   for (Index chunk = threadIdx.x % kWarpSize; chunk < chunks.count; chunk += kWarpSize) {
     total += call.slots.histograms[(chunk * call.slots.experts) + expert];
   }
-  total = LaneGroup<kWarpSize>{}.reduce(total, [](int a, int b) { return a + b; });
+  total = LaneGroup<kWarpSize>{}.sum(total);
   if (threadIdx.x % kWarpSize == 0) call.set_total(static_cast<int>(expert), total);
 }
 

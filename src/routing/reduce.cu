@@ -2,9 +2,9 @@
 
 #include <bit>
 
-#include "device/group_reduce.cuh"
 #include "device/launch.cuh"
 #include "device/packet.cuh"
+#include "device/warp.cuh"
 #include "routing/access.cuh"
 #include "routing/reduce.hpp"
 

@@ -7,8 +7,8 @@ import torch
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from ops.test_contract import Recorder
 from support.engram import VOCABULARY, layer_inputs, layer_oracle, small_layer
+from support.recorder import Recorder
 from warpsmith import engram
 from warpsmith.engram import reference
 from warpsmith.nn.engram import Engram

@@ -76,6 +76,7 @@ def test_runs_on_a_new_thread(gpu):
 def test_clusters_with_many_tiles_each(gpu, width, monkeypatch):
     monkeypatch.setenv("WARPSMITH_SM_COUNT", "4")
     check(ws.grouped_mm, reference.grouped_mm, product_inputs([700, 0, 385], 392, width, BF16, gpu, dead=150))
+    assert_pinned_backend_ran(gpu, BF16)
 
 
 @given(st.data())

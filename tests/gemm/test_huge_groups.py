@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import warpsmith as ws
+from support.scaled import assert_pinned_backend_ran
 from warpsmith import reference
 from warpsmith.selftest.compare import assert_close, leaves
 from warpsmith.selftest.oracles import scaled
@@ -61,9 +62,9 @@ def test_quantized_rows_past_the_mark(big, gpu, recipe):
     x, ends = big(mark + 384, 4096), ends_of([mark - 128, 512], gpu)
     weights, grad = ws.quantize(big(2, 128, 4096), recipe.weights), ws.quantize(big(len(x), 128), recipe.tokens)
     rows = ws.grouped_mm(ws.quantize(x, recipe.rows), weights.mT, ends)[-512:]
-    scaled.assert_pinned_backend_ran(gpu)
+    assert_pinned_backend_ran(gpu)
     sums = ws.grouped_mm(grad.T, ws.quantize(x, recipe.tokens), ends)[1]
-    scaled.assert_pinned_backend_ran(gpu)
+    assert_pinned_backend_ran(gpu)
     by_rows, by_tokens = (scaled.values(ws.quantize(x[-512:], format)) for format in (recipe.rows, recipe.tokens))
     assert_close(rows, by_rows @ scaled.values(weights)[1].T)
     assert_close(sums, scaled.values(grad)[-512:].T @ by_tokens)

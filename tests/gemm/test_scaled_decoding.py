@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import warpsmith as ws
+from support.scaled import check
 from warpsmith.ops.scaled_steps import Groups, Product, Stack
 from warpsmith.selftest.oracles import scaled
 from warpsmith.selftest.oracles.groups import assert_exact, integers
@@ -20,10 +21,6 @@ def layouts(name):
 
 def stored_down(format):
     return format.columnwise(transposed_data=True, transposed_scales=not format.transposed_scales)
-
-
-def check(a, b, groups, **options):
-    assert_exact(ws.scaled.matmul(a, b, **groups.keywords, **options), scaled.product(a, b, groups, **options))
 
 
 def every_value(name, device):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from support.scaled import assert_pinned_backend_ran
+from support.scaled import assert_pinned_backend_ran, every_kind
 from warpsmith.selftest.oracles.groups import assert_exact
-from warpsmith.selftest.oracles.scaled import BF16, KINDS, RECIPES
+from warpsmith.selftest.oracles.scaled import BF16, RECIPES
 from warpsmith.selftest.oracles.scaled_steps import (
     CASTS,
     GLUS,
@@ -16,7 +16,6 @@ from warpsmith.selftest.oracles.scaled_steps import (
     scatter_problem,
 )
 
-every_kind = pytest.mark.parametrize("recipe", KINDS.values(), ids=KINDS)
 every_glu = pytest.mark.parametrize("glu", GLUS.values(), ids=GLUS)
 
 

@@ -7,16 +7,12 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from support.groups import SIZES
-from support.scaled import assert_pinned_backend_ran
+from support.scaled import UNEVEN, assert_pinned_backend_ran, check, every_kind, every_recipe
 from warpsmith.ops.scaled_steps import Groups, Product, Stack
 from warpsmith.selftest.oracles import scaled
 from warpsmith.selftest.oracles.groups import assert_exact, ends_of, integers
 from warpsmith.selftest.oracles.quant import FORMATS
-from warpsmith.selftest.oracles.scaled import BF16, FORMS, KINDS, RECIPES, exact, grouping, preset, values
-
-every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
-every_kind = pytest.mark.parametrize("recipe", KINDS.values(), ids=KINDS)
-UNEVEN = [0, 1, 7, 0, 0, 127, 129, 0]
+from warpsmith.selftest.oracles.scaled import BF16, FORMS, RECIPES, exact, grouping, preset, values
 
 
 def operands(recipe, groups, depth, width, device, backward=False, make=exact):
@@ -25,10 +21,6 @@ def operands(recipe, groups, depth, width, device, backward=False, make=exact):
     if backward:
         return a, groups.weights(depth, width, recipe.weights.columnwise(), device, make)
     return a, groups.weights(width, depth, recipe.weights, device, make).mT
-
-
-def check(a, b, groups, **options):
-    assert_exact(ws.scaled.matmul(a, b, **groups.keywords, **options), scaled.product(a, b, groups, **options))
 
 
 @pytest.mark.sanitizer

@@ -5,15 +5,12 @@ import torch
 
 import warpsmith as ws
 from support.groups import SIZES
-from support.scaled import assert_pinned_backend_ran
+from support.scaled import UNEVEN, assert_pinned_backend_ran, every_kind, every_recipe
 from warpsmith.selftest.compare import assert_equal
 from warpsmith.selftest.oracles import scaled
 from warpsmith.selftest.oracles.groups import assert_exact, ends_of, integers
-from warpsmith.selftest.oracles.scaled import BF16, FORMS, KINDS, RECIPES, exact, grouping, preset, values
+from warpsmith.selftest.oracles.scaled import BF16, FORMS, RECIPES, exact, grouping, preset, values
 
-every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
-every_kind = pytest.mark.parametrize("recipe", KINDS.values(), ids=KINDS)
-UNEVEN = [0, 1, 7, 0, 0, 127, 129, 0]
 SHAPE = (136, 264)
 
 

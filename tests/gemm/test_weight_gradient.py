@@ -95,6 +95,7 @@ def test_short_groups_repeat_bit_for_bit(gpu, sm_count, out_dtype, monkeypatch):
         out.fill_(torch.nan)
         ws.grouped_weight_gradient(a, b, ends, out=discrete)
         assert_exact(out, exact)
+    assert_pinned_backend_ran(gpu, BF16)
 
 
 def test_follows_a_buffer_that_was_given_new_memory(device):

@@ -165,12 +165,11 @@ def test_the_residuals_gradients_are_added_before_they_are_rounded(device):
     assert_equal(grad, torch.full_like(grad, 2**-10))
 
 
-@pytest.mark.parametrize("frozen", PARAMETERS)
+@pytest.mark.parametrize("frozen", [*((name,) for name in PARAMETERS), ("fn", "norm_weight")], ids="+".join)
 def test_a_frozen_parameter_changes_no_other_gradient(frozen, device):
     made = case("round", 9, 4, 40, BF16, device)
     expected = evaluate(made.ours, made.inputs)
-    names = ("fn", "norm_weight") if frozen == "scale" else (frozen,)
-    fixed = {name: made.inputs.pop(name) for name in names}
+    fixed = {name: made.inputs.pop(name) for name in frozen}
     for name, result in evaluate(lambda **x: made.ours(**x, **fixed), made.inputs).items():
         assert_equal(result, expected[name], name)
 
@@ -215,6 +214,7 @@ def test_a_zero_token_is_finite_and_a_nan_stays_in_its_token(device):
 
 
 @pytest.mark.huge
+@pytest.mark.xdist_group("huge")
 def test_more_than_two_to_the_31_elements(big, gpu):
     tokens, width = 2**17 + 9, 4096
     made = case("round", 1, 4, width, BF16, gpu)

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
+from support.recorder import Recorder
 from warpsmith.selftest.compare import (
     NOT_DIFFERENTIATED,
     as_tuple,
@@ -300,17 +300,6 @@ def test_autocast(case, device):
     # Only matmuls are narrowed, as autocast would narrow them.
     expected = evaluate(case.ours, inputs, BF16 if case.multiplies else None)
     assert_identical({name: result.to(expected[name].dtype) for name, result in actual.items()}, expected)
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "warpsmith":
-            self.calls.append((func, [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in args]))
-        return func(*args, **(kwargs or {}))
 
 
 def test_opcheck(case, device):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
+from support.recorder import Recorder
 from warpsmith import quant
 from warpsmith.selftest.oracles.quant import FORMATS, PAIRS, assert_same, preset, sample
 
@@ -162,20 +162,13 @@ def test_writing_to_out_is_seen_by_autograd():
 
 
 def test_opcheck(device):
-    calls = {}
-
-    class Record(TorchDispatchMode):
-        def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
-            if op.namespace == "warpsmith":
-                calls[op] = args
-            return op(*args, **(kwargs or {}))
-
     inputs = inputs_of(16, device)
-    with Record():
+    with Recorder() as recorder:
         pipeline(**inputs)
+    calls = dict(recorder.calls)
     assert len(calls) == 6
     for op, arguments in calls.items():
-        assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op, tuple(arguments)).values()) == {"SUCCESS"}
 
 
 def test_the_backend_can_be_chosen_and_asked_for(device):

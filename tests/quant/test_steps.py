@@ -64,7 +64,7 @@ def test_a_row_past_the_end_raises_or_is_not_finite(device, fenced, name, monkey
         if name != "nvfp4":
             assert_same(y[::2], ws.quantize(x, name).dequantize()[:3:2])
         monkeypatch.setenv("WARPSMITH_DEBUG", "1")
-    with pytest.raises((ValueError, IndexError), match=r"gather.* 5"):
+    with pytest.raises(ValueError, match=r"gather.* 5"):
         ws.quantize(x, name, gather=rows)
 
 

@@ -171,7 +171,7 @@ def test_a_slot_past_the_end_raises_or_gives_nan(device, fenced, monkeypatch):
             assert call().isnan().float().mean(1).tolist() == [0, 1, 0]
         monkeypatch.setenv("WARPSMITH_DEBUG", "1")
     for call in calls:
-        with pytest.raises((ValueError, IndexError), match=r"slots.* 4"):
+        with pytest.raises(ValueError, match=r"slots.* 4"):
             call()
 
 
@@ -179,5 +179,5 @@ def test_a_slot_named_twice_in_the_backward_pass_raises(device, fenced, monkeypa
     if device.type == "cuda":
         monkeypatch.setenv("WARPSMITH_DEBUG", "1")
     x, ones = ws.quantize(saturated(2, 2, device), "fp8"), torch.ones(2, 2, device=device)
-    with pytest.raises((ValueError, IndexError), match="slots"):
+    with pytest.raises(ValueError, match="slots"):
         quant.swiglu_backward(x, ones, slots=torch.ones(2, dtype=torch.int32, device=device), weights=ones)

@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
 from support.recipes import seeded
+from support.recorder import Recorder
 from warpsmith.recipes import passes
 from warpsmith.selftest.compare import assert_identical, evaluate, is_float, leaves
 from warpsmith.selftest.oracles.inputs import moe_inputs, randn
@@ -86,21 +86,10 @@ def test_tracing_sees_the_backward_pass(device):
     assert_identical(graph(fresh), step(fresh))
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.name().startswith("warpsmith::scaled_"):
-            self.calls.append((func, args))
-        return func(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize(("precision", "width"), [("fp8", 128), ("nvfp4", 20)])
 def test_opcheck(device, precision, width, monkeypatch):
     monkeypatch.setattr(passes, "_is_traced", lambda _: True)
-    with Recorder() as recorder:
+    with Recorder("scaled_") as recorder:
         evaluate(partial(both_layers, precision=precision), operands(device, width=width))
     assert len(recorder.calls) == 4
     for operator, args in recorder.calls:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -85,8 +85,8 @@ def test_each_weight_is_read_once_in_a_step(model, casts):
             step(model)
         assert_identical(step(model), alone)
         assert_identical(step(model, lambda *call: checkpoint(*call, use_reentrant=False)), alone)
-        other = threading.Thread(target=step, args=(model,))
-        other.start(), other.join()
+        with ThreadPoolExecutor(1) as pool:
+            assert_identical(pool.submit(step, model).result(), alone)
     assert casts.take() == 3
     step(model)
     assert casts.take() == 3

@@ -24,7 +24,7 @@ from warpsmith.selftest.oracles.routing import (
 )
 
 SCORINGS = ["softmax", "sigmoid", "sqrtsoftplus"]
-# Keys in 4 and in 8 registers a lane, in shared memory and in the workspace.
+# Teams of 8 and of 16 lanes, and a whole warp with its tables in shared memory and in the workspace.
 SIZES = [(1, 1), (8, 2), (128, 8), (129, 40), (256, 6), (257, 257), (1100, 33), (2003, 70)]
 
 

@@ -14,9 +14,6 @@ namespace warpsmith {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-/// Read from one lane, so that the compiler knows the value to be the same in all.
-__device__ __forceinline__ int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
-
 /// A slot's `full` barrier completes when it has been written, and its `empty` barrier when it has been read.
 template <int Slots>
 struct Ring {

@@ -81,17 +81,8 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_gemm(const __grid_consta
 /// Where the code was built for Hopper or later, the kernel starts on the weights while `a` is being packed.
 template <class Codec, class Scale>
 void launch_beside_packing(const Arguments& arguments, Index blocks, const Target& target) {
-  constexpr auto kKernel = few_rows_gemm<Weights<Codec, Scale>>;
-  lift_limits<kKernel>(target.device);
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(blocks)),
-                                  .blockDim = dim3(kThreads),
-                                  .dynamicSmemBytes = kSharedBytes,
-                                  .stream = static_cast<cudaStream_t>(target.stream),
-                                  .attrs = &overlap,
-                                  .numAttrs = target.device.resident_clusters(2) > 0 ? 1U : 0U};
-  check_cuda(cudaLaunchKernelEx(&config, kKernel, arguments), "launch a kernel");
+  const LaunchShape shape{blocks, kThreads, kSharedBytes, 1, target.device.resident_clusters(2) > 0};
+  launch<few_rows_gemm<Weights<Codec, Scale>>>(target, shape, arguments);
 }
 
 bool scales_in_words(const quant::Encoded& b, int group_steps) {
@@ -143,15 +134,13 @@ class Launches {
   }
 
   void run(const Target& target) const {
-    const DeviceInfo& device = target.device;
-    const Index resident = Index{device.sm_count} * (device.shared_bytes_per_sm > 2 * kSharedBytes ? 2 : 1);
     const quant::Encoded& b = arguments_.b;
     auto* launch = launch_beside_packing<E2M1Codec, Float8E8M0>;
     if (b.scaling.type == ScaleType::kE4M3) launch = launch_beside_packing<E2M1Codec, Float8E4M3>;
     if (b.element == Element::kE4M3) launch = launch_beside_packing<Float8Codec<Float8E4M3>, Float8E8M0>;
     if (b.element == Element::kE5M2) launch = launch_beside_packing<Float8Codec<Float8E5M2>, Float8E8M0>;
     launch_pass(packing_, target);
-    launch(arguments_, std::min(most_parts_, resident), target);
+    launch(arguments_, std::min(most_parts_, resident_blocks(target.device, kSharedBytes)), target);
   }
 
  private:

@@ -2,6 +2,7 @@
 
 // The arguments and the shared memory of the kernel of few rows.
 
+#include "device/shared_memory.cuh"
 #include "device/warp.cuh"
 #include "gemm/scaled/few_rows_packing.cuh"
 
@@ -72,9 +73,5 @@ struct Block {
   }
 };
 static_assert(sizeof(Block) <= kSharedBytes);
-
-__device__ __forceinline__ unsigned shared_address(const void* pointer) {
-  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
-}
 
 }  // namespace warpsmith::scaled::few

@@ -38,7 +38,7 @@ class Loader {
     const unsigned to = shared_address(&block_.code_piece(slot, index(0) / kPieces, piece));
 #pragma unroll
     for (int i = 0; i < kCodePasses; ++i)
-      copy(to + (i * kThreads * 16), codes_[i] + static_cast<unsigned>(stage * kStageBytes), bytes);
+      copy_packet_async(to + (i * kThreads * 16), codes_[i] + static_cast<unsigned>(stage * kStageBytes), bytes);
   }
 
   __device__ __forceinline__ void copy_rows(int stage) const {
@@ -46,7 +46,7 @@ class Loader {
     const unsigned to = shared_address(&block_.row_piece(stage, index(0) / kRowPieces, index(0) % kRowPieces));
 #pragma unroll
     for (int row = 0; row < kTileRows; row += kThreads / kRowPieces) {
-      if (row < rows_left_) copy(to + (row * 128), from + (Index{row} * kRowPieces), 16);
+      if (row < rows_left_) copy_packet_async(to + (row * 128), from + (Index{row} * kRowPieces), 16);
     }
   }
 
@@ -107,11 +107,6 @@ class Loader {
 
   static __device__ __forceinline__ unsigned offset(const GridAxis& axis, unsigned index) {
     return static_cast<unsigned>(axis.offset(index));
-  }
-
-  /// Of 16 bytes, all or none, and zeros for the rest. __pipeline_memcpy_async would branch on their number.
-  static __device__ __forceinline__ void copy(unsigned to, const void* from, int bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
   }
 
   [[nodiscard]] __device__ __forceinline__ int depth() const { return arguments_.call.a.columns; }

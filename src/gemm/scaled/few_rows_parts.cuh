@@ -31,11 +31,7 @@ struct Survey {
       dead_tiles += __reduce_add_sync(kWholeWarp, spare);
       if (found.group >= 0 || wanted >= (dead ? dead_tiles : live_tiles)) continue;
       const unsigned own = dead ? spare : live;
-      unsigned end = own;
-      for (int distance = 1; distance < kWarpSize; distance *= 2) {
-        const unsigned before = __shfl_up_sync(kWholeWarp, end, distance);
-        if (lane_index() >= distance) end += before;
-      }
+      const unsigned end = warp_prefix_sum(own);
       const int owner = __popc(__ballot_sync(kWholeWarp, static_cast<int>(end <= within)));
       const auto owners = [&](int value) { return __shfl_sync(kWholeWarp, value, owner); };
       found = {.group = base + owner,

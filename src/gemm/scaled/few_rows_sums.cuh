@@ -155,7 +155,7 @@ class Sums {
     // The descriptor of rows of 128 swizzled bytes, with 64 pieces from one octet to the next.
     constexpr std::uint64_t kSwizzledPanel = (1ULL << 62U) | (64ULL << 32U) | (1U << 16U);
     const unsigned address = shared_address(&block.row_piece(stage, 0, row_piece(0)));
-    const unsigned first = __shfl_sync(kWholeWarp, address % (1U << 18U) / 16, 0);
+    const unsigned first = warp_uniform(address % (1U << 18U) / 16);
 #pragma unroll
     for (int chunk = 0; chunk < W::kPieceChunks; ++chunk) {
       if (chunk >= 2) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");

@@ -8,14 +8,14 @@ namespace warpsmith::sm90 {
 inline constexpr int kSharedBytes = 227 * 1024;
 
 /// A block's shared memory: as many stages as fit beside each warp's buffer for results. A kernel that adds to it
-/// says how many bytes, for each stage and in all.
-template <class Math, int WarpBufferBytes, int ExtraStageBytes = 0, int ExtraBytes = 0>
+/// says how many bytes for each stage.
+template <class Math, int WarpBufferBytes, int ExtraStageBytes = 0>
 struct Block {
   static constexpr int kPanelsOfB = Math::kColumns / kPanel;
   static constexpr int kStageBytes = ((kPanelsOfA + kPanelsOfB) * kPanelBytes) + ExtraStageBytes;
   static constexpr int kBarrierBytes = 256;
   static constexpr int kStages =
-      (kSharedBytes - kBarrierBytes - ExtraBytes - (kMultiplyingWarps * WarpBufferBytes)) / kStageBytes;
+      (kSharedBytes - kBarrierBytes - (kMultiplyingWarps * WarpBufferBytes)) / kStageBytes;
   using Position = Ring<kStages>::Position;
 
   struct Stage {

@@ -76,7 +76,7 @@ struct ExponentialsEpilogue : StoreEpilogue<BFloat16, false> {
     float highest = at(0);
 #pragma unroll
     for (int nth = 1; nth < kRunSums / 2; ++nth) highest = fmaxf(highest, at(nth));
-    highest = LaneGroup<4>{}.reduce(highest, [](float a, float b) { return fmaxf(a, b); });
+    highest = LaneGroup<4>{}.max(highest);
     const float shift = shift_for(binary_exponent(highest));
     float total = 0;
 #pragma unroll

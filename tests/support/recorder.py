@@ -1,0 +1,15 @@
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps each call of our operators whose names start with `prefix`, with copies of its tensors."""
+
+    def __init__(self, prefix=""):
+        super().__init__()
+        self.calls, self._prefix = [], f"warpsmith::{prefix}"
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.name().startswith(self._prefix):
+            self.calls.append((func, [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in args]))
+        return func(*args, **(kwargs or {}))
