@@ -13,8 +13,9 @@ from warpsmith.recipes.recipe import PRECISIONS
 
 # A kernel belongs to the first kind whose text is in its name.
 KINDS = {
-    "hopper_gemm": "grouped GEMMs",
-    "portable_gemm": "grouped GEMMs",
+    "ExponentialsEpilogue": "the head's product, with the exponentials",
+    "hopper_gemm": "our other GEMMs",
+    "portable_gemm": "our other GEMMs",
     "fp8_gemm": "FP8 GEMMs",
     "cast_back_kernel": "decoding",
     "patch_kernel": "decoding",
@@ -26,7 +27,9 @@ KINDS = {
     "warpsmith::(anonymous namespace)::reduce_": "expand and reduce",
     "Swiglu": "swiglu",
     "CrossEntropy": "loss",
+    "exponentials_kernel": "loss",
     "Scale<": "loss",
+    "norm_rope": "norms",
     "rope_kernel": "rope",
     "row_kernels": "norms",
     "column_sum": "norms",

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from warpsmith._native import BackendError, native
+from warpsmith._native import native
 
 
 class BackendChoice(NamedTuple):
@@ -74,5 +74,5 @@ def goes_to(op: str, device: torch.device, *names: str) -> bool:
     """
     try:
         return explain_backend(op, device).backend in (names or ("cpu", "cuda", "sm90"))
-    except BackendError:
+    except (RuntimeError, ValueError):  # Selection would fail, or the device is one that fake tensors name.
         return False

@@ -8,14 +8,18 @@
 
 namespace warpsmith {
 
-/// A logit as an exponent of 2. It is never fused with the shift's subtraction, so the highest stays the highest.
-WS_HOST_DEVICE float binary_exponent(float logit) {
+/// Never fused with a subtraction that follows, so two equal products cancel exactly.
+WS_HOST_DEVICE float rounded_product(float a, float b) {
 #ifdef __CUDA_ARCH__
-  return __fmul_rn(logit, std::numbers::log2e_v<float>);
+  return __fmul_rn(a, b);
 #else
-  return logit * std::numbers::log2e_v<float>;
+  return a * b;
 #endif
 }
+
+/// A logit as an exponent of 2, and back.
+WS_HOST_DEVICE float binary_exponent(float logit) { return rounded_product(logit, std::numbers::log2e_v<float>); }
+WS_HOST_DEVICE float logit_of(float exponent) { return rounded_product(exponent, std::numbers::ln2_v<float>); }
 
 /// For powers whose highest exponent is `peak`. It is whole, so changing it later rounds nothing. Within the limit,
 /// the reciprocal of a row's sum leaves room in bfloat16 for a small loss scale and small hidden states.

@@ -2,8 +2,6 @@
 
 // Cross-entropy from a head's exponentials: the steps of a row, which the backends share.
 
-#include <numbers>
-
 #include "formats/powers.hpp"
 #include "loss/cross_entropy.hpp"
 #include "warpsmith/gemm.hpp"
@@ -55,9 +53,8 @@ class ExponentialsRow {
   }
 
   WS_HOST_DEVICE void finish(float peak, float total) const {
-    constexpr float kToNatural = std::numbers::ln2_v<float>;
     const float own = exp2f(picked_ - peak);
-    const RowSummary summary{.max = peak * kToNatural, .sum = total + own, .picked = picked_ * kToNatural};
+    const RowSummary summary{.max = logit_of(peak), .sum = total + own, .picked = logit_of(picked_)};
     call_.loss.write_row(row_, label_, summary);
     float& scale = call_.row_scale.at<float>(row_);
     scale = 0;

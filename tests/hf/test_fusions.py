@@ -27,7 +27,7 @@ def any_size(monkeypatch):
 
 @pytest.fixture
 def anywhere(any_size, monkeypatch):
-    monkeypatch.setattr(grouped_steps, "suits_hopper", lambda x, _: x.dim() == 3)
+    monkeypatch.setattr(grouped_steps, "suits_hopper", lambda *_: True)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "phi3"])

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 
 import warpsmith as ws
 from warpsmith import reference
@@ -166,14 +167,34 @@ def test_up_to_twice_the_width_there_are_no_chunks(device, tokens, options, is_w
 
 
 @pytest.mark.compiles
-@CHUNKINGS
-def test_compiles(device, chunk_tokens, forced):
+def test_a_compiled_graph_chooses_the_route_when_it_runs(device, runs, monkeypatch):
     torch.compiler.reset()
-    ours = functools.partial(ws.linear_cross_entropy, chunk_tokens=chunk_tokens)
-    inputs = inputs_of(131, 1032, device)
-    assert_identical(
-        evaluate(torch.compile(ours, fullgraph=True, backend="aot_eager"), inputs), evaluate(ours, inputs)
-    )
+    ours, inputs = torch.compile(ws.linear_cross_entropy, fullgraph=True), inputs_of(131, 4096, device)
+    for is_faster in (True, False):
+        monkeypatch.setattr(exponential_head, "is_faster", lambda *_, answer=is_faster: answer)
+        assert_matches(ours, reference.linear_cross_entropy, inputs, ulps=4)
+    assert runs == [False]
+
+
+@pytest.mark.parametrize("where", ["meta", "cuda"])
+def test_tensors_without_data(where):
+    with FakeTensorMode():
+        hidden, head = (torch.empty(rows, 64, dtype=BF16, device=where) for rows in (20, 520))
+        assert ws.linear_cross_entropy(hidden, head, torch.zeros(20, dtype=torch.int64, device=where)).shape == ()
+
+
+def test_a_plugin_that_scales_gradients_gets_one_factor(runs, monkeypatch):
+    monkeypatch.setattr(exponential_head, "is_faster", lambda *_: True)
+
+    def scale(x, factor, y):
+        y.copy_(x.float() * factor.item())
+
+    ws.plugins.register("mine", "scale_gradient", {"scale_gradient": scale}, device="cpu", rank=1)
+    try:
+        check(inputs_of(20, 520, "cpu"))
+    finally:
+        ws.plugins.unregister("mine")
+    assert not runs
 
 
 def test_only_hopper_takes_it(device, runs):

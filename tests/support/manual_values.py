@@ -90,6 +90,7 @@ def ops():
 
 def patching():
     yield {"model": small_model()}
+    yield {"batches": [small_batch()] * 2}
     small_model("mixtral").save_pretrained("saved")
     yield {"name": "saved"}
 

@@ -80,11 +80,11 @@ def _parameter_gradients(
     return [gradient if needed else None for gradient, needed in zip(gradients, needs, strict=True)]
 
 
-def _fuses_activation(gate: Gate, x: Tensor, w_down: Tensor) -> bool:
+def _fuses_activation(gate: Gate, x: Tensor, w_down: Tensor, *weights: Tensor) -> bool:
     """Whether it is quicker in the epilogues of the products beside it. A compiled graph cannot ask."""
     if torch.compiler.is_compiling() or gate != SWIGLU or x.shape[:-1].numel() * w_down.shape[1] < _FUSED_ELEMENTS:
         return False
-    return steps.suits_hopper(x, w_down) and goes_to("swiglu", x.device)
+    return steps.suits_hopper(x, w_down, *weights) and goes_to("swiglu", x.device)
 
 
 def _fused_activation(x: Tensor, weight: Tensor, bias: Tensor | None) -> Sequence[Tensor]:
@@ -94,7 +94,7 @@ def _fused_activation(x: Tensor, weight: Tensor, bias: Tensor | None) -> Sequenc
 
 
 def _fused_activation_backward(grad: Tensor, w_down: Tensor, packed: Tensor) -> tuple[Tensor, Tensor]:
-    rows, packed_rows = grad.flatten(0, -2), packed.flatten(0, -2)
+    rows, packed_rows = grad.flatten(0, -2).contiguous(), packed.flatten(0, -2)
     operands = (
         rows,
         w_down[None],
@@ -115,8 +115,8 @@ class GatedMlp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gate: Gate, w_down: Tensor, b_down: Any, *parameters: Any) -> Tensor:
-        ctx.gate, ctx.fuses = gate, _fuses_activation(gate, x, w_down)
         weights, biases = _halves(parameters)
+        ctx.gate, ctx.fuses = gate, _fuses_activation(gate, x, w_down, *weights)
         if ctx.fuses:
             activation, packed = _fused_activation(x, _joined(weights), _joined(biases))
         else:

@@ -30,12 +30,19 @@ def applies(hidden: Tensor, head: Tensor, bias: Tensor | None, options: LossOpti
     needs_logits = options.softcap is not None or options.label_smoothing != 0
     if needs_logits or options.wants_accuracy or options.wants_predicted or bias is not None:
         return False
-    return hidden.dtype == torch.bfloat16 and is_faster(hidden, head, options.backend)
+    if hidden.dtype != torch.bfloat16 or not is_faster(hidden, head, options.backend):
+        return False
+    return goes_to("scale_gradient", hidden.device)  # A plug-in need not take a factor for each row.
 
 
-def needs_no_chunks(hidden: Tensor) -> bool:
-    """Whether all the powers take no more memory than an FP32 accumulator for the head's gradient would."""
-    return 0 < hidden.shape[0] <= 2 * hidden.shape[1]
+def needs_no_chunks(hidden: Tensor, head: Tensor, bias: Tensor | None, options: LossOptions) -> bool:
+    """Whether all the powers take no more memory than an FP32 accumulator for the head's gradient would.
+
+    That changes the operator's outputs, which a compiled graph must know whatever backend it later runs on.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    return applies(hidden, head, bias, options) and 0 < len(hidden) <= 2 * hidden.shape[1]
 
 
 def _bands_in(grad_head: Tensor, tokens: int) -> list[_Band]:

@@ -40,17 +40,10 @@ from warpsmith.recipes.recipe import Recipe, parse, resolve
 _TENSOR_ARGUMENTS = 7
 
 
-def _allocate(hidden: Tensor, head: Tensor, bias: Tensor | None, *args: Any) -> tuple[Any, ...]:
-    needs_hidden, needs_head, needs_bias, accumulator, chunk_tokens, recipe, *rest = args[_TENSOR_ARGUMENTS - 3 :]
-    options, is_default = LossOptions(*rest), accumulator == torch.float32 and chunk_tokens is None and not recipe
-    if (
-        is_default
-        and exponential_head.applies(hidden, head, bias, options)
-        and exponential_head.needs_no_chunks(hidden)
-    ):
-        accumulator = None
+def _allocate(hidden: Tensor, head: Tensor, *args: Any) -> tuple[Any, ...]:
+    needs_hidden, needs_head, needs_bias, accumulator, _chunk, recipe, *options = args[_TENSOR_ARGUMENTS - 2 :]
     return (
-        *allocate_results(hidden, hidden.shape[0], options),
+        *allocate_results(hidden, hidden.shape[0], LossOptions(*options)),
         *HeadGradients.allocate(hidden, head, (needs_hidden, needs_head, needs_bias), accumulator, not recipe),
         hidden.new_empty((), dtype=torch.float32),
     )
@@ -141,7 +134,7 @@ def _backward(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]
 
 _op = define(
     "linear_cross_entropy(Tensor hidden, Tensor head, Tensor? bias, Tensor target, Tensor? weight, Tensor? divisor,"
-    " Tensor? upstream, bool needs_hidden, bool needs_head, bool needs_bias, ScalarType accumulator,"
+    " Tensor? upstream, bool needs_hidden, bool needs_head, bool needs_bias, ScalarType? accumulator,"
     f" int? chunk_tokens, str recipe, {OPTIONS_SCHEMA})"
     " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor)",
     _allocate,
@@ -219,7 +212,7 @@ def linear_cross_entropy(
     options = LossOptions(
         ignore_index, reduction, label_smoothing, softcap, z_loss, use_token_scaling, backend or "", *wants
     )
-    settings = accum_dtype or hidden.dtype, chunk_tokens, "" if recipe is None else recipe.text
+    settings: tuple[Any, ...] = accum_dtype or hidden.dtype, chunk_tokens, "" if recipe is None else recipe.text
     if any_dtensor(hidden, head_weight, bias, target, weight):
         from warpsmith.ops.sharded.cross_entropy import of_hidden
 
@@ -228,6 +221,8 @@ def linear_cross_entropy(
     early = torch.is_grad_enabled() and reduction != "none"
     needs = [early and x is not None and x.requires_grad for x in (hidden, head_weight, bias)]
     operands = (hidden.reshape(target.numel(), hidden.shape[-1]), head_weight, bias)
+    if settings == (torch.float32, None, "") and exponential_head.needs_no_chunks(*operands, options):
+        settings = None, None, ""
     labels = (kernel_target(target).reshape(-1), weight, divisor_tensor(divisor, reduction, hidden))
     results = _op(*operands, *labels, None, *needs, *settings, *options)[:4]
     shaped = [x if x is None or x.dim() == 0 else x.view(target.shape) for x in results]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from warpsmith import routing
 from warpsmith._native import native
+from warpsmith.backends import goes_to
 from warpsmith.limits import require_extents
 from warpsmith.ops import grouped_steps as steps
 from warpsmith.ops.accumulation import Accumulator, target_of
@@ -85,6 +86,9 @@ def _save(ctx: Any, outputs: _Outputs, *arguments: Any) -> None:
     ctx.save_for_backward(*arguments[:_TENSORS], outputs[1])
     ctx.options = arguments[_TENSORS + 1 :]
     ctx.accumulators = [Accumulator.of(weight) for weight in arguments[1:3]]
+    # A plug-in need not add to anything but float32.
+    if any(ctx.accumulators) and (ctx.options[-1] or not goes_to("grouped_mm", outputs[0].device)):
+        ctx.accumulators = [None, None]
     if outputs[1] is not None:
         ctx.mark_non_differentiable(outputs[1])
 
