@@ -15,6 +15,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from warpsmith.train.gloo import mend_gather
+
 _SECONDS = 240
 # Ranks are forked from a process that has imported these, which saves each of them several seconds.
 _PRELOADED = [
@@ -50,6 +52,8 @@ def _rank_main(rank, world, folder, device_type, environment, source, arguments)
         if device_type == "cuda":
             torch.cuda.set_device(local)
             backend = "nccl" if torch.cuda.device_count() >= world else "gloo"  # NCCL wants a card for each rank.
+            if backend == "gloo":
+                mend_gather(device_type)
         options = {"rank": rank, "world_size": world, "timeout": timedelta(seconds=_SECONDS)}
         dist.init_process_group(backend, f"file://{folder}/store", **options)
         torch.manual_seed(0)

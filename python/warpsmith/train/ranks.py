@@ -15,6 +15,7 @@ import torch.distributed as dist
 from warpsmith import backends
 from warpsmith.distributed import Layout
 from warpsmith.failures import INTERRUPTED, ReportedError, explain
+from warpsmith.train.gloo import mend_gather
 from warpsmith.train.job import Job, JobOptions, Value
 from warpsmith.usage import UsageError, use_device
 
@@ -170,6 +171,8 @@ def join(options: JobOptions, device_name: str | None) -> Iterator[Ranks]:
     try:
         if owns_group:
             dist.init_process_group(backend, timeout=_timeout(options))
+        if (device.type, backend) == ("cuda", "gloo"):
+            mend_gather(device.type)
         ranks = Ranks(device, options)
         with ranks.together():
             if refusal:
