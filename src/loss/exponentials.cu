@@ -9,13 +9,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kLanes = kLanesOf<BFloat16>;
 
-struct Peak {
-  float value = -INFINITY;
-};
-
 __device__ __forceinline__ float block_peak(float value) {
-  const auto across_warp = [](Peak own) { return Peak{LaneGroup<kWarpSize>{}.max(own.value)}; };
-  return block_reduce(Peak{value}, across_warp).value;
+  return block_reduce(value, [](float own) { return LaneGroup<kWarpSize>{}.max(own); }, -INFINITY);
 }
 
 __device__ __forceinline__ void rescale(const ExponentialsRow& row, Index classes, float peak) {

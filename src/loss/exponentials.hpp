@@ -56,7 +56,7 @@ class ExponentialsRow {
     const float own = exp2f(picked_ - peak);
     const RowSummary summary{.max = logit_of(peak), .sum = total + own, .picked = logit_of(picked_)};
     call_.loss.write_row(row_, label_, summary);
-    float& scale = call_.row_scale.at<float>(row_);
+    auto& scale = call_.row_scale.at<float>(row_);
     scale = 0;
     if (is_ignored()) return;
 

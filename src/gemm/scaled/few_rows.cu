@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_gemm(const __grid_consta
       Finisher(arguments, part_in(round - 1), block).run();
       __syncthreads();
     } else {
-      Packing::await();
+      await_last_kernel();
     }
     if (part.tile.group < 0) break;
     if (part.first < part.end) multiply(loader, part, block);
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_rows_gemm(const __grid_consta
 /// Where the code was built for Hopper or later, the kernel starts on the weights while `a` is being packed.
 template <class Codec, class Scale>
 void launch_beside_packing(const Arguments& arguments, Index blocks, const Target& target) {
-  const LaunchShape shape{blocks, kThreads, kSharedBytes, 1, target.device.resident_clusters(2) > 0};
+  const LaunchShape shape{blocks, kThreads, kSharedBytes, 1, can_overlap(target.device)};
   launch<few_rows_gemm<Weights<Codec, Scale>>>(target, shape, arguments);
 }
 

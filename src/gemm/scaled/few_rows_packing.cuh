@@ -3,6 +3,7 @@
 // Readies `a` for the kernel of few rows: gathered, decoded, padded to whole stages, and with its columns in the
 // order in which the weights' codes come out of their words.
 
+#include "device/overlap.cuh"
 #include "device/packet.cuh"
 #include "gemm/scaled/few_rows.hpp"
 #include "quant/decode_run.hpp"
@@ -27,9 +28,7 @@ struct Packing {
   }
 
   __device__ __forceinline__ void operator()(Index index) const {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
+    release_next_kernel();
     if (index < kWantedParts) arrivals[index] = 0;
     const int stage_chunks = kPieces << piece_shift;
     const Index run = (index >> piece_shift) / kPieces;
@@ -45,13 +44,6 @@ struct Packing {
         reinterpret_cast<std::uint32_t*>(to + (index - within) + (Index{4} * (within & ((1 << piece_shift) - 1))));
 #pragma unroll
     for (int j = 0; j < 4; ++j) words[(4 * j) + (within >> piece_shift)] = pack<BFloat16>(x[j], x[j + 4]);
-  }
-
-  /// In the next kernel, which may have started before this one ended.
-  static __device__ __forceinline__ void await() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
   }
 
  private:
