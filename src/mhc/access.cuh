@@ -19,6 +19,7 @@ struct Packed {
   using Raw = Packet<T, kRun>;
 
   static __device__ __forceinline__ bool is_fp32(const StreamRows&) { return std::is_same_v<T, float>; }
+  static __device__ __forceinline__ bool is_bf16(const StreamRows&) { return std::is_same_v<T, BFloat16>; }
 
   /// One instruction, since the stride fits in 32 bits.
   static __device__ __forceinline__ Index row_offset(const StreamRows& operand, int row) {
@@ -76,6 +77,10 @@ struct Loose {
 
   static __device__ __forceinline__ bool is_fp32(const StreamRows& operand) {
     return operand.dtype == DType::kFloat32;
+  }
+
+  static __device__ __forceinline__ bool is_bf16(const StreamRows& operand) {
+    return operand.dtype == DType::kBFloat16;
   }
 
   static __device__ __forceinline__ Index row_offset(const StreamRows& operand, int row) {

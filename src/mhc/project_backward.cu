@@ -70,7 +70,7 @@ struct Strip {
     return (mix * step.shape.padded_columns()) + (stream * step.shape.padded_width()) + column;
   }
 
-  /// Rounded to TF32 unless the result is FP32.
+  /// Rounded to TF32 if the result is bf16, which alone is coarser than that.
   [[nodiscard]] __device__ __forceinline__ Fragments weights(int group) const {
     Fragments fragments;
 #pragma unroll
@@ -79,13 +79,14 @@ struct Strip {
       const Run run = Packet<float, kRun>::load(step.weights + weight_offset(mix)).floats();
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
-        fragments[j / 2][k / 2][(k % 2 * 2) + (j % 2)] = is_fp32() ? run[j] : high_part(run[j]);
+        fragments[j / 2][k / 2][(k % 2 * 2) + (j % 2)] = is_bf16() ? high_part(run[j]) : run[j];
       }
     }
     return fragments;
   }
 
   [[nodiscard]] __device__ __forceinline__ bool is_fp32() const { return Access::is_fp32(step.residual); }
+  [[nodiscard]] __device__ __forceinline__ bool is_bf16() const { return Access::is_bf16(step.residual); }
 
   [[nodiscard]] __device__ __forceinline__ Factors by_mix(int first, int group) const {
     Factors factors{};
@@ -140,10 +141,10 @@ struct Strip {
     for (int pair = 0; pair < kPairs; ++pair) {
 #pragma unroll
       for (int k = 0; k < kMixTiles; ++k) {
-        if (is_fp32()) {
-          add_product(sums[pair], w[pair][k], by[k], true);
-        } else {
+        if (is_bf16()) {
           multiply_high(sums[pair], w[pair][k], by[k], false);
+        } else {
+          add_product(sums[pair], w[pair][k], by[k], true);
         }
       }
     }

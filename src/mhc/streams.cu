@@ -149,21 +149,22 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-/// Adds each of `dots` over the block, and hands the totals to `write(row, column, total)`.
+/// Adds each of `dots` over the block in FP64, and hands the totals to `write(row, column, total)`.
 template <std::size_t Rows, std::size_t Streams, class Write>
 __device__ __forceinline__ void write_totals(const array<array<float, Streams>, Rows>& dots, const Write& write) {
   constexpr int kWarps = kThreads / kWarpSize;
-  __shared__ array<Floats<Rows * Streams>, kWarps> of_warps;
+  __shared__ array<array<double, Rows * Streams>, kWarps> of_warps;
 #pragma unroll
   for (int entry = 0; entry < Rows * Streams; ++entry) {
-    const float sum = LaneGroup<kWarpSize>{}.sum(dots[entry / Streams][entry % Streams]);
+    const double sum = LaneGroup<kWarpSize>{}.sum(double{dots[entry / Streams][entry % Streams]});
     if (lane_index() == 0) of_warps[warp_index()][entry] = sum;
   }
   __syncthreads();
   if (threadIdx.x >= Rows * Streams) return;
-  float total = 0;
+  double total = 0;
   for (const auto& sums : of_warps) total += sums[threadIdx.x];
-  write(static_cast<int>(threadIdx.x / Streams), static_cast<int>(threadIdx.x % Streams), total);
+  write(static_cast<int>(threadIdx.x / Streams), static_cast<int>(threadIdx.x % Streams),
+        static_cast<float>(total));
 }
 
 /// The last source is the layer's output.
@@ -201,7 +202,7 @@ __global__ void __launch_bounds__(kThreads) post_backward_kernel(const __grid_co
     // Adds to the source's dots, and returns its gradient.
     const auto take = [&](int source, const Run& values) {
 #pragma unroll
-      for (int j = 0; j < kStreams; ++j) dots[source][j] = add_products(dots[source][j], values, upstream[j]);
+      for (int j = 0; j < kStreams; ++j) dots[source][j] += add_products(0, values, upstream[j]);
       const auto factor = [&](int j) { return table.rows[source][j]; };
       return Whole ? mixed<kStreams>(scaled(factor(0), upstream[0]), 1, streams, upstream, factor) : Run{};
     };

@@ -17,6 +17,8 @@ from warpsmith.selftest.oracles.mhc import (
     layers,
     one_by_one,
 )
+from warpsmith.selftest.plan import Job, Target
+from warpsmith.selftest.runner import run_case
 
 BF16 = torch.bfloat16
 
@@ -43,6 +45,13 @@ def test_backward_takes_every_shape_that_forward_does(streams, width, device, fe
 
 def test_a_real_width_has_the_accuracy_of_its_dtype(dtype, device):
     assert_right(case("round", 1100 if device.type == "cuda" else 5, 4, 7168, dtype, device))
+
+
+@pytest.mark.parametrize(
+    "drawn", [("mhc_pre", 25), ("mhc_pre", 37), ("mhc_pre", 97), ("mhc_project", 170)], ids=str
+)
+def test_sums_that_cancel_keep_that_accuracy(drawn, device):
+    assert run_case(Job(0, *drawn), Target(device.type, device)).failure is None
 
 
 @pytest.mark.parametrize("tokens", [(), (0,), (2, 0), (2, 1, 3)], ids=str)
