@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import warpsmith as ws
-from support.host_matmuls import HostMatmuls
+from support.host_matmuls import host_matmuls
 from support.plugin_trial import PluginTrial
 from warpsmith import backends
 from warpsmith.selftest.fences import Fences
@@ -36,7 +36,7 @@ gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--host-matmuls", action="store_true", help="run PyTorch's matmuls on the CPU, for racecheck")
+    parser.addoption("--host-matmuls", action="store_true", help="run PyTorch's matmuls on the CPU, for sanitizers")
     parser.addoption("--plugin", metavar="FILE", help="test the backend that this file or module registers")
 
 
@@ -62,7 +62,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _host_matmuls(request):
-    with HostMatmuls() if request.config.getoption("--host-matmuls") else contextlib.nullcontext():
+    with host_matmuls() if request.config.getoption("--host-matmuls") else contextlib.nullcontext():
         yield
 
 

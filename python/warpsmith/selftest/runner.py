@@ -32,10 +32,9 @@ class Outcome(NamedTuple):
 
 @contextlib.contextmanager
 def _requesting(op: str, backend: str, sm_count: int | None = None) -> Iterator[None]:
-    """None of the caller's variables applies meanwhile. A case's other ops go to the same backend if it has them."""
+    """None of the caller's variables applies meanwhile."""
     variables = {name: value for name, value in os.environ.items() if name.startswith("WARPSMITH_")}
-    variables = dict.fromkeys(variables, "")
-    variables |= {f"WARPSMITH_BACKEND_{op.upper()}": backend, "WARPSMITH_BACKEND": backend}
+    variables = dict.fromkeys(variables, "") | {f"WARPSMITH_BACKEND_{op.upper()}": backend}
     with mock.patch.dict(os.environ, variables, WARPSMITH_SM_COUNT=str(sm_count or "")), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
         warnings.filterwarnings("error", ".*(failed to load or compile|has no global function)", FallbackWarning)
