@@ -31,5 +31,9 @@ def host_matmuls():
     def mm(a, b, out_dtype=None, out=None):
         return _addmm(None, a, b, beta=0, out_dtype=out_dtype, out=out)
 
-    with _HostMatmuls(), mock.patch.multiple(torch, mm=mm, addmm=_addmm):
+    def matmul(a, b):
+        return torch.matmul(a.cpu(), b.cpu()).to(a.device)
+
+    functions = mock.patch.multiple(torch, mm=mm, addmm=_addmm)
+    with _HostMatmuls(), functions, mock.patch.object(torch.Tensor, "__matmul__", matmul):
         yield
