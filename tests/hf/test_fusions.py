@@ -1,23 +1,23 @@
 """The fusions that a patched model takes only at some sizes, or where no plug-in has their ops."""
 
 import copy
-from collections import Counter
 
 import pytest
 import torch
 
 import warpsmith as ws
 from support import plugins
-from support.models import FINE, assert_patch_changes_nothing, loss_and_gradients, small_batch, small_model
+from support.models import (
+    FINE,
+    assert_patch_changes_nothing,
+    calls_of,
+    loss_and_gradients,
+    small_batch,
+    small_model,
+)
 from warpsmith.hf import fused
 from warpsmith.ops import grouped_steps
 from warpsmith.selftest.compare import relative_error
-
-
-def calls_of(model):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        loss_and_gradients(model, **small_batch(model.device))
-    return Counter({event.key.removeprefix("warpsmith::"): event.count for event in profile.key_averages()})
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from support.models import (
     SPARSE_OPTIONS,
     assert_patch_changes_nothing,
     assert_same_training,
+    calls_of,
     loss_and_gradients,
     small_batch,
     small_model,
@@ -41,10 +42,7 @@ def test_stock_loss_and_gradients(family, device, attention):
 
 @pytest.mark.parametrize("family", DENSE_OPTIONS)
 def test_the_fused_ops_run(family):
-    model = ws.patch(small_model(family))
-    with torch.profiler.profile() as profile:
-        loss_and_gradients(model, **small_batch())
-    calls = {event.key.split("::")[-1]: event.count for event in profile.key_averages() if "::" in event.key}
+    calls = calls_of(ws.patch(small_model(family)))
     assert calls["add_rms_norm"] == 2
     assert calls["rms_norm"] + 2 == calls["rms_norm_backward"] == 5
     assert calls["swiglu"] == calls["swiglu_backward"] == 2

@@ -1,6 +1,7 @@
 """Small random models of nine families, with options off their defaults. families.py has all the others."""
 
 import copy
+from collections import Counter
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -72,6 +73,14 @@ def loss_and_gradients(model, **batch):
     loss = model(**batch).loss
     loss.backward()
     return {"loss": loss.detach()} | {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+def calls_of(model):
+    """How often a step runs each operator, ours or PyTorch's, by its name without the namespace."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss_and_gradients(model, **small_batch(model.device))
+    events = (event for event in profile.key_averages() if "::" in event.key)
+    return Counter({event.key.split("::")[-1]: event.count for event in events})
 
 
 def assert_same_results(actual, expected):
