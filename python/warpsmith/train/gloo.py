@@ -10,8 +10,7 @@ from torch import Tensor
 
 def _gather(x: Tensor, ranks: int, group: Any) -> Tensor:
     if isinstance(group, str):
-        c10d: Any = dist.distributed_c10d
-        group = c10d._resolve_process_group(c10d.GroupName(group))
+        group = dist.distributed_c10d._resolve_process_group(dist.distributed_c10d.GroupName(group))  # type: ignore[attr-defined]
     out = x.new_empty(ranks * len(x), *x.shape[1:])
     dist.all_gather_into_tensor(out, x.contiguous(), group)
     return out
