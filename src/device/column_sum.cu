@@ -25,12 +25,6 @@ __device__ __forceinline__ Floats<Lanes> load_columns(const float* first) {
 }
 
 template <int Lanes>
-__device__ __forceinline__ void add(Floats<Lanes>& sum, const Floats<Lanes>& values) {
-#pragma unroll
-  for (int lane = 0; lane < Lanes; ++lane) sum[lane] += values[lane];
-}
-
-template <int Lanes>
 __device__ __forceinline__ Floats<Lanes> band_sum(const float* columns, Index rows, Index width, int band,
                                                   int bands) {
   Floats<Lanes> sum{};
@@ -42,7 +36,7 @@ __device__ __forceinline__ Floats<Lanes> band_sum(const float* columns, Index ro
       values[k] = row < rows ? load_columns<Lanes>(columns + (row * width)) : Floats<Lanes>{};
     }
 #pragma unroll
-    for (const Floats<Lanes>& value : values) add<Lanes>(sum, value);
+    for (const Floats<Lanes>& value : values) add_to(sum, value);
   }
   return sum;
 }
@@ -65,7 +59,7 @@ __global__ void __launch_bounds__(kThreads, Lanes == 1 ? 4 : 2)
     // Each step has its own slots, those of the bands that drop out, so one barrier a step is enough.
     if (band >= half && band < 2 * half) sums[thread] = sum;
     __syncthreads();
-    if (band < half) add<Lanes>(sum, sums[thread + (half * band_threads)]);
+    if (band < half) add_to(sum, sums[thread + (half * band_threads)]);
   }
   if (band > 0 || column >= width) return;
 #pragma unroll

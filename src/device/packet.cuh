@@ -25,6 +25,12 @@ __device__ __forceinline__ std::uint32_t pack(float low, float high) {
 }
 
 template <std::size_t Lanes>
+__device__ __forceinline__ void add_to(array<float, Lanes>& totals, const array<float, Lanes>& values) {
+#pragma unroll
+  for (std::size_t lane = 0; lane < Lanes; ++lane) totals[lane] += values[lane];
+}
+
+template <std::size_t Lanes>
 __device__ __forceinline__ float add_products(float sum, const array<float, Lanes>& a,
                                               const array<float, Lanes>& b) {
 #pragma unroll

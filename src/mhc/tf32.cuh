@@ -3,7 +3,7 @@
 // Products on the tensor cores, in TF32. It holds every bf16 and fp16 value exactly, and an FP32 value nearly so as
 // a high and a low part.
 
-#include "formats/array.hpp"
+#include "device/packet.cuh"
 #include "formats/floats.hpp"
 
 namespace warpsmith::mhc {
@@ -50,11 +50,6 @@ __device__ __forceinline__ void multiply_low(Floats<4>& sums, const Floats<4>& a
 __device__ __forceinline__ void multiply_high(Floats<4>& sums, const Floats<4>& a, const Floats<2>& b,
                                               bool a_is_fp32) {
   multiply(sums, a_is_fp32 ? high_parts(a) : a, high_parts(b));
-}
-
-__device__ __forceinline__ void add_to(Floats<4>& totals, const Floats<4>& sums) {
-#pragma unroll
-  for (int k = 0; k < 4; ++k) totals[k] += sums[k];
 }
 
 /// The whole product, added with rounding to nearest.

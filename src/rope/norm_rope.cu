@@ -77,9 +77,7 @@ class Item {
   /// Over the head.
   [[nodiscard]] __device__ __forceinline__ float mean_product(const Floats<kLanes>& a,
                                                               const Floats<kLanes>& b) const {
-    float sum = 0;
-#pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane) sum += a[lane] * b[lane];
+    float sum = add_products(0.0F, a, b);
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
       const float other = __shfl_xor_sync(kWholeWarp, sum, distance);

@@ -107,6 +107,15 @@ def _fused_activation_backward(grad: Tensor, w_down: Tensor, packed: Tensor) -> 
     return grad_packed.view(packed.shape), activation
 
 
+def _projection_gradients(
+    ctx: Any, grad: Tensor, x: Tensor, weights: Sequence[Tensor]
+) -> tuple[Tensor | None, ...]:
+    """Those of a Function's first argument, `x`, and of the `linear_parameters` that are its last."""
+    count, needs = len(weights), ctx.needs_input_grad
+    grad_x = grad @ _joined(weights) if needs[0] else None
+    return grad_x, *_parameter_gradients(grad, x, weights, needs[-2 * count :], ctx.accumulators[-count:])
+
+
 class GatedMlp(torch.autograd.Function):
     """A whole MLP: `apply(x, gate, w_down, b_down, w_gate, w_up, b_gate, b_up)`. Up may lie in the gate's.
 
@@ -136,8 +145,8 @@ class GatedMlp(torch.autograd.Function):
             grad_packed, _, activation = ctx.gate.backward(grad @ w_down, packed, needs[2])
         down = _parameter_gradients(grad, activation, (w_down,), needs[2:4], ctx.accumulators[:1])
         del activation
-        grad_x = grad_packed @ _joined(weights) if needs[0] else None
-        return grad_x, None, *down, *_parameter_gradients(grad_packed, x, weights, needs[4:], ctx.accumulators[1:])
+        grad_x, *others = _projection_gradients(ctx, grad_packed, x, weights)
+        return grad_x, None, *down, *others
 
 
 def _packed_gradient(grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -188,12 +197,8 @@ class QkvProjection(torch.autograd.Function):
         refuse_double_backward()
         x, cos, sin, *weights = ctx.saved_tensors
         grad = _packed_gradient(grad_q, grad_k, grad_v, cos, sin)
-        grad_x = grad @ _joined(weights) if ctx.needs_input_grad[0] else None
-        return (
-            grad_x,
-            *[None] * 5,
-            *_parameter_gradients(grad, x, weights, ctx.needs_input_grad[6:], ctx.accumulators),
-        )
+        grad_x, *others = _projection_gradients(ctx, grad, x, weights)
+        return grad_x, *[None] * 5, *others
 
 
 class JoinedProjection(torch.autograd.Function):
@@ -210,8 +215,7 @@ class JoinedProjection(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         x, *weights = ctx.saved_tensors
-        grad_x = grad @ _joined(weights) if ctx.needs_input_grad[0] else None
-        return grad_x, *_parameter_gradients(grad, x, weights, ctx.needs_input_grad[1:], ctx.accumulators)
+        return _projection_gradients(ctx, grad, x, weights)
 
 
 class _LinearAndInput(torch.autograd.Function):

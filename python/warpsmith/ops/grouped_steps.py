@@ -102,16 +102,13 @@ def launch_outer(
     alignment: int,
     masked: bool,
     backend: str,
+    adds: bool = False,
 ) -> None:
     native.grouped_weight_gradient(
-        by_rows(a), by_rows(b), bounds, alignment, masked, gather, out, None, False, workspace(a), backend
+        by_rows(a), by_rows(b), bounds, alignment, masked, gather, out, None, adds, workspace(a), backend
     )
-
-
-def add_outer(out: Tensor, a: Tensor, b: Tensor, gather: Tensor | None, *groups: Any) -> None:
-    *table, backend = groups
-    native.grouped_weight_gradient(by_rows(a), by_rows(b), *table, gather, out, None, True, workspace(a), backend)
-    torch.autograd.graph.increment_version(out)
+    if adds:
+        torch.autograd.graph.increment_version(out)
 
 
 gathered_outer_op = define(

@@ -141,7 +141,7 @@ class BatchLoss:
 
     def write_gradient(self, logits: Tensor, statistics: Tensor, upstream: Tensor, out: Tensor) -> None:
         """Later, from the `statistics` of the whole batch."""
-        labels = (self.target, self._weight, self.totals, *self._options.for_kernels)
+        labels, _ = self._of_rows(None)
         native.cross_entropy_backward(*labels, logits, statistics, upstream, out)
 
     def finish(self) -> None:

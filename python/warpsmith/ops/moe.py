@@ -106,7 +106,7 @@ def _backward(ctx: Any, grad_y: Tensor, _: None) -> tuple[Tensor | None, ...]:
     def weight_gradient(by_token: Tensor, by_row: Tensor, like: Tensor, target: Tensor | None) -> Any:
         if target is None:
             return steps.gathered_outer_op(by_token, by_row, tokens, steps.is_column_major(like), *groups)
-        return steps.add_outer(target, by_token, by_row, tokens, *groups)
+        return steps.launch_outer(target, by_token, by_row, tokens, False, *groups, adds=True)
 
     scale = layer.rows.row_weights()
     grad_rows, scaled_activation, row_dots = steps.glu_backward_op(
