@@ -50,11 +50,19 @@ def default_chunk_tokens(tokens: int, row_bytes: int, on_gpu: bool) -> int:
     return max(most // step * step, _TILE_TOKENS)
 
 
+def _logit_buffer(hidden: Tensor, rows: int, classes: int) -> Tensor:
+    """The kernels read a row's last packet whole, so the padding is written."""
+    buffer = hidden.new_empty(rows, round_up(classes, _ROW_ALIGNMENT))
+    if classes % _ROW_ALIGNMENT:
+        buffer[:, classes:].zero_()
+    return buffer
+
+
 def logit_chunks(hidden: Tensor, classes: int, chunk_tokens: int | None) -> Iterator[tuple[slice, Tensor]]:
     """Yields each chunk's rows and the place for its logits. All chunks share one buffer."""
     tokens = len(hidden)
     size = chunk_tokens or default_chunk_tokens(tokens, classes * hidden.element_size(), hidden.is_cuda)
-    buffer = hidden.new_empty(min(size, tokens), round_up(classes, _ROW_ALIGNMENT))
+    buffer = _logit_buffer(hidden, min(size, tokens), classes)
     for start in range(0, tokens, size):
         rows = slice(start, min(start + size, tokens))
         yield rows, buffer[: rows.stop - start, :classes]
@@ -71,7 +79,7 @@ def logit_bands(hidden: Tensor, classes: int, chunk_tokens: int | None) -> Itera
         size = round_up(max(size, _FEWEST_BAND_CLASSES), 2 * _TILE_TOKENS)
     else:
         size = round_up(-(-classes * chunk_tokens // tokens), _ROW_ALIGNMENT)
-    buffer = hidden.new_empty(len(hidden), min(size, round_up(classes, _ROW_ALIGNMENT)))
+    buffer = _logit_buffer(hidden, len(hidden), min(size, classes))
     for start in range(0, classes, size):
         band = slice(start, min(start + size, classes))
         yield band, buffer[:, : band.stop - start]
