@@ -112,13 +112,14 @@ def test_rope(big):
     )
 
 
-def test_cross_entropy(big):
-    rows, picked = rows_of(128257)
-    target = torch.randint(128257, (rows,), device="cuda")
+@pytest.mark.parametrize("classes", [129, 128257])
+def test_cross_entropy(big, classes):
+    rows, picked = rows_of(classes)
+    target = torch.randint(classes, (rows,), device="cuda")
     check_rows(
         lambda logits: (ws.cross_entropy(logits, target, reduction="none"),),
         lambda logits: (reference.cross_entropy(logits, target[picked], reduction="none"),),
-        [big(rows, 128257)],
+        [big(rows, classes)],
         lambda x: x[picked],
         [big(rows)],
     )

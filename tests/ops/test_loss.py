@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import warpsmith as ws
 from warpsmith import reference
-from warpsmith.selftest.compare import assert_close, assert_matches, evaluate, leaves
+from warpsmith.selftest.compare import assert_close, assert_identical, assert_matches, evaluate, leaves
+from warpsmith.selftest.layouts import in_layout, misaligned
 from warpsmith.selftest.oracles.inputs import loss_inputs
 
 BF16 = torch.bfloat16
@@ -65,6 +66,19 @@ def test_every_option_at_once(loss, device, classes, fenced):
     check(loss, inputs, **options)
     predicted = loss(**inputs, **options, return_predicted_tokens=True).predicted_tokens
     assert torch.equal(predicted, inputs["logits"].argmax(-1).masked_fill(inputs["target"] < 0, -1))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("classes", [9, 129, 511])
+def test_narrow_odd_rows_do_not_reach_their_neighbours(device, dtype, classes, fenced):
+    inputs = loss_inputs(531, classes, dtype, device)
+    options = {"weight": torch.rand(classes, device=device), "reduction": "none", "use_token_scaling": True}
+    check(ws.cross_entropy, inputs, **options)
+    loss = functools.partial(ws.cross_entropy, **options)
+    clean = evaluate(loss, inputs)
+    inputs["logits"][inputs["target"] < 0] = math.nan
+    assert_identical(evaluate(loss, inputs), clean)
+    assert_identical(evaluate(loss, in_layout(misaligned, inputs)), clean)
 
 
 def test_the_oracle_agrees_with_pytorch():
