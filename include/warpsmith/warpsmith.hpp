@@ -11,6 +11,7 @@
 #include "warpsmith/loss.hpp"
 #include "warpsmith/mhc.hpp"
 #include "warpsmith/norm.hpp"
+#include "warpsmith/optimizer.hpp"
 #include "warpsmith/quant.hpp"
 #include "warpsmith/rope.hpp"
 #include "warpsmith/routing.hpp"

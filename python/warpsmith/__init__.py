@@ -1,6 +1,6 @@
 """Fused C++ and CUDA kernels for training language models in PyTorch."""
 
-from warpsmith import distributed, engram, mhc, nn, plugins, quant, routing, scaled
+from warpsmith import distributed, engram, mhc, nn, optim, plugins, quant, routing, scaled
 from warpsmith._native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.patch import patch, unpatch
@@ -58,6 +58,7 @@ __all__ = [
     "mhc",
     "moe",
     "nn",
+    "optim",
     "patch",
     "patch_report",
     "plugins",

@@ -190,3 +190,14 @@ def moe(
         rows = rows + (0 if down_bias is None else down_bias[e])
         y = y.index_add(0, tokens, (rows * expert_weights[tokens, slots, None]).to(y.dtype))
     return y
+
+
+def adamw(
+    parameter: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: Tensor, **options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The parameter and its two averages after the step of that number."""
+    lr, beta1, beta2 = options["lr"], options["beta1"], options["beta2"]
+    exp_avg, exp_avg_sq = exp_avg.lerp(gradient, 1 - beta1), exp_avg_sq.lerp(gradient.square(), 1 - beta2)
+    mean, square = exp_avg / (1 - beta1 ** float(step)), exp_avg_sq / (1 - beta2 ** float(step))
+    move = mean / (square.sqrt() + options["eps"]) + options["weight_decay"] * parameter
+    return parameter - lr * move, exp_avg, exp_avg_sq

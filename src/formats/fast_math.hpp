@@ -37,6 +37,16 @@ WS_HOST_DEVICE float reciprocal_sqrt(float x) {
 #endif
 }
 
+/// Within 1 ulp on a GPU, where the exact root takes a slow path for zeros.
+WS_HOST_DEVICE float fast_sqrt(float x) {
+#ifdef __CUDA_ARCH__
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::sqrt(x);
+#endif
+}
+
 /// 1 / x, within 2 ulp on a GPU, where it is 0 beyond 2^126.
 WS_HOST_DEVICE float fast_reciprocal(float x) {
 #ifdef __CUDA_ARCH__

@@ -41,7 +41,13 @@ def test_every_suite_writes_records_and_a_plot(bench, device):
         "linear_jsd x4",
     }
     assert {record["op"] for record in written if record["suite"] == "step"} == {"tiny", "tiny-moe"}
-    assert {record["contender"] for record in written} == {"warpsmith", "warpsmith accumulator", "eager", "copy"}
+    assert {record["contender"] for record in written} == {
+        "warpsmith",
+        "warpsmith accumulator",
+        "warpsmith, our AdamW",
+        "eager",
+        "copy",
+    }
     for record in written:
         assert record["p10_ms"] <= record["median_ms"] <= record["p90_ms"]
         assert record["versions"]["torch"] == torch.__version__
@@ -145,7 +151,7 @@ def test_a_step_in_a_recipe_is_quantized(bench, device, monkeypatch):
     ws.set_backend(None)
     flags = ("--models", "tiny", "--precisions", "fp8", "--peers", "--device", device, "--out", "a.jsonl")
     bench("step", *flags, "--dtype", "fp32" if str(device) == "cpu" else "bf16")
-    plain, fp8, with_head = records("a.jsonl")
+    plain, fp8, with_head, _ = records("a.jsonl")
     assert (fp8["contender"], fp8["correct"]) == ("warpsmith fp8", True)
     assert with_head["gradient_error"] > fp8["gradient_error"] > 2 * plain["gradient_error"]
 

@@ -1,6 +1,7 @@
 """Whole models under tensor and sequence parallelism, against the stock model in one process."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -195,7 +196,7 @@ def test_fsdp_trains_and_saves_the_shards(device, tmp_path):
         model.gradient_checkpointing_enable()
         assert "" in ws.patch_report(model).replaced
         batches = [small_batch(device, tokens) | {"use_cache": False} for tokens in (13, 8)]
-        optimizers = [torch.optim.AdamW(m.parameters(), 1e-3, eps=1e-3, fused=True) for m in (stock, model)]
+        optimizers = [torch.optim.AdamW(stock.parameters(), eps=1e-3), ws.optim.AdamW(model.parameters(), eps=1e-3)]
         for _ in range(2):
             results = []
             for m, optimizer, own in zip(
@@ -206,7 +207,8 @@ def test_fsdp_trains_and_saves_the_shards(device, tmp_path):
                     (m(**batch).loss / len(own)).backward()
                 norm = torch.nn.utils.clip_grad_norm_(m.parameters(), 0.5)
                 results.append(_whole({"norm": norm} | {name: p.grad for name, p in m.named_parameters()}))
-                optimizer.step()
+                with mock.patch.object(ws.optim, "_is_faster", lambda shard: shard.dim() > 1):
+                    optimizer.step()
             assert_same_results(results[1], results[0])
         checkpoint.save(model.state_dict(), checkpoint_id=tmp_path / family)
         loaded = {name: torch.empty_like(x) for name, x in stock.state_dict().items()}

@@ -65,9 +65,6 @@ def test_drawn_shapes_and_layouts(case, device, fenced, data):
     dtype = data.draw(st.sampled_from([torch.float32, BF16, torch.float16]))
     torch.manual_seed(rows * width)
     inputs = case.inputs(rows, width, dtype, device)
-    if case.name == "linear_cross_entropy" and width > rows:
-        # Among many classes, two tokens with one target may cancel down to their rounding, in PyTorch too.
-        inputs["target"] = inputs["target"].where(inputs["target"] < 0, torch.randperm(width, device=device)[:rows])
     for name in inputs:
         inputs[name] = data.draw(st.sampled_from([torch.clone, *LAYOUTS]))(inputs[name])
     check_case(case, inputs)

@@ -15,6 +15,7 @@ are not listed here or in the guides are internal.
 _GUIDES = {
     ws: "[Patching](patching.md), [Ops](ops.md), [Experts](moe.md), [Precision](precision.md)",
     ws.nn: "[Modules](modules.md), [Engram](engram.md), [Hyper-connections](mhc.md)",
+    ws.optim: "[The optimizer](patching.md#the-optimizer)",
     ws.distributed: "[Several GPUs](distributed.md), [Tensor parallel](tensor-parallel.md)",
     ws.routing: "[Routing](routing.md)",
     ws.quant: "[Quantization](quantization.md)",

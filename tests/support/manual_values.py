@@ -91,6 +91,7 @@ def ops():
 def patching():
     yield {"model": small_model()}
     yield {"batches": [small_batch()] * 2}
+    yield {}
     small_model("mixtral").save_pretrained("saved")
     yield {"name": "saved"}
 

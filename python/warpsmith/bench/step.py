@@ -22,6 +22,7 @@ _STEPS = 3  # In one timed run, after an untimed step that refills the allocator
 _TOLERANCE = 0.05  # On the norm of the gradients' difference from the stock model's.
 _SPARSE_TOLERANCE = 2  # Times the difference that rounding makes to the stock model itself.
 _QUANTIZED_TOLERANCE = 1.0  # A recipe rounds on purpose, so it only has to beat a gradient of zeros.
+_OUR_OPTIMIZER = "warpsmith, our AdamW"  # Every other contender has PyTorch's.
 
 Forward = Callable[..., Any]
 
@@ -65,6 +66,8 @@ class Training:
         self.ids = torch.randint(self.model.config.vocab_size, (shape.batch_size, shape.seq_len), device=device)
         # A small rate, so that the weights stay typical of training and do not learn the one batch.
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-6, fused=True)
+        self.our_optimizer = warpsmith.optim.AdamW(self.model.parameters(), lr=1e-6)
+        self.our_optimizer.state = self.optimizer.state
         self.is_sparse = "num_experts_per_tok" in shape.config
 
     def backward(self, forward: Forward) -> None:
@@ -75,11 +78,12 @@ class Training:
         self.optimizer.zero_grad()
         return gradients
 
-    def steps(self, forward: Forward, count: int) -> None:
+    def steps(self, forward: Forward, count: int, our_optimizer: bool = False) -> None:
+        optimizer = self.our_optimizer if our_optimizer else self.optimizer
         for _ in range(count):
             self.backward(forward)
-            self.optimizer.step()
-            self.optimizer.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
 
     def lasting_bytes(self) -> int:
         """What is kept between steps: the weights and the optimizer's state."""
@@ -158,14 +162,16 @@ def time_step(preset: str, precisions: Sequence[str], setting: Setting) -> list[
     variants |= {name: _VARIANTS[name] for name in setting.peers}
     forwards = {name: variant(_twin(training.model)) for name, variant in variants.items()}
     facts = _check(training, forwards)
+    forwards[_OUR_OPTIMIZER], facts[_OUR_OPTIMIZER] = forwards["warpsmith"], facts["warpsmith"].copy()
 
     contenders = []
     for name, forward in forwards.items():
+        steps = functools.partial(training.steps, forward, our_optimizer=name == _OUR_OPTIMIZER)
         training.warm(forward)
         if device.type == "cuda":  # Not PyTorch's own peak, which has whatever a peer's kept traceback holds.
-            extra = extra_bytes(device, functools.partial(training.steps, forward, 1))
+            extra = extra_bytes(device, functools.partial(steps, 1))
             facts[name]["peak_gib"] = (training.lasting_bytes() + extra) / 2**30
-        run = functools.partial(training.steps, forward, _STEPS)
+        run = functools.partial(steps, _STEPS)
         contenders.append(Contender(name, run, functools.partial(training.warm, forward), facts[name]))
     records = race(contenders, lambda run: wall_clock(device)(run) / _STEPS, setting.repeats)
     return [{"op": preset, "shape": list(training.ids.shape)} | record for record in records]

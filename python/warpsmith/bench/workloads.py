@@ -80,6 +80,22 @@ def _two_heads(random: Random, *shape: int) -> tuple[Tensor, ...]:
     return *_linear_loss_inputs(random, *shape)[:2], *_linear_loss_inputs(random, *shape)[:2]
 
 
+class _QuackLayerNorm(torch.autograd.Function):
+    """QuACK has the two passes alone, and wants FP32 weights."""
+
+    @staticmethod
+    def forward(ctx: Any, quack: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
+        ctx.norms, wide = importlib.import_module(f"{quack.__name__}.rmsnorm"), weight.float()
+        y, *statistics = ctx.norms.layernorm_fwd(x, wide, bias.float(), 1e-5, return_rstd=True, return_mean=True)
+        ctx.save_for_backward(x, weight, *statistics)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight, *statistics = ctx.saved_tensors
+        return None, *ctx.norms.layernorm_bwd(x, weight, grad, *statistics)
+
+
 def _quack_linear_loss(quack: Any, *inputs: Tensor) -> Any:
     """Without its tuning, which takes minutes."""
     fused = importlib.import_module(f"{quack.__name__}.linear_cross_entropy")
@@ -121,6 +137,7 @@ WORKLOADS = {
             differentiated=3,
             passes=5,
             liger=lambda liger, *inputs: liger.liger_layer_norm(*inputs, 1e-5),
+            quack=_QuackLayerNorm.apply,
         ),
         Workload(
             "softmax",

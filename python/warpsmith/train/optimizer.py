@@ -1,10 +1,12 @@
 """The optimizer of a run."""
 
+import functools
 from typing import Any
 
 import torch
 
 from warpsmith.nn import Engram
+from warpsmith.optim import AdamW
 from warpsmith.train.settings import Settings
 
 _TABLE_LR_FACTOR = 5
@@ -34,10 +36,5 @@ def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
 
 def new_optimizer(model: torch.nn.Module, settings: Settings, **options: Any) -> torch.optim.AdamW:
     groups = [part for group in parameter_groups(model, settings) for part in _by_mesh(group)]
-    return torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True, **options)
-
-
-def empty_state(parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-    """What the optimizer keeps for a parameter, placed as it would place it."""
-    step = torch.zeros((), dtype=torch.float32, device=parameter.device)
-    return {"step": step, "exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
+    kind = functools.partial(torch.optim.AdamW, fused=True) if settings.stock else AdamW
+    return kind(groups, betas=(0.9, 0.95), **options)

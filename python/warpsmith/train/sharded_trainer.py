@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from warpsmith.distributed import clip_gradients, gradient_norm, parallelize
+from warpsmith.optim import empty_state
 from warpsmith.presets import PRESETS, register_own_models
 from warpsmith.train.checkpoint import Checkpoint, checkpoint_folder
 from warpsmith.train.models import empty_model, load_model, named_weights, set_weight
-from warpsmith.train.optimizer import empty_state, new_optimizer, parameter_groups
+from warpsmith.train.optimizer import new_optimizer, parameter_groups
 from warpsmith.train.process import seed_generators
 from warpsmith.train.ranks import Ranks
 from warpsmith.train.shards import Shards, save_shards

@@ -16,10 +16,10 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 from transformers import AutoConfig, GenerationConfig
 
+from warpsmith.optim import empty_state
 from warpsmith.presets import register_own_models
 from warpsmith.train.checkpoint import UNFINISHED, Checkpoint, damaged, publish, writing
 from warpsmith.train.models import empty_model, named_weights
-from warpsmith.train.optimizer import empty_state
 from warpsmith.train.ranks import Ranks
 
 _SHARDS = "shards"

@@ -16,8 +16,12 @@ def away_from_zero(*shape: int, dtype: torch.dtype, device: Device) -> Tensor:
     return (x + x.sign() * 0.5).to(dtype)
 
 
-def targets(rows: int, classes: int, device: Device) -> Tensor:
-    target = torch.randint(classes, (rows,), device=device)
+def targets(rows: int, classes: int, device: Device, distinct: bool = False) -> Tensor:
+    target = (
+        torch.randperm(classes, device=device)[:rows].clone()
+        if distinct
+        else torch.randint(classes, (rows,), device=device)
+    )
     target[2::5] = -100
     return target
 
@@ -71,11 +75,12 @@ def loss_inputs(rows: int, width: int, dtype: torch.dtype, device: Device) -> Te
 
 
 def linear_loss_inputs(rows: int, width: int, dtype: torch.dtype, device: Device, hidden: int = 24) -> Tensors:
+    """Among many classes, two tokens with one target may cancel down to their rounding, in PyTorch too."""
     return {
         "hidden": randn(rows, hidden, dtype=dtype, device=device),
         "head_weight": randn(width, hidden, dtype=dtype, device=device, scale=hidden**-0.5),
         "bias": randn(width, dtype=dtype, device=device, scale=0.3),
-        "target": targets(rows, width, device),
+        "target": targets(rows, width, device, distinct=width > rows),
     }
 
 
@@ -153,3 +158,14 @@ def sparse_layer(
     if transposed:
         inputs |= {name: inputs[name].mT.contiguous() for name in ("gate_up", "down")}
     return inputs
+
+
+def adamw_inputs(rows: int, width: int, dtype: torch.dtype, device: Device) -> Tensors:
+    """The gradient has the sign of its average, so the two do not cancel."""
+    gradient = away_from_zero(rows, width, dtype=dtype, device=device)
+    return {
+        "parameter": randn(rows, width, dtype=dtype, device=device),
+        "gradient": gradient,
+        "exp_avg": gradient * torch.rand_like(gradient),
+        "exp_avg_sq": torch.rand_like(gradient),
+    }
