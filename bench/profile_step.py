@@ -31,7 +31,6 @@ KINDS = {
     "Swiglu": "swiglu",
     "CrossEntropy": "loss",
     "exponentials_kernel": "loss",
-    "joined_rows": "loss",
     "Scale<": "loss",
     "norm_rope": "norms",
     "rope_kernel": "rope",

@@ -1,5 +1,3 @@
-#include <cuda/std/bit>
-
 #include "device/row_kernels.cuh"
 #include "device/total.cuh"
 #include "loss/cross_entropy.hpp"
@@ -119,22 +117,13 @@ struct CrossEntropy : RowOp<T> {
 
   __device__ __forceinline__ void emit(const Row& row, const Columns& columns, const In::Values& values,
                                        const Slice<kLanes>& slice) const {
-    store(row.out, slice, gradient_of(row.label.target, row.gradient, columns, values[0], slice));
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Floats<kLanes> gradient_of(Index target, const RowGradient& gradient,
-                                                                      const Columns& columns,
-                                                                      const Floats<kLanes>& logits,
-                                                                      const Slice<kLanes>& slice) const {
     Floats<kLanes> out{};
-    if (target != call.setting.ignore_index) {
-      const Floats<kLanes> z = capped(logits);
+    if (row.label.target != call.setting.ignore_index) {
+      const RowGradient& gradient = row.gradient;
+      const Floats<kLanes> z = capped(values[0]);
 #pragma unroll
-      for (int lane = 0; lane < kLanes; ++lane) {
-        // Never fused with what follows, so every kernel has the same bits.
-        out[lane] = __fmul_rn(gradient.probability, fast_exp(z[lane] - gradient.max));
-      }
-      if (const int picked = lane_of(target, slice); picked >= 0) {
+      for (int lane = 0; lane < kLanes; ++lane) out[lane] = gradient.probability * fast_exp(z[lane] - gradient.max);
+      if (const int picked = lane_of(row.label.target, slice); picked >= 0) {
 #pragma unroll
         for (int lane = 0; lane < kLanes; ++lane) out[lane] -= lane == picked ? gradient.picked : 0.0F;
       }
@@ -147,78 +136,9 @@ struct CrossEntropy : RowOp<T> {
         for (int lane = 0; lane < kLanes; ++lane) out[lane] *= call.setting.cap_slope(z[lane]);
       }
     }
-    return out;
+    store(row.out, slice, out);
   }
 };
-
-constexpr int kJoinedThreads = 256;
-constexpr int kJoinedRounds = 4;
-constexpr Index kJoinedBelowPackets = 64;
-
-// The backward pass on narrow rows that do not end on packets. A thread works out one row's factors, and the block
-// then takes its rows as one long one, in whole packets.
-template <class T>
-__global__ void __launch_bounds__(kJoinedThreads)
-    joined_rows(const __grid_constant__ CrossEntropy<T, false, Pass::kBackward> op, const int block_rows) {
-  constexpr int kLanes = kLanesOf<T>;
-  __shared__ cuda::std::array<Index, kJoinedThreads> targets;
-  __shared__ cuda::std::array<float4, kJoinedThreads> factors;
-  const auto thread = static_cast<int>(threadIdx.x);
-  const auto width = static_cast<int>(op.call.logits.width);
-  const Index first_row = Index{blockIdx.x} * block_rows;
-  const auto rows = static_cast<int>(min(op.call.logits.count - first_row, Index{block_rows}));
-  const auto start = [&](int round) { return ((round * kJoinedThreads) + thread) * kLanes; };
-  const auto slice = [&](int round) { return Slice<kLanes>::at(start(round), Index{rows} * width); };
-
-  const RowReader<T, kLanes> logits{row_start<T>(op.call.logits, first_row), 1, true, false};
-  cuda::std::array<Packet<T, kLanes>, kJoinedRounds> packets;
-#pragma unroll
-  for (int round = 0; round < kJoinedRounds; ++round) {
-    if (start(round) < rows * width) packets[round] = logits.load(slice(round));
-  }
-  if (thread < rows) {
-    auto row = op.begin_row(first_row + thread);
-    op.finish(row, {}, first_row + thread, false);
-    targets[thread] = row.label.target;
-    factors[thread] = cuda::std::bit_cast<float4>(row.gradient);
-  }
-  __syncthreads();
-
-#pragma unroll
-  for (int round = 0; round < kJoinedRounds; ++round) {
-    if (start(round) >= rows * width) break;
-    const auto as_part_of = [&](int row) {
-      return op.gradient_of(targets[row], cuda::std::bit_cast<RowGradient>(factors[row]), {},
-                            packets[round].floats(), {start(round) - (row * width), 0});
-    };
-    const int row = start(round) / width;
-    const int left = ((row + 1) * width) - start(round);
-    Floats<kLanes> out = as_part_of(row);
-    if (left < kLanes && row + 1 < rows) {
-      const Floats<kLanes> next = as_part_of(row + 1);
-#pragma unroll
-      for (int lane = 0; lane < kLanes; ++lane) out[lane] = lane < left ? out[lane] : next[lane];
-    }
-    store(row_start<T>(op.call.grad_logits, first_row), slice(round), out);
-  }
-}
-
-// Returns whether the call suits that kernel.
-template <class T>
-bool launch_joined_rows(const CrossEntropyCall& call, const Target& target) {
-  constexpr Index kLanes = kLanesOf<T>;
-  const auto joins = [](const Rows& rows) {
-    return rows.dense() && reinterpret_cast<std::uintptr_t>(rows.data) % kPacketBytes == 0;
-  };
-  const Index width = call.logits.width;
-  const bool narrow_and_odd = width > kLanes && width < kJoinedBelowPackets * kLanes && width % kLanes != 0;
-  if (!narrow_and_odd || !joins(call.logits) || !joins(call.grad_logits)) return false;
-  // A multiple of the lanes, so that each block starts on a packet.
-  const Index block_rows = std::min<Index>(Index{kJoinedRounds} * kJoinedThreads / width * kLanes, kJoinedThreads);
-  launch<joined_rows<T>>(target, {ceil_div(call.logits.count, block_rows), kJoinedThreads},
-                         CrossEntropy<T, false, Pass::kBackward>{.call = call}, static_cast<int>(block_rows));
-  return true;
-}
 
 template <Pass Which>
 void run(const CrossEntropyCall& call, const Target& target, int max_cluster_size) {
@@ -229,7 +149,7 @@ void run(const CrossEntropyCall& call, const Target& target, int max_cluster_siz
   with_float_type(call.logits.dtype, [&]<class T>(T) {
     if (call.setting.softcap > 0 || call.setting.smoothing > 0 || call.predicted || call.terms.accuracy) {
       launch_op(CrossEntropy<T, true, Which>{.call = call});
-    } else if (Which != Pass::kBackward || !launch_joined_rows<T>(call, target)) {
+    } else {
       launch_op(CrossEntropy<T, false, Which>{.call = call});
     }
   });
