@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import pytest
 import torch
@@ -142,3 +143,14 @@ def test_compiled_with_ignored_rows_and_a_split_head(device, reduction):
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         ws.linear_cross_entropy(**linear_loss_inputs(4, 9, BF16, "cpu"), **options)
+
+
+@pytest.mark.parametrize("classes", [1000, 1024])
+def test_the_bias_is_added_before_the_logits_are_rounded(device, classes):
+    hidden, head, bias = (
+        torch.zeros(shape, dtype=torch.bfloat16, device=device) for shape in ((1100, 24), (classes, 24), (classes,))
+    )
+    hidden[:, 0], hidden[:, 1], head[0, :2], bias[0] = 256, 1, 1, -256  # 257 alone would round to 256.
+    target = torch.zeros(len(hidden), dtype=torch.int64, device=device)
+    loss = ws.linear_cross_entropy(hidden, head, target, bias=bias, chunk_tokens=len(hidden))
+    assert loss.item() == pytest.approx(math.log(math.e + classes - 1) - 1, rel=1e-5)

@@ -102,8 +102,11 @@ class Head(NamedTuple):
     def write_logits(self, hidden: Tensor, logits: Tensor) -> None:
         if self.bias is None:
             torch.mm(hidden, self.weight.T, out=logits)
-        else:
+        elif logits.is_contiguous():
             torch.addmm(self.bias, hidden, self.weight.T, out=logits)
+        else:  # Into padded rows, cuBLAS would round the product before it adds the bias.
+            for rows, out in zip(hidden.split(_GOOD_TOKENS), logits.split(_GOOD_TOKENS), strict=True):
+                out.copy_(torch.addmm(self.bias, rows, self.weight.T))
 
     def add_gradients(
         self, grad_logits: Tensor, hidden: Tensor, grad_hidden: Tensor | None, totals: list[Tensor], first: bool
