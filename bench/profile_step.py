@@ -55,10 +55,10 @@ def kind_of(kernel: str) -> str:
 def gaps_before(events: Any, steps: int) -> Counter[str]:
     """The GPU's idle ms a step, by the kernel that ends each wait."""
     on_gpu = [event for event in events if event.device_type == DeviceType.CUDA]
-    gaps: Any = Counter()
+    gaps: Counter[str] = Counter()
     for last, event in itertools.pairwise(sorted(on_gpu, key=lambda event: event.time_range.start)):
         gaps[event.name] += max(event.time_range.start - last.time_range.end, 0) / steps / 1e3
-    return Counter(gaps)
+    return gaps
 
 
 def main() -> None:

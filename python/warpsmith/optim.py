@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from warpsmith.backends import built_with_cuda
 from warpsmith.ops.adamw import adamw_op
-from warpsmith.ops.tensors import DTENSOR_MARK
+from warpsmith.ops.tensors import any_dtensor
 
 __all__ = ["AdamW"]
 
@@ -31,7 +31,7 @@ def _is_faster(parameter: Tensor) -> bool:
 
 def _kernel_operands(tensors: tuple[Any, ...]) -> tuple[Tensor, ...] | None:
     """This rank's part of a parameter, its gradient and its averages, if they suit the kernel."""
-    if hasattr(tensors[0], DTENSOR_MARK):
+    if any_dtensor(tensors[0]):
         if any(x.placements != tensors[0].placements for x in tensors):
             return None
         tensors = tuple(x.to_local() for x in tensors)
