@@ -73,7 +73,7 @@ def main() -> None:
 
     training = Training(arguments.model, torch.bfloat16, torch.device("cuda"))
     model, steps = ws.patch(training.model, precision=arguments.precision), 3
-    training.steps(model, 10)  # Until the card's clock has settled under load.
+    training.steps(model, 10, arguments.our_optimizer)  # Until the card's clock has settled under load.
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         training.steps(model, steps, arguments.our_optimizer)
         torch.cuda.synchronize()

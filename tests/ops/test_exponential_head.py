@@ -50,6 +50,17 @@ def test_shapes(device, tokens, classes, chunk_tokens, forced, fenced):
     check(inputs_of(tokens, classes, device), chunk_tokens)
 
 
+@CHUNKINGS
+@pytest.mark.parametrize("takes_the_route", [True, False])
+def test_tokens_share_a_few_targets_among_many_classes(device, chunk_tokens, takes_the_route, runs, monkeypatch):
+    monkeypatch.setattr(exponential_head, "is_faster", lambda *_: takes_the_route)
+    inputs = inputs_of(131, 1032, device)
+    inputs["hidden"] = inputs["hidden"].abs()  # So that a class's terms do not cancel.
+    inputs["target"] = torch.tensor([0, 517, 1031], device=device)[torch.arange(131) % 3]
+    check(inputs, chunk_tokens)
+    assert bool(runs) == takes_the_route
+
+
 @pytest.mark.parametrize("sm_count", [1, 2, 7, 114])
 def test_many_tiles_at_any_sm_count(device, sm_count, forced, monkeypatch, fenced):
     monkeypatch.setenv("WARPSMITH_SM_COUNT", str(sm_count))

@@ -90,9 +90,10 @@ class Training:
         states = (tensor for state in self.optimizer.state.values() for tensor in state.values())
         return sum(tensor.nbytes for tensor in (*self.model.parameters(), *states))
 
-    def warm(self, forward: Forward) -> None:
-        torch.cuda.empty_cache()
-        self.steps(forward, 1)
+
+def _warm(steps: Callable[[int], None]) -> None:
+    torch.cuda.empty_cache()
+    steps(1)
 
 
 def _error(gradients: Tensor, stock: Tensor) -> float:
@@ -167,11 +168,11 @@ def time_step(preset: str, precisions: Sequence[str], setting: Setting) -> list[
     contenders = []
     for name, forward in forwards.items():
         steps = functools.partial(training.steps, forward, our_optimizer=name == _OUR_OPTIMIZER)
-        training.warm(forward)
+        _warm(steps)
         if device.type == "cuda":  # Not PyTorch's own peak, which has whatever a peer's kept traceback holds.
             extra = extra_bytes(device, functools.partial(steps, 1))
             facts[name]["peak_gib"] = (training.lasting_bytes() + extra) / 2**30
         run = functools.partial(steps, _STEPS)
-        contenders.append(Contender(name, run, functools.partial(training.warm, forward), facts[name]))
+        contenders.append(Contender(name, run, functools.partial(_warm, steps), facts[name]))
     records = race(contenders, lambda run: wall_clock(device)(run) / _STEPS, setting.repeats)
     return [{"op": preset, "shape": list(training.ids.shape)} | record for record in records]
