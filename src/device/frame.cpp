@@ -1,6 +1,8 @@
 #include "device/frame.hpp"
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 
 namespace warpsmith {
 namespace {
@@ -19,6 +21,15 @@ int phase_spacing(const Frame& frame) {
 }
 
 }  // namespace
+
+RowRange plain_rows(std::span<const FramedRows> inputs) {
+  RowRange plain{.end = std::numeric_limits<Index>::max()};
+  for (const FramedRows& input : inputs) {
+    if (input.rows.run_length != 0) return {};
+    plain = {std::max(plain.first, input.first_padded), std::min(plain.end, input.end_padded)};
+  }
+  return plain;
+}
 
 Frame Frame::of(const Rows& leader) {
   const int lanes = kPacketBytes / size_of(leader.dtype);

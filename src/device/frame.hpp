@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "core/operands.hpp"
 
 namespace warpsmith {
@@ -19,6 +21,16 @@ struct FramedRows {
   Index first_padded = 0;
   Index end_padded = 0;
 };
+
+struct RowRange {
+  Index first = 0;
+  Index end = 0;
+
+  [[nodiscard]] WS_HOST_DEVICE bool has(Index row) const { return row >= first && row < end; }
+};
+
+/// The rows that are padded in all of `inputs`, and a whole number of row strides from each one's start.
+RowRange plain_rows(std::span<const FramedRows> inputs);
 
 /// How rows are cut into packets of `lanes` elements.
 ///

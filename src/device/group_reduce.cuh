@@ -99,8 +99,11 @@ class GroupReducer {
       for (int word = 0; word < kWords<Stat>; ++word) slots.warps[warp][word] = words[word];
     }
     __syncthreads();
-    const unsigned source = (warp & ~(warps - 1)) | (threadIdx.x & (warps - 1));
-    stat = across_lanes(stat_in<Stat>(slots.warps[source]), static_cast<int>(warps));
+    if (cluster_size_ == 1 ||
+        warp_uniform(warp) == 0) {  // In a cluster only the warp that sends it needs the block's.
+      const unsigned source = (warp & ~(warps - 1)) | (threadIdx.x & (warps - 1));
+      stat = across_lanes(stat_in<Stat>(slots.warps[source]), static_cast<int>(warps));
+    }
 #if __CUDA_ARCH__ >= 900
     if (cluster_size_ > 1) stat = across_blocks(stat, slots);
 #endif
@@ -173,7 +176,7 @@ class GroupReducer {
 
   Slots* sets_;
   int row_threads_;
-  [[maybe_unused]] int cluster_size_;
+  int cluster_size_;
   unsigned round_ = 0;
 };
 

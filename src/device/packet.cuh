@@ -176,7 +176,7 @@ __device__ __forceinline__ T* row_start(const Rows& output, Index row) {
   return static_cast<T*>(output.data) + (row * output.row_stride);
 }
 
-/// Writes the first or the last 1 to 7 lanes of an aligned packet of 16-bit elements, with a store for each bit of
+/// Writes the first or the last 0 to 7 lanes of an aligned packet of 16-bit elements, with a store for each bit of
 /// their number. Element by element, the ends of narrow rows would be half of all the writes that L2 sees.
 template <class T>
 __device__ __forceinline__ void store_end(T* first, const Packet<T, 8>& packet, unsigned missing) {
@@ -198,6 +198,14 @@ __device__ __forceinline__ void store_end(T* first, const Packet<T, 8>& packet, 
   if ((count & 1U) != 0) first[single] = {static_cast<std::uint16_t>(word_of(single) >> (leading ? 0 : 16))};
 }
 
+template <class T, int Lanes>
+__device__ __forceinline__ void store_lanes(T* first, const Packet<T, Lanes>& packet, const Slice<Lanes>& slice) {
+#pragma unroll
+  for (int lane = 0; lane < Lanes; ++lane) {
+    if (slice.has(lane)) first[lane] = packet.element(lane);
+  }
+}
+
 /// Rounds and writes the lanes that are on the row.
 template <class T, int Lanes>
 __device__ __forceinline__ void store(T* row, const Slice<Lanes>& slice,
@@ -214,10 +222,26 @@ __device__ __forceinline__ void store(T* row, const Slice<Lanes>& slice,
       return;
     }
   }
-#pragma unroll
-  for (int lane = 0; lane < Lanes; ++lane) {
-    if (slice.has(lane)) first[lane] = packet.element(lane);
+  store_lanes(first, packet, slice);
+}
+
+/// `store` for the output that leads the frame, whose packets are all aligned.
+template <class T, int Lanes>
+__device__ __forceinline__ void store_leader(T* row, const Slice<Lanes>& slice,
+                                             const std::type_identity_t<Floats<Lanes>>& values) {
+  const auto packet = Packet<T, Lanes>::rounded(values);
+  T* first = row + slice.column;
+  if (slice.full()) {
+    *reinterpret_cast<Packet<T, Lanes>*>(first) = packet;
+    return;
   }
+  if constexpr (sizeof(T) == 2) {
+    if (slice.has(0) || slice.has(Lanes - 1) || slice.empty()) {
+      store_end(first, packet, slice.missing);
+      return;
+    }
+  }
+  store_lanes(first, packet, slice);
 }
 
 /// A slice of a per-column vector of any floating dtype, with zeros off the row or if there is no vector.

@@ -8,10 +8,23 @@
 
 namespace warpsmith::row_kernels {
 
-/// A thread's place in an area of shared memory, where `slots` is its first.
-__device__ __forceinline__ uint4* slot_at(uint4* slots, const RowPlan& plan, int chunk, int round) {
-  return slots + ((chunk * plan.stage_slots) + (round * static_cast<int>(blockDim.x)));
-}
+/// A thread's slots in an area of shared memory that has `Chunks` for each of the plan's stage_slots. Each warp's
+/// lie together, so they are at constant offsets from the first.
+template <int Chunks>
+struct ThreadSlots {
+  uint4* first;
+
+  static __device__ __forceinline__ ThreadSlots in(uint4* area, const RowPlan& plan) {
+    const int warps = static_cast<int>(blockDim.x) / kWarpSize;  // A power of two.
+    const int rounds = plan.stage_slots / kWarpSize;             // Of all warps. The first ones may have one more.
+    const int earlier = (warp_index() * (rounds >> (__ffs(warps) - 1))) + min(warp_index(), rounds & (warps - 1));
+    return {held_shared_address(area + (earlier * Chunks * kWarpSize)) + lane_index()};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint4& at(int chunk, int round) const {
+    return first[((round * Chunks) + chunk) * kWarpSize];
+  }
+};
 
 /// An op's Columns for each round of a thread. They are in registers, but for what the op wants in shared memory.
 template <class Op>
@@ -23,21 +36,18 @@ class HeldColumns {
   static constexpr int kRounds = kRegisterRounds + (Op::kSparePackets > 0 ? 1 : 0);
 
   __device__ __forceinline__ HeldColumns(const Op& op, const cuda::std::array<ColumnLoads<Op>, kRounds>& loads,
-                                         int count, uint4* shared, const RowPlan& plan)
-      : plan_(plan) {
+                                         int count, uint4* shared, const RowPlan& plan) {
 #pragma unroll
     for (int round = 0; round < kRegisterRounds; ++round) registers_[round] = loads[round].columns(op);
     if constexpr (Op::kSparePackets > 0) {
       if (count == kRounds) spare() = loads.back().columns(op);
     }
     if constexpr (Op::kSharedWeights) {
-      weights_ = held_shared_address(shared) + (plan.stages * Op::In::kChunks * plan.stage_slots) + threadIdx.x;
+      weights_ = weights_.in(shared + (plan.stages * Op::In::kChunks * plan.stage_slots), plan);
       for_each_round<kRegisterRounds>(count, [&](int round) {
         const auto packet = Weights::rounded(registers_[round].weights);
 #pragma unroll
-        for (int chunk = 0; chunk < Weights::kChunks; ++chunk) {
-          *slot_at(weights_, plan_, chunk, round) = packet.chunks[chunk];
-        }
+        for (int chunk = 0; chunk < Weights::kChunks; ++chunk) weights_.at(chunk, round) = packet.chunks[chunk];
       });
     }
   }
@@ -49,9 +59,7 @@ class HeldColumns {
     if constexpr (Op::kSharedWeights) {
       Weights packet;
 #pragma unroll
-      for (int chunk = 0; chunk < Weights::kChunks; ++chunk) {
-        packet.chunks[chunk] = *slot_at(weights_, plan_, chunk, round);
-      }
+      for (int chunk = 0; chunk < Weights::kChunks; ++chunk) packet.chunks[chunk] = weights_.at(chunk, round);
       registers_[round].weights = packet.floats();
     }
     return registers_[round];
@@ -69,9 +77,8 @@ class HeldColumns {
     return spares[threadIdx.x];
   }
 
-  const RowPlan& plan_;
   cuda::std::array<Columns, kRegisterRounds> registers_;
-  uint4* weights_ = nullptr;  // After the stages. Each thread touches only its own.
+  ThreadSlots<Weights::kChunks> weights_{};  // After the stages.
 };
 
 }  // namespace warpsmith::row_kernels

@@ -22,7 +22,7 @@
 //   Row     begin_row(index)                                 Optional. Loads only; it may be called a row ahead.
 //   void    accumulate(stat&, row, columns, values, slice)   For each Stat. Must mask the lanes off the row.
 //   void    finish(row&, stat, index, leads)                 For each Stat. Only a thread that `leads` may write.
-//   void    emit(row, columns&, values, slice)
+//   void    emit(row, columns&, values, slice)               `store_leader` writes the output that leads the frame.
 //
 // With kColumnSums, emit adds to `Columns::sums`, and the member `float* partial_sums`, unless it is null,
 // gets [plan.clusters, kColumnSums, width] partial sums for column_sum.hpp.
@@ -44,7 +44,8 @@ struct RowLaunch {
     const LaunchShape shape{plan.clusters * plan.cluster_size, plan.block_threads(), plan.shared_bytes,
                             Op::kReduces ? plan.cluster_size : 1};
     if (plan.resident) {
-      launch<row_kernels::resident<Op>>(target, shape, op, plan, work.frame, work.rows);
+      launch<row_kernels::resident<Op>>(target, shape, op, plan, work.frame, work.rows,
+                                        plain_rows(op.inputs.framed));
     } else {
       launch<row_kernels::streaming<Op>>(target, shape, op, plan, work.frame, work.rows);
     }

@@ -43,8 +43,11 @@ __device__ __forceinline__ void summarise(const Op& op, typename Op::Row& row, I
 }
 
 template <class Op>
+concept BeginsRows = requires(const Op& op) { op.begin_row(Index{}); };
+
+template <class Op>
 __device__ __forceinline__ Op::Row begin_row(const Op& op, Index index) {
-  if constexpr (requires { op.begin_row(index); }) {
+  if constexpr (BeginsRows<Op>) {
     return op.begin_row(index);
   } else {
     return {};

@@ -22,6 +22,9 @@ constexpr int rows_per_brief_group(const RowWork& work, const RowPlan& plan) {
   return 4 * work.column_inputs;
 }
 
+// Enough rows for each group to repay the start of a second wave, and its partial sums.
+constexpr Index kLongWalkRows = 64;
+
 // Ops with a single pass stream rows from this width on.
 constexpr Index kStreamedFromPackets = 512;
 
@@ -38,13 +41,24 @@ RowPlan spread(const RowWork& work, int threads, int block_limit) {
   return plan;
 }
 
-// A grid of about `wanted` clusters whose row step is a whole number of periods. When rounding down would idle
-// more than a seventh of the card, the grid runs in several waves instead.
-Index periodic_clusters(const RowWork& work, const RowPlan& plan, Index wanted) {
+// A cluster for each of `walks`, or as many as have a row.
+void walk_rows(const RowWork& work, Index walks, RowPlan& plan) {
+  plan.clusters = plan.whole_walks = std::min(walks, ceil_div(work.rows, plan.block_rows));
+  plan.row_step = plan.clusters * plan.block_rows;
+}
+
+// About `wanted` walks, whose step is a whole number of periods. Rounding down idles some of the card. If that is
+// over a seventh, or for long, they are rounded up, and a second wave of clusters shares what the first leaves.
+void walk_periods(const RowWork& work, Index wanted, RowPlan& plan) {
   const int multiple = std::max(work.frame.period() / plan.block_rows, 1);  // Both are powers of two.
-  Index slots = wanted;
-  while (7 * (slots % multiple) > slots) slots += wanted;
-  return std::min(slots - (slots % multiple), ceil_div(work.rows, plan.block_rows));
+  const Index idle = wanted % multiple;
+  const bool long_walks = work.rows / (wanted * plan.block_rows) >= kLongWalkRows;
+  walk_rows(work, 7 * idle > wanted || long_walks ? round_up(wanted, multiple) : wanted - idle, plan);
+  const Index late = plan.clusters - wanted;
+  if (late <= 0) return;
+  plan.whole_walks = wanted;
+  plan.walk_parts = static_cast<int>(std::max<Index>(std::min(wanted / late, work.rows / plan.row_step), 1));
+  plan.clusters = wanted + (late * plan.walk_parts);
 }
 
 std::optional<RowPlan> resident_layout(const DeviceInfo& device, const RowWork& work, int threads) {
@@ -54,7 +68,7 @@ std::optional<RowPlan> resident_layout(const DeviceInfo& device, const RowWork& 
 
   const Index packets = std::max<Index>(plan.block_packets, 1);
   const Index slots = plan.block_rows > 1 ? round_up(packets, plan.row_threads) * plan.block_rows : packets;
-  plan.stage_slots = static_cast<int>(round_up(slots, kPacketsPerLine));
+  plan.stage_slots = static_cast<int>(round_up(slots, kWarpSize));
   const int stage_bytes = plan.stage_slots * work.packet_bytes;
   const int blocks_per_sm = work.resident_threads / plan.block_threads();
   const int budget = (device.shared_bytes_per_sm / blocks_per_sm) - kSystemSharedBytes - kReductionSharedBytes;
@@ -73,9 +87,9 @@ bool wants_more_threads(const RowWork& work, int threads) {
   const bool odd = work.frame.period() > 1;
   // Fewer groups leave fewer partial sums, but an odd row would idle too much of a large block.
   if (work.sums_columns) return !odd || 2 * threads <= kSmallBlockThreads;
-  // Narrow odd rows are best written a whole line at a time, unless arithmetic is what limits the op.
-  return odd && threads < kPacketsPerLine &&
-         (work.packet_bytes > kPacketBytes || !work.reduces || work.column_inputs == 0);
+  // Narrow odd rows are best written a whole line at a time, or half if arithmetic is what limits the op.
+  const bool light = work.packet_bytes > kPacketBytes || !work.reduces || work.column_inputs == 0;
+  return odd && threads < (light ? kPacketsPerLine : kPacketsPerLine / 2);
 }
 
 std::optional<RowPlan> resident_plan(const DeviceInfo& device, const RowWork& work, int max_threads) {
@@ -95,7 +109,7 @@ std::optional<RowPlan> resident_plan(const DeviceInfo& device, const RowWork& wo
     const Index brief = ceil_div(work.rows, Index{plan->block_rows} * rows);
     clusters = std::max(clusters, std::min<Index>(brief, std::numeric_limits<int>::max() / kMaxClusterSize));
   }
-  plan->clusters = periodic_clusters(work, *plan, clusters);
+  walk_periods(work, clusters, *plan);
   return plan;
 }
 
@@ -118,9 +132,11 @@ RowPlan streaming_plan(const DeviceInfo& device, const RowWork& work, int max_th
     plan = spread(work, threads_for_width(std::clamp<Index>(filling, kSmallBlockThreads, max_threads)),
                   kRowBlockThreads);
   }
-  plan.clusters = work.sums_columns ? periodic_clusters(work, plan, device.resident_clusters(plan.cluster_size))
-                                    : std::min<Index>(ceil_div(work.rows, plan.block_rows),
-                                                      std::numeric_limits<int>::max() / plan.cluster_size);
+  if (work.sums_columns) {
+    walk_periods(work, device.resident_clusters(plan.cluster_size), plan);
+  } else {
+    walk_rows(work, std::numeric_limits<int>::max() / plan.cluster_size, plan);
+  }
   return plan;
 }
 
@@ -135,9 +151,7 @@ RowPlan plan_rows(const DeviceInfo& device, const RowWork& work, int max_cluster
   } else if (work.frame.packets() < kStreamedFromPackets) {
     resident = resident_plan(device, work, kRowBlockThreads);
   }
-  RowPlan plan = resident ? *resident : streaming_plan(device, work, max_threads);
-  plan.row_step = plan.clusters * plan.block_rows;
-  return plan;
+  return resident ? *resident : streaming_plan(device, work, max_threads);
 }
 
 }  // namespace warpsmith

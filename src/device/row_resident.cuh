@@ -14,51 +14,47 @@ namespace warpsmith::row_kernels {
 /// barrier: a thread refills a stage after its own last read of it.
 template <class In, int Rounds>
 class Staging {
+  using Slots = ThreadSlots<In::kChunks>;
+
  public:
   __device__ __forceinline__ Staging(uint4* shared, const RowPlan& plan)
-      : plan_(plan), slots_(shared), to_other_stage_((plan.stages - 1) * In::kChunks * plan.stage_slots) {
-    slots_ = held_shared_address(shared) + threadIdx.x;
-  }
+      : plan_(plan),
+        slots_(Slots::in(shared, plan)),
+        to_other_stage_((plan.stages - 1) * In::kChunks * plan.stage_slots) {}
 
   /// Starts copying a thread's share of a row into the current stage.
-  __device__ __forceinline__ void fill(const In& inputs, Index row, const Share<int, In::kLanes>& share) const {
-    const typename In::Readers readers = inputs.readers(row);
-    int first_chunk = 0;
-    In::for_each([&](auto i) {
-      const auto& reader = cuda::std::get<i.value>(readers);
-      using InputPacket = cuda::std::tuple_element_t<i.value, typename In::Packets>;
-      const auto* first = reader.row + share.first;
-      const auto copy = [&](int round, bool wanted) {
-        const auto* source = reinterpret_cast<const uint4*>(first + (round * share.step));
+  __device__ __forceinline__ void fill(const In& inputs, const RowRange& plain, Index row,
+                                       const Share<int, In::kLanes>& share) const {
+    if (plain.has(row)) {
+      for_each_input([&]<class T>(int input, int first_chunk, T) {
+        const T* packet = row_start<const T>(inputs.framed[input].rows, row) + share.first;
 #pragma unroll
-        for (int chunk = 0; chunk < InputPacket::kChunks; ++chunk) {
-          if (wanted) __pipeline_memcpy_async(slot(first_chunk + chunk, round), source + chunk, kPacketBytes);
+        for (int round = 0; round < Rounds; ++round, packet += share.step) {
+          copy(packet, first_chunk, round, round < share.count);
         }
-      };
-      if (reader.reads_whole(share.full())) {
-#pragma unroll
-        for (int round = 0; round < Rounds; ++round) copy(round, round < share.count);
-      } else {
+      });
+      return;
+    }
+    for_each_input([&]<class T>(int input, int first_chunk, T) {
+      const auto reader = RowReader<T, In::kLanes>::of(inputs.framed[input], row);
 #pragma unroll 1
-        for (int round = 0; round < share.count; ++round) {
-          const bool whole = reader.reads_whole(share.slice(round).full());
-          copy(round, whole);
-          if (whole) continue;
-          const auto packet = InputPacket::gather(reader.row, reader.stride, share.slice(round));
+      for (int round = 0; round < share.count; ++round) {
+        const Slice<In::kLanes> slice = share.slice(round);
+        const bool whole = reader.reads_whole(slice.full());
+        copy(reader.row + slice.column, first_chunk, round, whole);
+        if (whole) continue;
+        const auto packet = Packet<T, In::kLanes>::gather(reader.row, reader.stride, slice);
 #pragma unroll
-          for (int chunk = 0; chunk < InputPacket::kChunks; ++chunk) {
-            *slot(first_chunk + chunk, round) = packet.chunks[chunk];
-          }
-        }
+        for (int chunk = 0; chunk < packet.kChunks; ++chunk)
+          slots_.at(first_chunk + chunk, round) = packet.chunks[chunk];
       }
-      first_chunk += InputPacket::kChunks;
     });
   }
 
   /// Ends the current stage's copies, if any, and moves to the next stage.
   __device__ __forceinline__ void commit() {
     __pipeline_commit();
-    slots_ += to_other_stage_;
+    slots_.first += to_other_stage_;
     to_other_stage_ = -to_other_stage_;
   }
 
@@ -73,18 +69,34 @@ class Staging {
     int next = 0;
     In::for_each([&](auto i) {
 #pragma unroll
-      for (uint4& chunk : cuda::std::get<i.value>(packets).chunks) chunk = *slot(next++, round);
+      for (uint4& chunk : cuda::std::get<i.value>(packets).chunks) chunk = slots_.at(next++, round);
     });
     return In::unpack(packets);
   }
 
  private:
-  [[nodiscard]] __device__ __forceinline__ uint4* slot(int chunk, int round) const {
-    return slot_at(slots_, plan_, chunk, round);
+  /// Calls `body(input, first_chunk, T{})` for each input, whose elements are of type T.
+  template <class Body>
+  static __device__ __forceinline__ void for_each_input(const Body& body) {
+    int first_chunk = 0;
+    In::for_each([&](auto i) {
+      using InputPacket = cuda::std::tuple_element_t<i.value, typename In::Packets>;
+      body(i.value, first_chunk, decltype(InputPacket{}.element(0)){});
+      first_chunk += InputPacket::kChunks;
+    });
+  }
+
+  template <class T>
+  __device__ __forceinline__ void copy(const T* packet, int first_chunk, int round, bool wanted) const {
+#pragma unroll
+    for (int chunk = 0; chunk < Packet<T, In::kLanes>::kChunks; ++chunk) {
+      const uint4* source = reinterpret_cast<const uint4*>(packet) + chunk;
+      if (wanted) __pipeline_memcpy_async(&slots_.at(first_chunk + chunk, round), source, kPacketBytes);
+    }
   }
 
   const RowPlan& plan_;
-  uint4* slots_;
+  Slots slots_;
   int to_other_stage_;
 };
 
@@ -112,19 +124,19 @@ __device__ __forceinline__ void write_column_sums(HeldColumns<Op>& columns, int 
 template <class Op>
 __global__ void __launch_bounds__(kRowBlockThreads, Op::kResidentThreads / kRowBlockThreads)
     resident(const __grid_constant__ Op op, const __grid_constant__ RowPlan plan, const Frame frame,
-             const Index rows) {
+             const Index rows, const RowRange plain) {
   using In = Op::In;
   constexpr int kRounds = HeldColumns<Op>::kRounds;
   extern __shared__ __align__(128) uint4 staging_area[];  // NOLINT(*-avoid-c-arrays): CUDA's only spelling.
   __shared__ typename GroupReducer<typename Op::Stat>::Storage reduction_area;
 
   const Place place = Place::in(plan);
-  Index index = place.block_row + place.group;
+  Index index = place.walk.first + place.group;
   const auto share = Share<int, In::kLanes>::of(plan, place, frame, index);
   Staging<In, kRounds> staging(staging_area, plan);
   const auto prefetch = [&](int rows_ahead) {
-    const Index ahead = index + (rows_ahead * plan.row_step);
-    if (ahead < rows) staging.fill(op.inputs, ahead, share.opaque());
+    const Index ahead = index + (rows_ahead * place.walk.step);
+    if (ahead < rows) staging.fill(op.inputs, plain, ahead, share.opaque());
     staging.commit();
   };
 
@@ -145,11 +157,11 @@ __global__ void __launch_bounds__(kRowBlockThreads, Op::kResidentThreads / kRowB
 
   // The trip count is the same for a whole cluster, as the reduction needs. Stages committed past the last row
   // are empty, so no copy outlives the loop.
-  for (; index - place.group < rows; index += plan.row_step) {
+  for (; index - place.group < rows; index += place.walk.step) {
     Share<int, In::kLanes> pass = share.opaque();
     if (index >= rows) pass.count = 0;
-    typename Op::Row row = next;
-    if (index + plan.row_step < rows) next = begin_row(op, index + plan.row_step);
+    typename Op::Row row = BeginsRows<Op> ? next : typename Op::Row{};  // Constants fold into the first pass.
+    if (index + place.walk.step < rows) next = begin_row(op, index + place.walk.step);
     staging.wait();
 
     summarise(op, row, index, place.leads() && index < rows, reduce, [&](auto stat) {

@@ -13,7 +13,7 @@ struct Place {
   int group;  ///< Among the block's rows.
   int rank;   ///< Of the block in its cluster.
   Index cluster;
-  Index block_row;  ///< The first row of the block's first group.
+  RowWalk walk;
 
   static __device__ __forceinline__ Place in(const RowPlan& plan) {
     const Index cluster = blockIdx.x >> (__ffs(plan.cluster_size) - 1);
@@ -21,7 +21,7 @@ struct Place {
             .group = static_cast<int>(threadIdx.x) >> (__ffs(plan.row_threads) - 1),
             .rank = static_cast<int>(blockIdx.x) & (plan.cluster_size - 1),
             .cluster = cluster,
-            .block_row = cluster * plan.block_rows};
+            .walk = plan.walk(cluster)};
   }
 
   [[nodiscard]] __device__ __forceinline__ bool leads() const { return lane == 0 && rank == 0; }

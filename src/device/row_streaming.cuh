@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kRowBlockThreads,
   GroupReducer<typename Op::Stat> reduce(reduction_area, plan.row_threads, Op::kReduces ? plan.cluster_size : 1);
   const Place place = Place::in(plan);
 
-  for (Index block_row = place.block_row; block_row < rows; block_row += plan.row_step) {
+  for (Index block_row = place.walk.first; block_row < rows; block_row += place.walk.step) {
     const bool active = block_row + place.group < rows;
     const Index index = active ? block_row + place.group : block_row;
     auto share = Share<Index, In::kLanes>::of(plan, place, frame, index);
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kRowBlockThreads,
     if constexpr (Op::kWritesRows) {
       stream_share(op, readers, share, [&](Columns columns, const In::Values& values, const auto& slice) {
         if constexpr (Op::kColumnSums > 0) {
-          emit_and_sum(op, row, columns, values, slice, place.cluster, frame.width, block_row == place.block_row);
+          emit_and_sum(op, row, columns, values, slice, place.cluster, frame.width, block_row == place.walk.first);
         } else {
           op.emit(row, columns, values, slice);
         }

@@ -42,6 +42,24 @@ struct LaneGroup {
     return reduce(value, [](T a, T b) { return a + b; });
   }
 
+  /// The bits of `sum` on each of four values, in fewer shuffles: each quarter of the lanes finishes one of the
+  /// sums.
+  [[nodiscard]] __device__ __forceinline__ float4 sums(const float4& values) const {
+    if constexpr (Size < 8) {
+      return {sum(values.x), sum(values.y), sum(values.z), sum(values.w)};
+    } else {
+      constexpr int kQuarter = Size / 4;
+      const auto halve = [](float low, float high, int distance) {
+        const bool upper = (lane_index() & distance) != 0;
+        return (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
+      };
+      const float own = LaneGroup<kQuarter>{}.sum(
+          halve(halve(values.x, values.z, 2 * kQuarter), halve(values.y, values.w, 2 * kQuarter), kQuarter));
+      const auto of = [&](int quarter) { return __shfl_sync(kWholeWarp, own, quarter * kQuarter, Size); };
+      return {of(0), of(1), of(2), of(3)};
+    }
+  }
+
   [[nodiscard]] __device__ __forceinline__ float max(float value) const {
     return reduce(value, [](float a, float b) { return fmaxf(a, b); });
   }

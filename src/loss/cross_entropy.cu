@@ -136,7 +136,7 @@ struct CrossEntropy : RowOp<T> {
         for (int lane = 0; lane < kLanes; ++lane) out[lane] *= call.setting.cap_slope(z[lane]);
       }
     }
-    store(row.out, slice, out);
+    store_leader(row.out, slice, out);
   }
 };
 

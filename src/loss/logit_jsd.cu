@@ -102,7 +102,8 @@ struct WholeRows : RowOp<T> {
   __device__ __forceinline__ void emit(const Row& row, const Columns& /*columns*/, const In::Values& values,
                                        const Slice<kLanes>& slice) const {
     if (!call.grad_student) return;
-    store(row.out, slice, row.kept ? gradients<T>(call, row.statistics, row.factor, values) : Floats<kLanes>{});
+    store_leader(row.out, slice,
+                 row.kept ? gradients<T>(call, row.statistics, row.factor, values) : Floats<kLanes>{});
   }
 };
 

@@ -92,7 +92,7 @@ struct Forward : RowOp<T> {
     for (int lane = 0; lane < kLanes; ++lane) {
       y[lane] = ((values[0][lane] - row.mean) * row.rstd * columns.weights[lane]) + columns.biases[lane];
     }
-    store(row.y, slice, y);
+    store_leader(row.y, slice, y);
   }
 };
 
@@ -113,7 +113,8 @@ struct Backward : RowOp<T> {
 
     template <class Group>
     [[nodiscard]] __device__ __forceinline__ Stat across(const Group& lanes) const {
-      return {moments.across(lanes), upstream.across(lanes)};
+      const float4 sums = lanes.sums({moments.first, moments.second, upstream.first, upstream.second});
+      return {{sums.x, sums.y}, {sums.z, sums.w}};
     }
   };
   using SecondStat = Stat;
@@ -172,7 +173,7 @@ struct Backward : RowOp<T> {
       columns.sums[1][lane] += values[1][lane];
       gradient[lane] = (scaled * columns.weights[lane]) - ((centred * row.projection) + row.shift);
     }
-    store(row.grad_x, slice, gradient);
+    store_leader(row.grad_x, slice, gradient);
   }
 };
 

@@ -70,7 +70,7 @@ struct Forward : RowOp<T> {
     if constexpr (Adds) store(row.sum, slice, x);
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) x[lane] = rounding.weighed(x[lane] * row.rstd) * columns.gains[lane];
-    store(row.y, slice, x);
+    store_leader(row.y, slice, x);
   }
 };
 
@@ -137,7 +137,7 @@ struct Backward : RowOp<T> {
       gradient[lane] = row.rstd * ((grad_y * columns.gains[lane]) - (normalised * row.projection));
       if constexpr (Adds) gradient[lane] += values[2][lane];
     }
-    store(row.grad_x, slice, gradient);
+    store_leader(row.grad_x, slice, gradient);
     if constexpr (!std::is_same_v<T, S>) store(row.grad_residual, slice, gradient);
   }
 };

@@ -37,7 +37,7 @@ struct Forward : RowOp<T> {
                                        const Slice<kLanes>& slice) const {
 #pragma unroll
     for (float& value : values[0]) value = exp_for<T>(value - row.max) * row.scale;
-    store(row.y, slice, values[0]);
+    store_leader(row.y, slice, values[0]);
   }
 };
 
@@ -73,7 +73,7 @@ struct Backward : RowOp<T> {
                                        const Slice<kLanes>& slice) const {
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) values[0][lane] *= values[1][lane] - row.dot;
-    store(row.grad_x, slice, values[0]);
+    store_leader(row.grad_x, slice, values[0]);
   }
 };
 
