@@ -18,11 +18,11 @@ struct ThreadSlots {
     const int warps = static_cast<int>(blockDim.x) / kWarpSize;  // A power of two.
     const int rounds = plan.stage_slots / kWarpSize;             // Of all warps. The first ones may have one more.
     const int earlier = (warp_index() * (rounds >> (__ffs(warps) - 1))) + min(warp_index(), rounds & (warps - 1));
-    return {held_shared_address(area + (earlier * Chunks * kWarpSize)) + lane_index()};
+    return {held_shared_address(area + (Index{earlier} * Chunks * kWarpSize)) + lane_index()};
   }
 
   [[nodiscard]] __device__ __forceinline__ uint4& at(int chunk, int round) const {
-    return first[((round * Chunks) + chunk) * kWarpSize];
+    return first[((Index{round} * Chunks) + chunk) * kWarpSize];
   }
 };
 

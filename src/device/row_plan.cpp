@@ -23,7 +23,7 @@ constexpr int rows_per_brief_group(const RowWork& work, const RowPlan& plan) {
 }
 
 // Enough rows for each group to repay the start of a second wave, and its partial sums.
-constexpr Index kLongWalkRows = 64;
+constexpr Index kLongWalkRows = 100;
 
 // Ops with a single pass stream rows from this width on.
 constexpr Index kStreamedFromPackets = 512;
@@ -47,13 +47,14 @@ void walk_rows(const RowWork& work, Index walks, RowPlan& plan) {
   plan.row_step = plan.clusters * plan.block_rows;
 }
 
-// About `wanted` walks, whose step is a whole number of periods. Rounding down idles some of the card. If that is
-// over a seventh, or for long, they are rounded up, and a second wave of clusters shares what the first leaves.
+// About `wanted` walks, whose step is a whole number of periods. Where rounding down would idle too much of the
+// card they are rounded up, and a second wave of clusters shares the walks that the first has no room for.
 void walk_periods(const RowWork& work, Index wanted, RowPlan& plan) {
   const int multiple = std::max(work.frame.period() / plan.block_rows, 1);  // Both are powers of two.
   const Index idle = wanted % multiple;
   const bool long_walks = work.rows / (wanted * plan.block_rows) >= kLongWalkRows;
-  walk_rows(work, 7 * idle > wanted || long_walks ? round_up(wanted, multiple) : wanted - idle, plan);
+  const bool wasteful = idle * (long_walks ? 64 : 7) > wanted;
+  walk_rows(work, wasteful ? round_up(wanted, multiple) : wanted - idle, plan);
   const Index late = plan.clusters - wanted;
   if (late <= 0) return;
   plan.whole_walks = wanted;
@@ -87,9 +88,9 @@ bool wants_more_threads(const RowWork& work, int threads) {
   const bool odd = work.frame.period() > 1;
   // Fewer groups leave fewer partial sums, but an odd row would idle too much of a large block.
   if (work.sums_columns) return !odd || 2 * threads <= kSmallBlockThreads;
-  // Narrow odd rows are best written a whole line at a time, or half if arithmetic is what limits the op.
-  const bool light = work.packet_bytes > kPacketBytes || !work.reduces || work.column_inputs == 0;
-  return odd && threads < (light ? kPacketsPerLine : kPacketsPerLine / 2);
+  // Narrow odd rows are best written a whole line at a time, unless arithmetic is what limits the op.
+  return odd && threads < kPacketsPerLine &&
+         (work.packet_bytes > kPacketBytes || !work.reduces || work.column_inputs == 0);
 }
 
 std::optional<RowPlan> resident_plan(const DeviceInfo& device, const RowWork& work, int max_threads) {
