@@ -198,50 +198,34 @@ __device__ __forceinline__ void store_end(T* first, const Packet<T, 8>& packet, 
   if ((count & 1U) != 0) first[single] = {static_cast<std::uint16_t>(word_of(single) >> (leading ? 0 : 16))};
 }
 
-template <class T, int Lanes>
-__device__ __forceinline__ void store_lanes(T* first, const Packet<T, Lanes>& packet, const Slice<Lanes>& slice) {
+/// Rounds and writes the lanes that are on the row.
+template <class T, int Lanes, bool KnownAligned = false>
+__device__ __forceinline__ void store(T* row, const Slice<Lanes>& slice,
+                                      const std::type_identity_t<Floats<Lanes>>& values) {
+  const auto packet = Packet<T, Lanes>::rounded(values);
+  T* first = row + slice.column;
+  if (slice.full() && (KnownAligned || is_packet_aligned(first))) {
+    *reinterpret_cast<Packet<T, Lanes>*>(first) = packet;
+    return;
+  }
+  if constexpr (sizeof(T) == 2) {
+    if (KnownAligned ? slice.has(0) || slice.has(Lanes - 1) || slice.empty()
+                     : is_packet_aligned(first) && slice.has(0) != slice.has(Lanes - 1)) {
+      store_end(first, packet, slice.missing);
+      return;
+    }
+  }
 #pragma unroll
   for (int lane = 0; lane < Lanes; ++lane) {
     if (slice.has(lane)) first[lane] = packet.element(lane);
   }
 }
 
-/// Rounds and writes the lanes that are on the row.
-template <class T, int Lanes>
-__device__ __forceinline__ void store(T* row, const Slice<Lanes>& slice,
-                                      const std::type_identity_t<Floats<Lanes>>& values) {
-  const auto packet = Packet<T, Lanes>::rounded(values);
-  T* first = row + slice.column;
-  if (slice.full() && is_packet_aligned(first)) {
-    *reinterpret_cast<Packet<T, Lanes>*>(first) = packet;
-    return;
-  }
-  if constexpr (sizeof(T) == 2) {
-    if (is_packet_aligned(first) && slice.has(0) != slice.has(Lanes - 1)) {
-      store_end(first, packet, slice.missing);
-      return;
-    }
-  }
-  store_lanes(first, packet, slice);
-}
-
-/// `store` for the output that leads the frame, whose packets are all aligned.
+/// For the output that leads the frame, whose packets are all aligned.
 template <class T, int Lanes>
 __device__ __forceinline__ void store_leader(T* row, const Slice<Lanes>& slice,
                                              const std::type_identity_t<Floats<Lanes>>& values) {
-  const auto packet = Packet<T, Lanes>::rounded(values);
-  T* first = row + slice.column;
-  if (slice.full()) {
-    *reinterpret_cast<Packet<T, Lanes>*>(first) = packet;
-    return;
-  }
-  if constexpr (sizeof(T) == 2) {
-    if (slice.has(0) || slice.has(Lanes - 1) || slice.empty()) {
-      store_end(first, packet, slice.missing);
-      return;
-    }
-  }
-  store_lanes(first, packet, slice);
+  store<T, Lanes, true>(row, slice, values);
 }
 
 /// A slice of a per-column vector of any floating dtype, with zeros off the row or if there is no vector.
