@@ -10,7 +10,7 @@ NODE = 8
 # Assumed bytes a second that a GPU sends: two thirds of NVLink 4's rate, and four fifths of a 400 Gb/s port's.
 IN_NODE, BETWEEN_NODES = 300e9, 40e9
 # One H100's step, from docs/benchmarks.md.
-STEP_SECONDS = {"llama-1b": 0.249, "qwen3-moe-4l": 0.130}
+STEP_SECONDS = {"llama-1b": 0.249, "qwen3-moe-4l": 0.129}
 
 
 def trip_bytes(hidden: int, slots: int, send_fp8: bool = False) -> float:
