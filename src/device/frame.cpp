@@ -26,7 +26,7 @@ RowRange plain_rows(std::span<const FramedRows> inputs) {
   RowRange plain{.end = std::numeric_limits<Index>::max()};
   for (const FramedRows& input : inputs) {
     if (input.rows.run_length != 0) return {};
-    plain = {std::max(plain.first, input.first_padded), std::min(plain.end, input.end_padded)};
+    plain = {std::max(plain.first, input.padded.first), std::min(plain.end, input.padded.end)};
   }
   return plain;
 }
@@ -63,8 +63,7 @@ FramedRows Frame::frame(const Rows& input) const {
   framed.aligned = input.column_stride == 1 && ((start | row_step | run_step) & (chunk_lanes - 1)) == 0;
   if (framed.aligned && input.row_stride > 0 && run_step >= 0) {
     const Index margin = ceil_div(alignment, input.row_stride);
-    framed.first_padded = margin;
-    framed.end_padded = input.count - margin;
+    framed.padded = {margin, input.count - margin};
   }
   return framed;
 }

@@ -13,20 +13,19 @@ inline constexpr int kWarpSize = 32;
 template <class T>
 inline constexpr int kLanesOf = kPacketBytes / static_cast<int>(sizeof(T));
 
-/// An input, with what the host has worked out about reading it in a frame.
-struct FramedRows {
-  Rows rows;
-  bool aligned = false;  ///< Every packet of every row is contiguous and on a 16-byte boundary.
-  /// The rows whose end packets can be read whole as well, since they stay inside the tensor.
-  Index first_padded = 0;
-  Index end_padded = 0;
-};
-
 struct RowRange {
   Index first = 0;
   Index end = 0;
 
   [[nodiscard]] WS_HOST_DEVICE bool has(Index row) const { return row >= first && row < end; }
+};
+
+/// An input, with what the host has worked out about reading it in a frame.
+struct FramedRows {
+  Rows rows;
+  bool aligned = false;  ///< Every packet of every row is contiguous and on a 16-byte boundary.
+  /// The rows whose end packets can be read whole as well, since they stay inside the tensor.
+  RowRange padded;
 };
 
 /// The rows that are padded in all of `inputs`, and a whole number of row strides from each one's start.

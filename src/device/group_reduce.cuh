@@ -99,8 +99,8 @@ class GroupReducer {
       for (int word = 0; word < kWords<Stat>; ++word) slots.warps[warp][word] = words[word];
     }
     __syncthreads();
-    if (cluster_size_ == 1 ||
-        warp_uniform(warp) == 0) {  // In a cluster only the warp that sends it needs the block's.
+    // In a cluster only the first warp, which sends it, needs the block's total.
+    if (cluster_size_ == 1 || warp_uniform(warp) == 0) {
       const unsigned source = (warp & ~(warps - 1)) | (threadIdx.x & (warps - 1));
       stat = across_lanes(stat_in<Stat>(slots.warps[source]), static_cast<int>(warps));
     }

@@ -159,7 +159,7 @@ struct RowReader {
 
   static __device__ __forceinline__ RowReader of(const FramedRows& input, Index row) {
     return {static_cast<const T*>(input.rows.data) + input.rows.offset(row), input.rows.column_stride,
-            input.aligned, row >= input.first_padded && row < input.end_padded};
+            input.aligned, input.padded.has(row)};
   }
 
   [[nodiscard]] __device__ __forceinline__ bool reads_whole(bool full) const { return padded || (aligned && full); }

@@ -170,8 +170,8 @@ TEST(Frame, WholePacketsNeverReachOutsideTheTensor) {
     const Frame frame = Frame::of(rows);
     const FramedRows framed = frame.frame(rows);
     ASSERT_TRUE(framed.aligned);
-    ASSERT_LT(framed.first_padded, framed.end_padded);
-    for (Index row = framed.first_padded; row < framed.end_padded; ++row) {
+    ASSERT_LT(framed.padded.first, framed.padded.end);
+    for (Index row = framed.padded.first; row < framed.padded.end; ++row) {
       const Index first = (row * width) - frame.phase(row);
       ASSERT_GE(first, 0);
       ASSERT_LE(first + round_up(width + frame.phase(row), frame.lanes), rows.count * width);
