@@ -7,6 +7,12 @@
 #include "formats/fp8.hpp"
 #include "warpsmith/quant.hpp"
 
+// Code for a Blackwell card or family, such as sm_120f, has instructions that convert E2M1.
+#if defined(__CUDA_ARCH_FAMILY_SPECIFIC__) && __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
+#include <cuda_fp4.h>
+#define WS_CONVERTS_E2M1
+#endif
+
 namespace warpsmith {
 
 template <class Codec, int N>
@@ -61,12 +67,20 @@ struct E2M1Codec {
 
   template <int N>
   static WS_HOST_DEVICE Words<N / 8> encode(const Floats<N>& values) {
-    // As a function of the magnitude t, the code is the least of 2t, t + 2, t / 2 + 4 and 7. Adding 2^23 rounds
-    // each to an integer, ties to even. Compared as integers, NaN is the greatest.
-    constexpr float kAnchor = 0x1p23F;
     Words<N / 8> words;
 #pragma unroll
     for (int first = 0; first < N; first += 8) {
+#ifdef WS_CONVERTS_E2M1
+      words[first / 8] = 0;
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        const float2 pair{values[first + i], values[first + i + 1]};
+        words[first / 8] |= std::uint32_t{__nv_cvt_float2_to_fp4x2(pair, __NV_E2M1, cudaRoundNearest)} << (4 * i);
+      }
+#else
+      // As a function of the magnitude t, the code is the least of 2t, t + 2, t / 2 + 4 and 7. Adding 2^23 rounds
+      // each to an integer, ties to even. Compared as integers, NaN is the greatest.
+      constexpr float kAnchor = 0x1p23F;
       std::uint32_t magnitudes = 0;
 #pragma unroll
       for (int i = 7; i >= 0; --i) {
@@ -76,11 +90,13 @@ struct E2M1Codec {
         magnitudes = (magnitudes * 16) + lesser(low, high);
       }
       words[first / 8] = with_signs<N>(magnitudes - (bits_of(kAnchor) * 0x11111111U), values, first);
+#endif
     }
     return words;
   }
 
-  /// Adds byte / 256 of the spacing to each magnitude, in FP32, and rounds toward zero.
+  /// Adds byte / 256 of the spacing to each magnitude, in FP32, and rounds toward zero. Blackwell's cvt.rs is not
+  /// used: PTX leaves open which random bits each value takes, so its codes need not be these.
   template <int N>
   static WS_HOST_DEVICE Words<N / 8> encode(const Floats<N>& values, const Words<N / 4>& random_bytes) {
     Words<N / 8> words;
@@ -96,9 +112,15 @@ struct E2M1Codec {
     Floats<N> values;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
+#ifdef WS_CONVERTS_E2M1
+      const auto pair = static_cast<std::uint8_t>(words[i / 8] >> (8 * (i % 8 / 2)));
+      const __half2_raw halves = __nv_cvt_fp4x2_to_halfraw2(pair, __NV_E2M1);
+      values[i] = to_float(Float16{i % 2 == 0 ? halves.x : halves.y});
+#else
       // Spread over a float's sign, lowest exponent bits and top mantissa bit, the code is its value · 2^-126.
       const auto top = static_cast<std::int32_t>(words[i / 8] << (28 - (4 * (i % 8))));
       values[i] = float_of(static_cast<std::uint32_t>(top >> 6) & 0x81C00000U) * 0x1p126F;
+#endif
     }
     return values;
   }
