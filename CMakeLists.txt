@@ -27,6 +27,7 @@ if(WARPSMITH_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+include(cmake/wheels.cmake)
 include(cmake/cuda.cmake)
 
 # A new source file under src/ joins the build by being there.

@@ -88,6 +88,7 @@ $(BUILD).defines: FORCE
 	@mkdir -p $(@D); echo '$(DEFINES)' | cmp -s - $@ || { echo '$(DEFINES)' > $@; rm -rf $(BUILD); }
 
 $(VENV)/.built: $(VENV)/.requirements $(BUILD).defines pyproject.toml $(NATIVE_SOURCES)
+	"$(BIN)/python" cmake/backend.py | xargs --no-run-if-empty "$(BIN)/pip" install --quiet
 	@echo "Compiling. The GPU kernels take a few minutes the first time."
 	"$(BIN)/pip" install $(PIP_BUILD) --editable .
 	"$(BIN)/warpsmith" info

@@ -1,12 +1,6 @@
 # Finds the CUTLASS headers that the Hopper GEMM is written with, and sets warpsmith_with_cutlass.
 
-find_package(Python COMPONENTS Interpreter QUIET)
-if(Python_FOUND)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c
-            "import importlib.util as u; print(u.find_spec('cutlass_library').submodule_search_locations[0])"
-    OUTPUT_VARIABLE cutlass_wheel OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-endif()
+find_in_wheel(cutlass_wheel nvidia-cutlass cutlass_library)
 # pip builds in a temporary environment, so a path that was found is not cached.
 find_path(WARPSMITH_CUTLASS_INCLUDE cute/arch/mma_sm90_gmma.hpp HINTS "${cutlass_wheel}/source/include" NO_CACHE)
 

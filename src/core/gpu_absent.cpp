@@ -9,7 +9,7 @@ namespace warpsmith {
 bool built_with_cuda() { return false; }
 
 std::string why_no_gpu() {
-  return "this build has the cpu backend alone; install warpsmith again with CUDA 13's nvcc on the PATH";
+  return "this build has the cpu backend alone; build warpsmith again on this machine, with WARPSMITH_CUDA on";
 }
 
 namespace gpu {

@@ -39,3 +39,5 @@ tvm_ffi.register_error("WarpsmithFallbackWarning", FallbackWarning)  # For when 
 LIBRARY = _find()
 native = tvm_ffi.load_module(str(LIBRARY))
 native.on_warning(lambda message: warnings.warn(str(message), FallbackWarning, stacklevel=2))
+if not native.built_with_cuda() and torch.cuda.device_count():
+    warnings.warn(f"warpsmith cannot use this machine's GPU: {native.why_no_gpu()}", FallbackWarning, stacklevel=2)
