@@ -30,5 +30,6 @@ sums = [{"prompt": [{"role": "user", "content": f"What is {a} plus {b}?"}]} for 
 dataset = load_dataset(options.dataset, split="train") if options.dataset else Dataset.from_list(sums)
 
 trainer = GRPOTrainer(model, share_of_digits, args, train_dataset=dataset)
+ws.keep_groups(trainer)  # So that a prompt is computed once for all its answers.
 trainer.train(args.resume_from_checkpoint)
 trainer.save_model()

@@ -5,6 +5,7 @@ from torch.compiler import config as _compiler_config
 from warpsmith import distributed, engram, mhc, nn, optim, plugins, quant, routing, scaled
 from warpsmith._core.native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
+from warpsmith.hf.groups import keep_groups
 from warpsmith.hf.patch import patch, unpatch
 from warpsmith.hf.report import PatchReport, patch_report
 from warpsmith.layers.accumulation import accumulate_in_place
@@ -57,6 +58,7 @@ __all__ = [
     "grouped_mm",
     "grouped_weight_gradient",
     "jsd",
+    "keep_groups",
     "kl_div",
     "last_backend",
     "layer_norm",

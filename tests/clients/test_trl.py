@@ -158,6 +158,60 @@ def test_our_head_gives_the_stock_metrics(make, adapters, device, tmp_path):
         assert adapters or ws.patch_report(trainer.ref_model).replaced[""] == "linear_logprobs for TRL"
 
 
+def with_reference_adapter(model, **options):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **options)
+    model = peft.get_peft_model(model, config)
+    model.add_adapter("ref", config)
+    model.gradient_checkpointing_enable()
+    return model.train()
+
+
+@pytest.mark.parametrize("name", ["ref", None])
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dora": True}, {"modules_to_save": ["norm"]}], ids=["lora", "dora", "saved"]
+)
+def test_a_reference_pass_has_pefts_results_and_leaves_no_trace(name, options, monkeypatch):
+    model, batch = with_reference_adapter(ws.patch(small_model()), **options), small_batch()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.01 * torch.randn_like(parameter))
+    before = loss_and_gradients(model, **batch)
+    use_adapter, no_checkpoints = trl.trainer.utils.use_adapter, trl.models.utils.disable_gradient_checkpointing
+    with use_adapter(model, name):  # With gradients, this is PEFT's own switch.
+        expected = model(**batch).loss.detach()
+    if not options:
+        monkeypatch.setattr(model.base_model, "set_adapter", None)
+        monkeypatch.setattr(model.base_model, "disable_adapter_layers", None)
+    with torch.no_grad(), no_checkpoints(model), use_adapter(model, name):
+        assert not model.is_gradient_checkpointing
+        torch.testing.assert_close(model(**batch).loss, expected)
+    assert model.is_gradient_checkpointing
+    assert abs(expected - model(**batch).loss) > 1e-3
+    assert_identical(loss_and_gradients(model, **batch), before)
+
+
+def test_keep_groups_puts_a_prompts_answers_in_one_micro_batch(tmp_path):
+    def prompts_in_batches(keeps):
+        torch.manual_seed(0)
+        trainer = grpo_trainer(ws.patch(saved_model(tmp_path)), tmp_path, processing_class=small_tokenizer())
+        counts, stock = [], trainer.compute_loss
+
+        def compute_loss(model, inputs, **options):
+            counts.append(len(inputs["prompt_ids"].unique(dim=0)))
+            return stock(model, inputs, **options)
+
+        trainer.compute_loss = compute_loss
+        (ws.keep_groups(trainer) if keeps else trainer).train()
+        return set(counts), trainer.state.log_history[0]["grad_norm"]
+
+    (shuffled, expected), (kept, norm) = prompts_in_batches(False), prompts_in_batches(True)
+    assert (max(shuffled), kept) == (2, {1})
+    assert norm == pytest.approx(expected, rel=1e-4)
+    with pytest.raises(TypeError, match="trainer is a SFTTrainer, expected one of TRL's that shuffles"):
+        ws.keep_groups(sft_trainer(small_model(), tmp_path))
+
+
 def test_other_models_keep_trls_head(tmp_path):
     model, reference = ws.patch(small_model()), small_model()
     dpo_trainer(model, tmp_path, ref_model=reference, processing_class=small_tokenizer())

@@ -6,7 +6,8 @@ Each seam replaces a name that TRL looks up at every call. It serves a patched m
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.machinery import ModuleSpec, PathFinder
 from types import MethodType, ModuleType
@@ -17,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from warpsmith._core.tensors import product_dtype
-from warpsmith.hf import guards
+from warpsmith.hf import guards, switches
 from warpsmith.hf.clients import Choices, choices_of, setting
 from warpsmith.hf.planner import labelled
 from warpsmith.layers.head_jsd import token_divergences
@@ -176,7 +177,31 @@ def _rename_everywhere(name: str, stock: Any, replacement: Any) -> None:
             setattr(module, name, replacement)
 
 
+def _replace_switch(module: ModuleType, name: str, find_changes: Callable[..., Any]) -> None:
+    """For a context manager that takes a model and has the parameters of `find_changes`."""
+    stock = getattr(module, name, None)
+    if stock is None or list(inspect.signature(stock).parameters) != list(
+        inspect.signature(find_changes).parameters
+    ):
+        return
+
+    @contextmanager
+    @functools.wraps(stock)
+    def switch(model: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+        is_served = not torch.is_grad_enabled() and _patched_within(model) is not None
+        changes = find_changes(model, *args, **kwargs) if is_served else None
+        with stock(model, *args, **kwargs) if changes is None else switches.changed(changes):
+            yield
+
+    _rename_everywhere(name, stock, switch)
+
+
+def _connect_checkpointing(utils: ModuleType, _patch: Any) -> None:
+    _replace_switch(utils, "disable_gradient_checkpointing", switches.checkpointing_changes)
+
+
 def _connect_utils(utils: Any, patch: Callable[..., Any]) -> None:
+    _replace_switch(utils, "use_adapter", switches.adapter_changes)
     add_head, create_model = (
         getattr(utils, name, None) for name in ("add_fused_lm_head", "create_model_from_path")
     )
@@ -225,6 +250,7 @@ def _connect_distillation(module: ModuleType, _patch: Any) -> None:
 
 _SEAMS: dict[str, Callable[[ModuleType, Any], None]] = {
     _UTILS: _connect_utils,
+    "trl.models.utils": _connect_checkpointing,
     "trl.trainer.distillation_trainer": _connect_distillation,
     **{
         f"trl.trainer.{name.lower()}_trainer": functools.partial(_connect_reference, f"{name}Trainer")
