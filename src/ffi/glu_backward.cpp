@@ -15,20 +15,23 @@ struct Tensors {
   QuantFormat columnwise;
   TensorView rowwise_data;
   TensorView rowwise_scales;
-  TensorView columnwise_data;
-  TensorView columnwise_scales;
-  TensorView y_data;
-  TensorView y_scales;
+  OptionalTensor columnwise_data;
+  OptionalTensor columnwise_scales;
+  OptionalTensor y_data;
+  OptionalTensor y_scales;
   OptionalTensor row_dots;
 
-  void run(const GluOptions& options, std::string_view backend) const {
+  void run(const GluOptions& options, std::string_view backend, const OptionalTensor& grad_floats = {},
+           const OptionalTensor& y_floats = {}) const {
     glu_backward_quantize({.preactivation = {x_format, rows, columns, x_data, x_scales},
                            .grad_y = grad_y,
                            .row_scale = row_scale,
                            .grad_rowwise = {rowwise, rows, columns, rowwise_data, rowwise_scales},
                            .grad_columnwise = {columnwise, rows, columns, columnwise_data, columnwise_scales},
                            .scaled_y = {columnwise, rows, columns / 2, y_data, y_scales},
-                           .row_dots = row_dots},
+                           .row_dots = row_dots,
+                           .grad_floats = grad_floats,
+                           .scaled_y_floats = y_floats},
                           options, execution_on(x_data, backend));
   }
 };
@@ -38,14 +41,15 @@ struct Tensors {
 WS_RECORD(Tensors, x_format, rows, columns, x_data, x_scales, grad_y, row_scale, rowwise, columnwise, rowwise_data,
           rowwise_scales, columnwise_data, columnwise_scales, y_data, y_scales, row_dots)
 
-// SiLU with no gate_scale.
+// SiLU with no gate_scale, all three casts and no floats.
 WS_ENTRY(glu_backward_quantize, const Tensors& tensors, bool interleaved, float alpha, float limit, float up_offset,
          std::string_view backend) {
   tensors.run({interleaved, alpha, limit, up_offset}, backend);
 }
 
-WS_ENTRY(any_glu_backward_quantize, const Tensors& tensors, const GluOptions& options, std::string_view backend) {
-  tensors.run(options, backend);
+WS_ENTRY(any_glu_backward_quantize, const Tensors& tensors, const OptionalTensor& grad_floats,
+         const OptionalTensor& y_floats, const GluOptions& options, std::string_view backend) {
+  tensors.run(options, backend, grad_floats, y_floats);
 }
 
 }  // namespace warpsmith::ffi

@@ -21,6 +21,7 @@ void require_blocks(const Arguments& check, std::string_view name, const Encoded
 
 Encoded checked_cast(const Arguments& check, std::string_view name, const Quantized& tensor, Index rows,
                      Index columns, bool down) {
+  if (down && !tensor.data) return {};
   const Encoded cast = checked_fused_output(check, name, tensor, rows, columns);
   require_blocks(check, name, cast, down);
   check.require(scales_by_amax(cast), name,
@@ -46,6 +47,9 @@ void glu_backward_quantize(const GluBackwardQuantize& tensors, const GluOptions&
                 " columns, expected a multiple of 256, so that the gate and up are whole blocks");
   check.require(quant::fits_32_bits(rows) && quant::fits_32_bits(x.steps), "preactivation has shape [", rows, ", ",
                 x.steps, "], expected sizes below 2^30");
+  const auto floats = [&](std::string_view name, const OptionalTensor& tensor, Index columns) {
+    return as_matrix(check(name, tensor).dtype(DType::kBFloat16).shape({rows, columns}).output());
+  };
   const quant::GluBackwardCall call{
       .preactivation = x,
       .grad_y = as_matrix(check("grad_y", tensors.grad_y).dtype(DType::kBFloat16).shape({rows, width})),
@@ -58,7 +62,9 @@ void glu_backward_quantize(const GluBackwardQuantize& tensors, const GluOptions&
       .row_dots = as_matrix(check("row_dots", tensors.row_dots)
                                 .dtype(DType::kFloat32)
                                 .shape({rows, width / quant::kWidestBlock})
-                                .output())};
+                                .output()),
+      .grad_floats = floats("grad_floats", tensors.grad_floats, x.steps),
+      .scaled_y_floats = floats("scaled_y_floats", tensors.scaled_y_floats, width)};
   quant::kBackward.run(&quant::GluBackwardKernels::backward, call, device, execution);
 }
 

@@ -1,5 +1,5 @@
 // A block of threads takes 128 x 128 values of y. Each warp leaves eight rows of the three results in shared
-// memory and casts those rows, and after one barrier it casts eight columns.
+// memory and writes those rows, and after one barrier it casts eight columns.
 
 #include "device/for_each.cuh"
 #include "quant/glu_backward.hpp"
@@ -109,6 +109,26 @@ __device__ __forceinline__ void fill_rows(const GluBackwardCall& call, const Til
   if (call.row_dots && live && LineShare::leads()) call.row_dots.at<float>(row, place.column / kLineLength) = dot;
 }
 
+// The warp writes its eight rows of a tile as they are, if `out` is there.
+template <bool Regular>
+__device__ __forceinline__ void store_rows(const Tile& tile, const TilePlace& place, unsigned first,
+                                           const Matrix& out) {
+  if (!out) return;
+  constexpr unsigned kRowsAtOnce = kWarpSize / Tile::kRowChunks;
+  const unsigned index = threadIdx.x % Tile::kRowChunks;
+#pragma unroll
+  for (unsigned i = 0; i < LineShare::kWarpLines; i += kRowsAtOnce) {
+    const unsigned row = first + i + (threadIdx.x % kWarpSize / Tile::kRowChunks);
+    if (place.row + row >= static_cast<unsigned>(out.rows)) return;
+    BFloat16* const to = &out.at<BFloat16>(place.row + row, place.column + (index * kChunkValues));
+    if constexpr (Regular) {
+      *reinterpret_cast<uint4*>(to) = tile.chunk(row, index);
+    } else {
+      memcpy(to, &tile.chunk(row, index), kPacketBytes);
+    }
+  }
+}
+
 template <GluForm Form, bool Regular>
 __global__ void __launch_bounds__(kThreads, 2)
     glu_backward_kernel(const __grid_constant__ GluBackwardCall call, const TileOrder order) {
@@ -118,24 +138,33 @@ __global__ void __launch_bounds__(kThreads, 2)
   const TilePlace up_place{place.row, static_cast<unsigned>(call.grad_y.columns) + place.column};
   const unsigned first = threadIdx.x / kWarpSize * LineShare::kWarpLines;
   fill_rows<Form, Regular>(call, place, first, tiles);
+  __syncwarp();  // A lane stores what others have left in the tiles.
+  store_rows<Regular>(tiles.grad_gate, place, first, call.grad_floats);
+  store_rows<Regular>(tiles.grad_up, up_place, first, call.grad_floats);
+  store_rows<Regular>(tiles.y, place, first, call.scaled_y_floats);
   cast_lines<Regular>(tiles.grad_gate, place, first, call.grad_rowwise, false);
   cast_lines<Regular>(tiles.grad_up, up_place, first, call.grad_rowwise, false);
   __syncthreads();
-  cast_lines<Regular>(tiles.grad_gate, place, first, call.grad_columnwise, true);
-  cast_lines<Regular>(tiles.grad_up, up_place, first, call.grad_columnwise, true);
-  cast_lines<Regular>(tiles.y, place, first, call.scaled_y, true);
+  if (call.grad_columnwise.data != nullptr) {
+    cast_lines<Regular>(tiles.grad_gate, place, first, call.grad_columnwise, true);
+    cast_lines<Regular>(tiles.grad_up, up_place, first, call.grad_columnwise, true);
+  }
+  if (call.scaled_y.data != nullptr) cast_lines<Regular>(tiles.y, place, first, call.scaled_y, true);
 }
 
 void backward(const GluBackwardCall& call, const Target& target) {
   for (const Encoded* out : {&call.grad_rowwise, &call.grad_columnwise, &call.scaled_y}) {
-    launch_pass(Clearing(*out), target);
+    if (out->data != nullptr) launch_pass(Clearing(*out), target);
   }
   const TileOrder order(call.grad_y.rows, call.grad_y.columns);
   const LaunchShape shape{order.tiles(), kThreads, 3 * Tile::kChunks * kPacketBytes};
-  const bool regular = call.grad_y.splits_into(kPacketBytes) && fits_32_bits(call.grad_y.row_stride) &&
-                       std::ranges::all_of(std::array{&call.preactivation, &call.grad_rowwise,
-                                                      &call.grad_columnwise, &call.scaled_y},
-                                           [](const Encoded* e) { return e->regular && fits_32_bits(e->pitch); });
+  const auto has_packets = [](const Matrix* m) { return !*m || m->splits_into(kPacketBytes); };
+  const bool regular =
+      std::ranges::all_of(std::array{&call.grad_y, &call.grad_floats, &call.scaled_y_floats}, has_packets) &&
+      fits_32_bits(call.grad_y.row_stride) &&
+      std::ranges::all_of(
+          std::array{&call.preactivation, &call.grad_rowwise, &call.grad_columnwise, &call.scaled_y},
+          [](const Encoded* e) { return e->data == nullptr || (e->regular && fits_32_bits(e->pitch)); });
   const GluForm form = glu_form(call.glu);
   if (!regular || form == GluForm::kErf) {
     launch<glu_backward_kernel<GluForm::kAny, false>>(target, shape, call, order);

@@ -13,9 +13,11 @@ struct GluBackwardCall {
   Vector row_scale;
   GluOptions glu;
   Encoded grad_rowwise;
-  Encoded grad_columnwise;
+  Encoded grad_columnwise;  ///< This and the next are skipped if they have no data.
   Encoded scaled_y;
   Matrix row_dots;
+  Matrix grad_floats;
+  Matrix scaled_y_floats;
 };
 
 struct GluBackwardKernels {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <vector>
 
 #include "quant/blocks_cpu.hpp"
@@ -31,6 +32,7 @@ void backward_row(const GluBackwardCall& call, Index row, const Matrix& results)
 }
 
 void cast_from(const Matrix& results, Index first_column, const Encoded& out) {
+  if (out.data == nullptr) return;
   run_pass(Clearing(out));
   CpuCast(out, false, {}, [&](Index line, Index step) {
     return one_by_one<float, kRun>([&](int i) {
@@ -39,6 +41,12 @@ void cast_from(const Matrix& results, Index first_column, const Encoded& out) {
                             : results.number(line, first_column + step + i);
     });
   }).run();
+}
+
+void copy_from(const Matrix& results, Index first_column, const Matrix& out) {
+  for (Index row = 0; out && row < out.rows; ++row) {
+    std::copy_n(&results.at<BFloat16>(row, first_column), out.columns, &out.at<BFloat16>(row, 0));
+  }
 }
 
 void backward(const GluBackwardCall& call, const Target& /*target*/) {
@@ -50,6 +58,8 @@ void backward(const GluBackwardCall& call, const Target& /*target*/) {
   cast_from(results, 0, call.grad_rowwise);
   cast_from(results, 0, call.grad_columnwise);
   cast_from(results, 2 * width, call.scaled_y);
+  copy_from(results, 0, call.grad_floats);
+  copy_from(results, 2 * width, call.scaled_y_floats);
 }
 
 }  // namespace

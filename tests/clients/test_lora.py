@@ -9,6 +9,7 @@ import transformers
 import warpsmith as ws
 from support.families import SPECIMENS, assert_same_step, specimen, step
 from support.models import EXPERTS, FINE, assert_same_training, small_batch, small_model
+from support.recipes import WeightCasts
 from support.steps import layer_runs
 from warpsmith.hf.projections import projection
 from warpsmith.layers.adapters import Adapter
@@ -130,13 +131,31 @@ def test_16_bits_are_as_accurate_as_peft(family, narrow, autocast, device):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize(("precision", "tolerance"), [(FINE, 0.05), ("fp8", 0.3)], ids=["fine", "fp8"])
 def test_adapters_in_a_recipe(family, precision, tolerance, device):
-    model = small_model(family, device, num_experts_per_tok=EXPERTS)
+    widths = {"intermediate_size" if family == "llama" else "moe_intermediate_size": 128}
+    model = small_model(family, device, num_experts_per_tok=EXPERTS, **widths)
     (stock, patched), batch = (
         pair(model, precision, **ON_EXPERTS if family == "qwen3_moe" else {}),
         padded_batch(device),
     )
-    assert overall_error(step(patched, batch), step(stock, batch)) < tolerance
+    actual = step(patched, batch)
+    assert overall_error(actual, step(stock, batch)) < tolerance
     assert len(fused_adapters(patched, batch)) == (14 if family == "llama" else 6)
+    patched.gradient_checkpointing_enable()
+    for memory in (0, 1):
+        assert_identical(step(ws.patch(patched, precision, memory=memory), batch), actual)
+
+
+def test_fp8_casts_the_base_once_and_follows_a_merge(device, monkeypatch):
+    (_, model), batch = pair(small_model("llama", device, intermediate_size=128), "fp8"), padded_batch(device)
+    model.get_input_embeddings().requires_grad_()
+    casts = WeightCasts(monkeypatch, *(x for name, x in model.named_parameters() if "down_proj.base" in name))
+    model.gradient_checkpointing_enable()
+    for count in (2, 0):
+        step(model, batch)
+        assert casts.take() == count
+    for change in (model.merge_adapter, model.unmerge_adapter):
+        change()
+        assert_identical(step(model, batch), step(copy.deepcopy(model), batch))
 
 
 @pytest.mark.parametrize("precision", ["bf16", FINE], ids=["bf16", "fine"])

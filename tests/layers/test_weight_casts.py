@@ -32,7 +32,9 @@ def step(model, call=None):
     model.zero_grad()
     y = model(x) if call is None else call(model, x)
     y.square().sum().backward()
-    return {"y": y.detach(), "x": x.grad} | {name: p.grad for name, p in model.named_parameters()}
+    return {"y": y.detach(), "x": x.grad} | {
+        name: p.grad for name, p in model.named_parameters() if p.requires_grad
+    }
 
 
 def fused_optimizer(model):
@@ -75,6 +77,62 @@ def test_no_change_of_the_weights_is_missed(model, change, reuses):
         after = step(model)
     assert not torch.equal(after["y"], before["y"])
     assert_identical(after, step(copy.deepcopy(model)))
+
+
+@torch.no_grad()
+def in_place(model):
+    for parameter in model.parameters():
+        parameter.neg_()
+
+
+def other_dtype(model):
+    model.bfloat16().float()
+
+
+def thawed_for_a_step(model):
+    step(model.requires_grad_())
+    fused_optimizer(model)
+    model.requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    "change", [through_data, in_place, state_dict, new_storage, other_dtype, thawed_for_a_step]
+)
+def test_a_frozen_weight_is_cast_once_and_again_after_any_change(model, casts, change):
+    before = step(model.requires_grad_(False))
+    assert casts.take() == 3
+    with torch.no_grad():
+        model(before["x"])
+    assert_identical(step(model), before)
+    assert casts.take() == 0
+    change(model)
+    after = step(model)
+    assert not torch.equal(after["y"], before["y"])
+    assert_identical(after, step(copy.deepcopy(model)))
+
+
+def test_frozen_weights_that_share_a_storage(device):
+    flat = torch.randn(2, 32, 32, device=device)
+    model = torch.nn.Sequential(*(ws.nn.Linear(32, 32, precision="fp8", device=device) for _ in flat))
+    for layer, weight in zip(model, flat, strict=True):
+        layer.weight = torch.nn.Parameter(weight.data, requires_grad=False)
+    step(model)
+    flat[1].neg_()
+    assert_identical(step(model), step(copy.deepcopy(model)))
+
+
+def test_a_frozen_weight_s_casts_come_with_training_and_go_with_its_memory_or_the_patch(model, casts):
+    model.requires_grad_(False)
+    for _ in range(2):
+        model(torch.ones(5, 32, device=model[0].weight.device))
+    assert casts.take() == 6
+    for release in (ws.unpatch, new_storage):
+        y = model[0](torch.ones(5, 32, device=model[0].weight.device, requires_grad=True))
+        kept = StorageWeakRef(next(x for x in y.grad_fn.saved_tensors if x.numel()).untyped_storage())
+        del y
+        assert not kept.expired()
+        release(model)
+        assert kept.expired()
 
 
 def test_each_weight_is_read_once_in_a_step(model, casts):

@@ -111,7 +111,7 @@ def moe(recipe, x, gate_up, down, expert_ids, expert_weights, gate_up_bias=None,
     grad_activation = rounded(rows.product(rows.of(cast(grad, recipe.gradients[0], outer)), second_back))
     kept = cast(preactivation, recipe.kept)
     fuses = ws.quant.fuses_glu_backward(recipe.kept, *recipe.gradients, second.shape[1], glu)
-    kept = (kept if fuses and gate_up_bias is None else rounded(kept)).requires_grad_()
+    kept = (kept if fuses else rounded(kept)).requires_grad_()
     activation = reference.gated(kept, glu)
     grad_kept = rounded(torch.autograd.grad(activation, kept, scale * grad_activation)[0])
     activation = activation.detach()
@@ -155,7 +155,7 @@ class WeightCasts:
         self.count, quantize = 0, native.quantize
 
         def counted(x, *arguments):
-            self.count += any(x.data_ptr() == weight.data_ptr() for weight in weights)
+            self.count += any(x.untyped_storage() is weight.untyped_storage() for weight in weights)
             quantize(x, *arguments)
 
         monkeypatch.setattr(native, "quantize", counted)

@@ -18,6 +18,7 @@ import warpsmith
 from warpsmith.bench.report import is_ours
 from warpsmith.bench.timing import Contender, Setting, extra_bytes, race, wall_clock
 from warpsmith.layers.recipe import PRESETS as RECIPES
+from warpsmith.layers.reuse import forget_casts
 from warpsmith.presets import PRESETS
 from warpsmith.usage import UsageError
 
@@ -211,6 +212,7 @@ def time_training(
         warm = functools.partial(_warm, steps, len(training.batches))
         warm()
         if device.type == "cuda":  # Not PyTorch's own peak, which has whatever a peer's kept traceback holds.
+            forget_casts(training.model.parameters())  # Those of frozen weights count too.
             extra = extra_bytes(device, functools.partial(steps, len(training.batches)))
             facts[name]["peak_gib"] = (training.lasting_bytes() + extra) / 2**30
         run = functools.partial(steps, count)

@@ -14,6 +14,7 @@ from warpsmith.hf.precisions import quantized_modules, require_quantizable
 from warpsmith.hf.sites import Site, inherited_part, is_of_known_family, recognise
 from warpsmith.layers.keeping import Memory
 from warpsmith.layers.recipe import Recipe, resolve
+from warpsmith.layers.reuse import forget_casts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -174,4 +175,5 @@ def unpatch(model: Model) -> Model:
         vars(module).pop(guards.LEFT_MARK, None)
         clients.forget_choices(module)
         binding.remove(module)
+    forget_casts(model.parameters())
     return model

@@ -68,7 +68,7 @@ class QuantizedHead(Head):
         super().__init__(hidden, weight, bias)
         self._recipe, self._for_hidden, self._for_head = recipe, for_hidden, for_head
         self._shape = Weight(recipe, 1, weight.shape[0], weight.shape[1])
-        self._forward, self._backward = self._shape.cast([weight], for_hidden, shares=True)
+        self._forward, self._backward = self._shape.cast([weight], for_hidden, shares=True, is_training=for_hidden)
         self._columnwise: Any = None  # Of the latest chunk's hidden states.
 
     def _cast(self, x: Tensor, formats: Any, rowwise: bool, state: Tensor | None) -> list[Any]:

@@ -45,20 +45,19 @@ class Mlp(NamedTuple):
         if recipe is None:
             activation, preactivation = product.glu(self.glu, tape.dtype, keeps)
             return Operand.plain(activation), preactivation
-        if self.down.adapters:  # They read floats.
-            activation, preactivation = product.glu(self.glu, tape.dtype, keeps)
-            kept = None if preactivation is None else casts.cast(preactivation, recipe.kept)[0]
-            return Operand(casts.cast(activation, recipe.activations[0])[0], None, activation), kept
         shape = product.rows, product.b.outputs
         cast = casts.empty(product.beside, recipe.activations[0], (shape[0], shape[1] // 2))
         kept = casts.empty(product.beside, recipe.kept, shape) if keeps else None
         product.glu_quantize(self.glu, cast, kept)
-        return Operand(cast, None, None), kept
+        if not self.down.adapters or tape.restores("low_rank"):
+            return Operand(cast, None, None), kept
+        # Decoding moves fewer bytes than writing floats from the product and casting those.
+        return Operand(cast, None, casts.decode_into(cast, product.new(cast.shape[1], tape.dtype))), kept
 
     def on_rows(self, x: Tensor, rows: Rows, tape: Tape, is_last: bool = False) -> Any:
         """If it `is_last` of a layer, the backward pass has no use for its result, and a replay returns None."""
         restored, y = tape.restore("mlp"), None
-        product = self.gate_up.product(self.gate_up.input(x, rows, tape), rows, tape, runs=not restored)
+        product = self.gate_up.product_of(x, rows, tape, runs=not restored)
         if restored:
             activation, (preactivation, y) = Operand(None, None, None), restored
         else:
@@ -73,11 +72,10 @@ class Mlp(NamedTuple):
         tape.store("mlp", preactivation, None if is_last else y)
         return y
 
-    def _casts_as_it_goes(self, width: int, tape: Tape) -> bool:
-        """Whether one kernel does the activation's backward pass and all three casts of its results."""
+    def _casts_as_it_goes(self, width: int) -> bool:
+        """Whether one kernel does the activation's backward pass and the casts of its results."""
         recipe: Any = self.down.recipe
-        needs_floats = self.gate_up.adapters or self.down.adapters or tape.wants(*self.gate_up.biases)
-        if needs_floats or recipe.activations[1] != recipe.gradients[1]:
+        if recipe.activations[1] != recipe.gradients[1]:
             return False
         return fuses_glu_backward(recipe.kept, recipe.gradients[0], recipe.gradients[1], width, self.glu)
 
@@ -88,23 +86,29 @@ class Mlp(NamedTuple):
         if recipe is None:
             inner, activation, dots = product.glu_backward(self.glu, preactivation, scale)
             return _GluGradients(Operand.plain(inner), Operand.plain(activation), dots, low)
-        if self._casts_as_it_goes(product.b.outputs, tape):
-            floats = product.floats(torch.bfloat16)
+        # Each pair is for the preactivation's gradient, and for the activation.
+        columnwise = self.gate_up.trains_weights(tape), self.down.trains_weights(tape)
+        floats = bool(self.gate_up.adapters) or tape.wants(*self.gate_up.biases), self.down.trains_adapters(tape)
+        if self._casts_as_it_goes(product.b.outputs):
+            operands = self.glu, product.floats(torch.bfloat16), preactivation, recipe.gradients, scale
             del product
-            options = recipe.gradients, scale, for_dots, tape.may_overwrite
-            *pair, activation, dots = casts.glu_backward_cast(self.glu, floats, preactivation, *options)
-            return _GluGradients(Operand.of_casts(pair, None), Operand(None, activation, None), dots, low)
+            rowwise, pair, (inner, y), dots = casts.glu_backward_cast(
+                *operands, columnwise=columnwise, floats=floats, dots=for_dots, may_overwrite=tape.may_overwrite
+            )
+            return _GluGradients(Operand(rowwise, pair[0], inner), Operand(None, pair[1], y), dots, low)
         preactivation = preactivation.dequantize(torch.bfloat16)
-        inner, floats, dots = product.glu_backward(self.glu, preactivation, scale)
+        inner, y, dots = product.glu_backward(self.glu, preactivation, scale)
         del product, preactivation
-        columnwise = casts.cast(floats, recipe.activations[1] if self.down.trains_weights(tape) else None)[0]
-        activation = Operand(None, columnwise, floats if self.down.adapters else None)
-        del floats
-        rowwise = recipe.gradients[0] if self.gate_up.wants_input(tape) else None
-        columnwise = recipe.gradients[1] if self.gate_up.trains_weights(tape) else None
-        pair = casts.cast(inner, rowwise, columnwise, random_state=state)
-        needs_floats = self.gate_up.adapters or tape.wants(*self.gate_up.biases)
-        return _GluGradients(Operand.of_casts(pair, inner if needs_floats else None), activation, dots, low)
+        activation = Operand(
+            None, casts.cast(y, recipe.activations[1] if columnwise[1] else None)[0], y if floats[1] else None
+        )
+        del y
+        formats = (
+            recipe.gradients[0] if self.gate_up.wants_input(tape) else None,
+            recipe.gradients[1] if columnwise[0] else None,
+        )
+        pair = casts.cast(inner, *formats, random_state=state)
+        return _GluGradients(Operand.of_casts(pair, inner if floats[0] else None), activation, dots, low)
 
     def backward_on_rows(self, grad: Tensor, rows: Rows, tape: Tape, for_dots: bool = False) -> tuple[Any, Any]:
         """The input's gradient, and with `for_dots` columns that sum to that of each row's routing weight."""
@@ -119,13 +123,15 @@ class Mlp(NamedTuple):
         self.down.parameter_gradients(activation, outer, down_adapters, rows, tape)
         return grad_x, dots
 
+    def _tokens(self, like: Tensor, tape: Tape, is_biased: bool = False) -> Tokens:
+        for_weights = self.gate_up.trains_weights(tape) or self.down.trains_weights(tape)
+        return Tokens(like, self.down.recipe, self.down.backend, for_weights, is_biased)
+
     def forward(self, x: Tensor, tape: Tape, is_last: bool = False) -> Any:
-        rows = Tokens(x, self.down.recipe, self.down.backend, is_biased=bool(self.gate_up.biases))
-        return self.on_rows(x, rows, tape, is_last)
+        return self.on_rows(x, self._tokens(x, tape, bool(self.gate_up.biases)), tape, is_last)
 
     def backward(self, grad: Tensor, tape: Tape) -> Any:
-        rows = Tokens(grad, self.down.recipe, self.down.backend)
-        return self.backward_on_rows(by_rows(grad.to(tape.dtype)), rows, tape)[0]
+        return self.backward_on_rows(by_rows(grad.to(tape.dtype)), self._tokens(grad, tape), tape)[0]
 
     def kept_width(self, inputs: Sequence[Tensor]) -> int:
         """The values that it keeps for each token, beside its input."""

@@ -12,6 +12,7 @@ from warpsmith.layers.adapters import Adapter, LowRank
 from warpsmith.layers.encoded import Codebook, decoded
 from warpsmith.layers.keeping import Result
 from warpsmith.layers.recipe import Recipe
+from warpsmith.layers.reuse import are_frozen
 from warpsmith.layers.rows import Operand, Rows, Tokens
 from warpsmith.layers.tape import Slot, Tape
 from warpsmith.layers.weights import Weight
@@ -72,7 +73,10 @@ class Projection(NamedTuple):
             return Parts(tuple(parts), not self.inputs_first), parts
         if not self.recipe.keeps_weights:
             return self._stored_as(parts).cast(parts, False, False)[0] if runs else None, parts
-        stack, copy = self._stored_as(parts).cast(parts, for_input and tape.keeps, not tape.is_traced)
+        # A frozen weight's backward copy is made at once, though only a replay may need it, so that it is counted.
+        is_training = any(tape.wanted)
+        for_backward = for_input and (tape.keeps or (is_training and not tape.is_traced and are_frozen(parts)))
+        stack, copy = self._stored_as(parts).cast(parts, for_backward, not tape.is_traced, is_training)
         return stack, (copy, parts[0].new_empty((stack.matrix_rows, 0)))  # Sizes are kept as tensors' shapes.
 
     def _backward_weights(self, kept: Sequence[Any], tape: Tape) -> Parts | Stack:
@@ -83,19 +87,19 @@ class Projection(NamedTuple):
         if self.recipe.keeps_weights:
             return Stack(kept[0], kept[1].shape[0], not kept[0].format.transposed_data)
         weight = self._stored_as(kept)
-        return weight.stack(weight.copies(kept, [True], shares=False)[0])
+        return weight.stack(weight.copies(kept, [True], {})[0])
 
     def _bias(self, tape: Tape) -> Tensor | None:
         parts = [tape.inputs[slot] for slot in self.biases]
         return None if not parts else (parts[0] if len(parts) == 1 else torch.cat(parts)).to(tape.dtype)
 
-    def input(self, x: Tensor, rows: Rows, tape: Tape) -> Operand:
-        """Casts the tokens, and keeps what the parameters' gradients need of them for `kept_input`."""
+    def product_of(self, x: Tensor, rows: Rows, tape: Tape, runs: bool) -> Any:
+        """As `product`, from floats. It keeps what the parameters' gradients need of them for `kept_input`."""
         for_weights = tape.keeps and self.trains_weights(tape)
-        operand = rows.input(x if x.dtype == tape.dtype else x.to(tape.dtype), for_weights)
+        operand = rows.input(x if x.dtype == tape.dtype else x.to(tape.dtype), runs, for_weights)
         floats = operand.floats if self.trains_adapters(tape) else None
         tape.keep(operand.columnwise if for_weights else None, floats)
-        return operand
+        return self.product(operand, rows, tape, runs)
 
     def product(self, x: Operand, rows: Rows, tape: Tape, runs: bool) -> Any:
         """The forward product, which the caller finishes with the output step of its choice.
@@ -177,16 +181,17 @@ class Projection(NamedTuple):
 
     def forward(self, x: Tensor, tape: Tape, result: Result | None = None) -> Tensor:
         """With a name for the `result`, a replay may find it stored."""
-        rows = Tokens(x, self.recipe, self.backend)
+        rows = Tokens(x, self.recipe, self.backend, self.trains_weights(tape))
         restored = tape.restore(result)
-        product = self.product(self.input(x, rows, tape), rows, tape, runs=not restored)
+        product = self.product_of(x, rows, tape, runs=not restored)
         y: Tensor = restored[0] if restored else rows.to_tokens(product, tape.dtype)
         tape.store(result, y)
         return y
 
     def backward(self, grad: Tensor, tape: Tape, total: Tensor | None = None) -> Tensor | None:
         """Adds the input's gradient to `total`, if there is one."""
-        rows, grad = Tokens(grad, self.recipe, self.backend), by_rows(grad.to(tape.dtype))
+        grad = by_rows(grad.to(tape.dtype))
+        rows = Tokens(grad, self.recipe, self.backend, self.trains_weights(tape))
         operand = rows.gradient(
             grad, self.wants_input(tape), self.trains_weights(tape), self.random_states(grad)[0]
         )

@@ -1,9 +1,13 @@
-"""Sharing the weights' casts between the forward passes of one optimizer step."""
+"""Sharing the weights' casts between forward passes: within an optimizer's step, and for frozen weights always.
+
+A write through `.data`, as when PEFT merges an adapter, leaves a tensor's version alone. So the storage of a frozen
+weight is made copy-on-write, with no other owner. Its first write then copies nothing, but ends that state.
+"""
 
 import threading
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,19 +15,24 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from warpsmith._core.tensors import is_capturing
 from warpsmith.quant.tensor import QuantizedTensor
 
 Copies = dict[str, QuantizedTensor]  # By the text of the format.
+Key = tuple[int, ...]  # The padding, and the weights' ids.
 
 
 class _Entry(NamedTuple):
     stamp: list[Any]
     copies: Copies
-    watchers: list[Any]  # They drop the entry with its weights, before another tensor can have their id.
+    watchers: list[Any]  # They drop the entry with its weights, or with a frozen weight's memory.
 
 
 # Not local to a thread: autograd recomputes checkpointed layers on its own.
-_entries: dict[Hashable, _Entry] = {}
+_entries: dict[Key, _Entry] = {}
+_frozen: dict[Key, _Entry] = {}
+#: For each storage of a frozen weight, a token that is replaced when it is found written.
+_contents: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
 _holders: set[object] = set()
 _lock = threading.Lock()
 
@@ -48,27 +57,59 @@ def reuse_weight_casts() -> Iterator[None]:
                 _entries.clear()
 
 
-def _stamp(weights: Sequence[Tensor]) -> list[Any]:
+def are_frozen(weights: Sequence[Tensor]) -> bool:
+    return all(type(weight) is torch.nn.Parameter and not weight.requires_grad for weight in weights)
+
+
+def forget_casts(weights: Iterable[Tensor]) -> None:
+    ids = set(map(id, weights)) if _frozen else set()
+    for key in list(_frozen):
+        if key[1] in ids:
+            _frozen.pop(key, None)
+
+
+def _content(weight: Tensor) -> object:
+    storage = weight.untyped_storage()
+    if not torch._C._is_cow_tensor(weight) or storage not in _contents:  # type: ignore[attr-defined]
+        _contents[storage] = object()
+    return _contents[storage]
+
+
+def _copies(entries: dict[Key, _Entry], key: Key, weights: Sequence[Tensor]) -> Copies:
     stamp: list[Any] = [
-        (w._version, StorageWeakRef(w.untyped_storage()), w.data_ptr(), w.shape, w.stride(), w.dtype)
+        (w._version, StorageWeakRef(w.untyped_storage()), w.storage_offset(), w.shape, w.stride(), w.dtype)
         for w in weights
     ]
+    if entries is _frozen:
+        stamp += map(_content, weights)
     if weights[0].is_cuda:  # Another stream would not wait for the cast, and a graph would not repeat it.
         stamp += torch.cuda.current_stream(weights[0].device), torch.cuda.is_current_stream_capturing()
-    return stamp
-
-
-def shared_copies(weights: Sequence[Tensor], pitch: int) -> Copies:
-    """The valid casts of these weights, joined and with this padding. The caller adds those that it makes."""
-    if not _holders or any(weight.is_inference() for weight in weights):
-        return {}
-    key, stamp = (pitch, *map(id, weights)), _stamp(weights)
     with _lock:
-        entry = _entries.get(key)
+        entry = entries.get(key)
         if entry is None or entry.stamp != stamp:
-            entry = _Entry(
-                stamp, {}, [weakref.ref(weight, lambda _: _entries.pop(key, None)) for weight in weights]
-            )
-            if _holders:
-                _entries[key] = entry
+            owners = [weight.untyped_storage() if entries is _frozen else weight for weight in weights]
+            entry = _Entry(stamp, {}, [weakref.ref(owner, lambda _: entries.pop(key, None)) for owner in owners])
+            if _holders or entries is _frozen:
+                entries[key] = entry
     return entry.copies
+
+
+@contextmanager
+def shared_copies(weights: Sequence[Tensor], pitch: int, is_training: bool) -> Iterator[Copies]:
+    """The valid casts of these weights, joined and with this padding. The caller adds those that it makes.
+
+    Those of frozen weights last from the first pass that `is_training`, so a model that only infers holds none.
+    """
+    key, is_frozen = (pitch, *map(id, weights)), are_frozen(weights)
+    if not is_frozen:
+        _frozen.pop(key, None)
+    if any(weight.is_inference() for weight in weights):  # They have no version.
+        yield {}
+    elif is_frozen and (is_training or key in _frozen) and not is_capturing():
+        yield _copies(_frozen, key, weights)
+        for weight in weights:  # Only now, since a cast's own access to the memory counts as a write.
+            if not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined]
+                with suppress(RuntimeError):  # Memory that PyTorch does not own always counts as written.
+                    torch._lazy_clone(weight)
+    else:
+        yield _copies(_entries, key, weights) if _holders else {}

@@ -50,25 +50,29 @@ class Operand:
 
 
 class Tokens:
-    """One group. In a recipe, zeros follow the tokens."""
+    """One group. `for_weights`, whose gradient sums over the tokens in a recipe's blocks, zeros follow them."""
 
     gather = row_weights = None
     groups = Groups()
     #: The axes of a weight before its matrix.
     stacked: tuple[int, ...] = ()
 
-    def __init__(self, like: Tensor, recipe: Recipe | None, backend: str, is_biased: bool = False) -> None:
+    def __init__(
+        self, like: Tensor, recipe: Recipe | None, backend: str, for_weights: bool, is_biased: bool = False
+    ) -> None:
         self.recipe, self.backend, self.tokens = recipe, backend, like.shape[0]
-        self.count = self.tokens if recipe is None else padded_tokens(self.tokens)
-        self._padding = None if recipe is None else casts.padding_gather(like, 1, self.tokens, self.count)
+        pads = for_weights and recipe is not None
+        self.count = padded_tokens(self.tokens) if pads else self.tokens
+        self._padding = casts.padding_gather(like, 1, self.tokens, self.count) if pads else None
         if is_biased and self._padding is not None:  # The zeros must stay zeros, or they would change scales.
             self.groups = Groups(self._padding.new_full((1,), self.tokens))
 
-    def input(self, x: Tensor, for_weight: bool) -> Operand:
+    def input(self, x: Tensor, for_product: bool, for_weight: bool) -> Operand:
         if self.recipe is None:
             return Operand.plain(x, True)
         rowwise, columnwise = self.recipe.activations
-        return Operand.of_casts(casts.cast(x, rowwise, columnwise if for_weight else None, self._padding), x, True)
+        formats = rowwise if for_product else None, columnwise if for_weight else None
+        return Operand.of_casts(casts.cast(x, *formats, self._padding), x, True)
 
     def gradient(self, grad: Tensor, for_input: bool, for_weight: bool, state: Tensor | None) -> Operand:
         if self.recipe is None:
@@ -134,14 +138,16 @@ class Slots:
             self._row_weights = routing.expand(by_slot, routes.slot_rows.view(-1, 1), routes.row_experts)[:, 0]
         return self._row_weights
 
-    def input(self, x: Tensor, for_weight: bool) -> Operand:
+    def input(self, x: Tensor, for_product: bool, for_weight: bool) -> Operand:
         """In a recipe `columnwise` is still rowwise, and `outer` casts it again."""
         if (recipe := self.recipe) is None:
             return Operand.plain(x, True)
         rowwise, kept = recipe.activations[0], recipe.recast[0]
         if recipe.kept != rowwise:
-            return Operand.of_casts(casts.cast(x, rowwise, kept if for_weight else None), x, True)
-        both = casts.cast(x, kept)[0]
+            return Operand.of_casts(
+                casts.cast(x, rowwise if for_product else None, kept if for_weight else None), x, True
+            )
+        both = casts.cast(x, kept if for_product or for_weight else None)[0]
         return Operand(both, both, x, True)
 
     def gradient(self, grad: Tensor, _for_input: bool, _for_weight: bool, state: Tensor | None) -> Operand:

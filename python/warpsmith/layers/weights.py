@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from warpsmith._core.tensors import is_fake, round_up
 from warpsmith.layers.recipe import Recipe
-from warpsmith.layers.reuse import shared_copies
+from warpsmith.layers.reuse import Copies, shared_copies
 from warpsmith.ops.matmul import Stack
 from warpsmith.quant import casts
 from warpsmith.quant.format import QuantFormat
@@ -46,25 +47,32 @@ class Weight(NamedTuple):
     def stack(self, values: QuantizedTensor) -> Stack:
         return Stack(values, self.rows, not values.format.transposed_data)
 
-    def cast(self, parts: Sequence[Tensor], for_backward: bool, shares: bool) -> tuple[Stack, Any]:
-        """The forward copy of the parts, each under the one before, and perhaps the values of the backward one."""
-        copies = self.copies(parts, (False, True)[: 1 + for_backward], shares)
+    def cast(
+        self, parts: Sequence[Tensor], for_backward: bool, shares: bool, is_training: bool = False
+    ) -> tuple[Stack, Any]:
+        """The forward copy of the parts, each under the one before, and perhaps the values of the backward one.
+
+        If it `shares`, they may be those of other passes. `shared_copies` says what `is_training` means for that.
+        """
+        shares = shares and self.recipe.keeps_weights and not is_fake(parts[0])
+        with shared_copies(parts, self.pitch, is_training) if shares else nullcontext({}) as made:
+            copies = self.copies(parts, (False, True)[: 1 + for_backward], made)
         return self.stack(copies[0]), copies[1] if for_backward else None
 
-    def copies(self, parts: Sequence[Tensor], backward: Sequence[bool], shares: bool) -> list[QuantizedTensor]:
+    def copies(self, parts: Sequence[Tensor], backward: Sequence[bool], made: Copies) -> list[QuantizedTensor]:
+        """Adds to those that are `made` already."""
         specs = [self.spec(direction) for direction in backward]
-        if is_fake(parts[0]):
-            return [casts.empty(parts[0], format, (rows, columns)) for format, rows, columns in specs]
-        copies = shared_copies(parts, self.pitch) if shares and self.recipe.keeps_weights else {}
-        if missing := [casts.empty(parts[0], spec[0], spec[1:]) for spec in specs if spec[0].text not in copies]:
+        if missing := [casts.empty(parts[0], spec[0], spec[1:]) for spec in specs if spec[0].text not in made]:
+            if is_fake(parts[0]):
+                return missing
             if len(parts) > 1 and all(_can_join(parts, copy.format) for copy in missing):
                 _cast_joined(parts, missing)
             else:
                 whole = parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
                 gather = casts.padding_gather(whole, self.matrices, self.rows, self.pitch)
                 casts.cast_into(whole.flatten(0, -2), missing, gather)
-            copies.update((copy.format.text, copy) for copy in missing)
-        return [copies[spec[0].text] for spec in specs]
+            made.update((copy.format.text, copy) for copy in missing)
+        return [made[spec[0].text] for spec in specs]
 
 
 def _can_join(parts: Sequence[Tensor], format: QuantFormat) -> bool:

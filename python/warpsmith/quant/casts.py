@@ -144,17 +144,18 @@ def launch_glu_backward(
     preactivation: QuantizedTensor,
     formats: tuple[QuantFormat, QuantFormat],
     row_scale: Tensor | None,
-    buffers: list[Tensor],
+    buffers: Sequence[Tensor | None],
     row_dots: Tensor | None,
     backend: str,
+    floats: Sequence[Tensor | None] = (None, None),
 ) -> None:
-    """`buffers` are the codes and scales of the three results."""
+    """`buffers` are the codes and scales of the three casts, and `floats` the gradient and the activation."""
     x = preactivation.format.key, *preactivation.shape, preactivation.codes, preactivation.scale_buffer
     tensors = *x, grad_y, row_scale, formats[0].key, formats[1].key, *buffers, row_dots
-    if glu.is_silu:
+    if glu.is_silu and all(each is not None for each in buffers) and all(each is None for each in floats):
         native.glu_backward_quantize(*tensors, glu.interleaved, glu.alpha, glu.limit, glu.up_offset, backend)
     else:
-        native.any_glu_backward_quantize(*tensors, *glu_options(glu), backend)
+        native.any_glu_backward_quantize(*tensors, *floats, *glu_options(glu), backend)
 
 
 def glu_backward_cast(
@@ -162,22 +163,36 @@ def glu_backward_cast(
     grad_y: Tensor,
     preactivation: QuantizedTensor,
     formats: tuple[QuantFormat, QuantFormat],
-    row_scale: Tensor | None = None,
-    wants_dots: bool = False,
-    may_overwrite: bool = False,
-) -> tuple[QuantizedTensor, QuantizedTensor, QuantizedTensor, Tensor | None]:
-    """The results of `quant.glu_backward` in the rowwise and columnwise `formats`, if it fuses them.
+    row_scale: Tensor | None,
+    *,
+    columnwise: tuple[bool, bool],
+    floats: tuple[bool, bool],
+    dots: bool,
+    may_overwrite: bool,
+) -> tuple[QuantizedTensor, list[Any], list[Any], Tensor | None]:
+    """As `quant.glu_backward`, if that fuses the `formats`. Returns the rowwise gradient, and those asked for of:
+    the gradient and the activation `columnwise`, both as `floats`, and the rows' `dots`.
 
     With `may_overwrite`, the rowwise gradient's codes replace the preactivation's.
     """
-    (rowwise, columnwise), shape = formats, preactivation.shape
-    by_rows = empty(grad_y, rowwise, shape, preactivation.codes if may_overwrite else None)
-    results = by_rows, empty(grad_y, columnwise, shape), empty(grad_y, columnwise, tuple(grad_y.shape))
-    dots = new_row_dots(grad_y, *grad_y.shape) if wants_dots else None
+    shapes = preactivation.shape, tuple(grad_y.shape)
+    rowwise = empty(grad_y, formats[0], shapes[0], preactivation.codes if may_overwrite else None)
+    pair = [
+        empty(grad_y, formats[1], shape) if wants else None for shape, wants in zip(shapes, columnwise, strict=True)
+    ]
+    plain = [grad_y.new_empty(shape) if wants else None for shape, wants in zip(shapes, floats, strict=True)]
+    row_dots = new_row_dots(grad_y, *grad_y.shape) if dots else None
     if not is_fake(grad_y):
-        buffers = [buffer for result in results for buffer in result.buffers()]
-        launch_glu_backward(glu, grad_y, preactivation, formats, row_scale, buffers, dots, "")
-    return *results, dots
+        buffers = [buffer for result in (rowwise, *pair) for buffer in Target.of(result)[1:3]]
+        launch_glu_backward(glu, grad_y, preactivation, formats, row_scale, buffers, row_dots, "", plain)
+    return rowwise, pair, plain, row_dots
+
+
+def decode_into(x: QuantizedTensor, out: Tensor) -> Tensor:
+    """Writes the values to a matrix with the lines of the data."""
+    if not is_fake(out):
+        native.dequantize(x.format.key, *x.operands()[1:], out, "")
+    return out
 
 
 def padding_gather(beside: Tensor, count: int, rows: int, pitch: int) -> Tensor | None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from warpsmith import quant
 from warpsmith.ops.glu import PLAIN_SWIGLU, Glu
 from warpsmith.quant import QuantFormat, QuantizedTensor
+from warpsmith.quant.casts import glu_backward_cast
 from warpsmith.reference import quant as oracle
 from warpsmith.reference.activation import glu_gradients
 from warpsmith.reference.codecs import Array
@@ -53,8 +54,14 @@ def check(
 ) -> None:
     *casts, row_dots = quant.glu_backward(x, grad_y, rowwise, columnwise, row_scale=row_scale, glu=glu)
     grad, scaled_y, terms = glu_gradients(torch.from_numpy(values), grad_y, row_scale, glu, torch.float32)
-    for cast, wanted in zip(casts, expected_casts(grad, scaled_y, rowwise, columnwise), strict=True):
+    expected = expected_casts(grad, scaled_y, rowwise, columnwise)
+    for cast, wanted in zip(casts, expected, strict=True):
         assert_cast(cast, wanted)
+    wants = {"columnwise": (False, False), "floats": (True, True), "dots": False, "may_overwrite": False}
+    by_rows, _, floats, _ = glu_backward_cast(glu, grad_y, x, (rowwise, columnwise), row_scale, **wants)
+    assert_cast(by_rows, expected[0])
+    for actual, exact in zip(floats, (grad, scaled_y), strict=True):
+        torch.testing.assert_close(actual.cpu(), exact.bfloat16(), rtol=0, atol=0, equal_nan=True)
     if row_scale is None:
         assert row_dots is None
     else:
