@@ -14,6 +14,7 @@ from warpsmith._core.native import native
 from warpsmith._core.tensors import is_fake
 from warpsmith.ops.glu import Glu, glu_options
 from warpsmith.ops.matmul_operands import (
+    MOST_PARTS,
     Groups,
     Operand,
     Parts,
@@ -44,7 +45,6 @@ __all__ = [
 #: A temporary of more bytes, beside FP8 operands, is made some columns at a time.
 LARGEST_WHOLE_BYTES = 64 << 20
 _REDUCED_COLUMNS = 768
-_MOST_PARTS = 4
 
 
 def column_slices(rows: int, columns: int, item_bytes: int, most: int) -> Iterator[tuple[int, int]]:
@@ -199,25 +199,19 @@ class Product(NamedTuple):
     ) -> bool:
         """Runs the whole product as one kernel, unless C++ finds separate steps quicker or has no such kernel."""
         a, b, groups, gather, bias, alpha, backend, tail, residual, columns = self
-        has_steps = tail is not None or residual is not None
-        steps = *groups, gather, bias, alpha, *((None, None) if tail is None else self._laid_out(*tail)), residual
-        if isinstance(b, Stack):
-            values, window = b.values, (0, None) if columns is None else (columns[0], self.outputs)
-            weights = *wire(values), None, None, None, b.transposed, b.matrix_rows, *window
-            has_steps = has_steps or (glu is not None and not glu.is_silu)
-            shapes = len(output), values.format.text, values.shape, a.shape, self.rows
-            return run_quantized(
-                entry, (*output, *wire(a), *weights, *steps, has_steps, backend), values.codes, shapes
-            )
-        first, *others = b.tensors
-        if len(others) >= _MOST_PARTS or not isinstance(a, Tensor):
+        if isinstance(b, Parts) and (len(b.tensors) > MOST_PARTS or not isinstance(a, Tensor)):
             return False
-        parts = None, 0, 0, first, None, None, *others, *(None,) * (_MOST_PARTS - 1 - len(others))
-        unless_slower = not must and (has_steps or bool(others) or self._is_dense())
-        workspace = None if groups.bounds is None else floats_workspace(a)
-        return not entry(
-            *output, *wire(a), *parts, b.transposed, None, 0, None, *steps, unless_slower, backend, workspace
-        )
+        has_steps = tail is not None or residual is not None
+        s, t = (None, None) if tail is None else self._laid_out(*tail)
+        # The binding's record `Call`, but for its last three members.
+        call = *output, *wire(a), *b.wire(columns), *groups, gather, bias, alpha, s, t, residual
+        if isinstance(b, Stack):
+            unless_slower = has_steps or (glu is not None and not glu.is_silu)
+            shapes = len(output), b.values.format.text, b.values.shape, a.shape, self.rows
+            return run_quantized(entry, (*call, unless_slower, backend), b.values.codes, shapes)
+        unless_slower = not must and (has_steps or len(b.tensors) > 1 or self._is_dense())
+        workspace = None if groups.bounds is None else floats_workspace(b.tensors[0])
+        return not entry(*call, unless_slower, backend, workspace)
 
     def _laid_out(self, s: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The tail in the kernel's dtype, and on a GPU as TMA loads it: like the weights, in rows of 16 bytes."""
@@ -309,17 +303,8 @@ def weight_gradient(
     if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor) and gather is None:
         if accumulate and out.dtype != torch.float32 and groups.bounds is None:
             return out.add_(weight_gradient(torch.empty_like(out), a, b, groups, backend))
-        arguments = (
-            whole,
-            pointers,
-            accumulate,
-            *wire(a),
-            *wire(b),
-            *groups,
-            *global_scales,
-            scales_by_group,
-            backend,
-        )
+        target, scaling = (whole, pointers, accumulate), (*global_scales, scales_by_group)
+        arguments = *target, *wire(a), *wire(b), *groups, *scaling, backend
         run_quantized(native.scaled_weight_gradient, arguments, b.codes, (a.format.text, a.shape, b.shape))
         return out
     dtype = next((x.dtype for x in (a, b) if isinstance(x, Tensor)), out.dtype)
@@ -341,11 +326,8 @@ def group_sums(
     rows: Tensor, scale: Tensor | None, gather: Tensor | None, groups: Groups, backend: str = ""
 ) -> Tensor:
     """`[E, N]`: the sum of `scale[r] * rows[gather[r]]` over each group, which is a bias's gradient."""
-    count, groups_count = (
-        (rows if gather is None else gather).shape[0],
-        1 if groups[0] is None else groups[0].shape[0],
-    )
+    count = (rows if gather is None else gather).shape[0]
     # Eight columns make the 16 bytes that TMA needs.
     column = rows.new_ones((count, 8)) if scale is None else scale.to(rows.dtype)[:, None].repeat(1, 8)
-    sums = rows.new_empty((groups_count, rows.shape[1], 8))
+    sums = rows.new_empty((1 if groups.bounds is None else groups.bounds.shape[0], rows.shape[1], 8))
     return weight_gradient(sums, rows, column, groups, backend, gather=gather)[..., 0]

@@ -13,6 +13,7 @@ from warpsmith.quant.tensor import QuantizedTensor
 
 Operand = Tensor | QuantizedTensor
 
+MOST_PARTS = 4
 _FLOATS_WORKSPACE_BYTES: int = native.grouped_workspace_bytes(0)
 _FP8_WORKSPACE_BYTES = 512
 # What the calls that need more than that have asked for, by their shapes.
@@ -38,6 +39,11 @@ class Stack(NamedTuple):
     def outputs(self) -> int:
         return self.matrix_rows if self.transposed else self.values.shape[-1]
 
+    def wire(self, columns: tuple[int, int] | None) -> tuple[Any, ...]:
+        """As the binding's record `Weights`."""
+        window = (0, None) if columns is None else (columns[0], columns[1] - columns[0])
+        return *wire(self.values), None, None, None, self.transposed, self.matrix_rows, *window
+
 
 class Parts(NamedTuple):
     """Float weights, each `[n, K]` or `[E, n, K]`, that lie one under another as one matrix `W`."""
@@ -48,6 +54,11 @@ class Parts(NamedTuple):
     @property
     def outputs(self) -> int:
         return sum([part.shape[-2] for part in self.tensors]) if self.transposed else self.tensors[0].shape[-1]
+
+    def wire(self, _columns: object) -> tuple[Any, ...]:
+        """As the binding's record `Weights`."""
+        first, second, third, fourth = self.tensors + (None,) * (MOST_PARTS - len(self.tensors))
+        return None, 0, 0, first, None, None, second, third, fourth, self.transposed, None, 0, None
 
     def spans(self) -> Iterator[tuple[Tensor, slice]]:
         """Each part, with its rows of `W`."""
@@ -63,9 +74,8 @@ def by_rows(x: Tensor) -> Tensor:
 
 
 def floats_workspace(beside: Tensor, discrete_outputs: int = 0) -> Tensor:
-    return new_workspace(
-        beside, native.grouped_workspace_bytes(discrete_outputs) if discrete_outputs else _FLOATS_WORKSPACE_BYTES
-    )
+    size = native.grouped_workspace_bytes(discrete_outputs) if discrete_outputs else _FLOATS_WORKSPACE_BYTES
+    return new_workspace(beside, size)
 
 
 def wire(x: Operand) -> tuple[Any, ...]:
