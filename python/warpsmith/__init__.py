@@ -6,6 +6,7 @@ from warpsmith import distributed, engram, mhc, nn, optim, plugins, quant, routi
 from warpsmith._core.native import BackendError, FallbackWarning
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.groups import keep_groups
+from warpsmith.hf.loading import load_quantized
 from warpsmith.hf.patch import patch, unpatch
 from warpsmith.hf.report import PatchReport, patch_report
 from warpsmith.layers.accumulation import accumulate_in_place
@@ -66,6 +67,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_jsd",
     "linear_logprobs",
+    "load_quantized",
     "mhc",
     "moe",
     "nn",

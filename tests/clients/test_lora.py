@@ -8,6 +8,7 @@ import transformers
 
 import warpsmith as ws
 from support.families import SPECIMENS, assert_same_step, specimen, step
+from support.lora import ON_EXPERTS, config, fused_adapters, overall_error, padded_batch, pair
 from support.models import EXPERTS, FINE, assert_same_training, small_batch, small_model
 from support.recipes import WeightCasts
 from support.steps import layer_runs
@@ -17,43 +18,11 @@ from warpsmith.layers.decoder import DecoderLayer
 from warpsmith.layers.encoded import decoded
 from warpsmith.layers.node import Inputs
 from warpsmith.ops.adapters import dropout
-from warpsmith.selftest.compare import assert_identical, relative_error
+from warpsmith.selftest.compare import assert_identical
 
 peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore:`hidden_state` is deprecated", "ignore:.*lora_bias")
 EVERY_PROJECTION = r".*layers\.\d+\.(self_attn|mlp|feed_forward)\.(shared_experts?\.)?[a-z_]+_proj"
-ON_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "target_modules": ["q_proj"]}
-
-
-def config(**options):
-    return peft.LoraConfig(
-        **{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False} | options
-    )
-
-
-def padded_batch(device="cpu", tokens=13):
-    batch = small_batch(device, tokens)
-    mask = torch.arange(tokens, device=device) < torch.tensor([[tokens], [tokens - 4]], device=device)
-    return batch | {
-        "attention_mask": mask.long(),
-        "labels": batch["labels"].masked_fill(~mask, -100),
-        "use_cache": False,
-    }
-
-
-def pair(model, precision="bf16", **options):
-    stock = peft.get_peft_model(model, config(**options))
-    return stock, ws.patch(copy.deepcopy(stock), precision)
-
-
-def fused_adapters(model, batch):
-    with layer_runs() as runs:
-        model(**batch)
-    return [adapter for run in runs for adapter in run.steps(Adapter)]
-
-
-def overall_error(actual, exact):
-    return relative_error(*(torch.cat([results[key].flatten() for key in exact]) for results in (actual, exact)))
 
 
 @pytest.mark.parametrize("name", [name for name in SPECIMENS if name not in ("gemma4", "deepseek_v4")])

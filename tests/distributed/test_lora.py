@@ -11,13 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import warpsmith as ws
 from support.jobs import fsdp, job_step, single_step
+from support.lora import ON_EXPERTS
 from support.models import VOCABULARY, assert_same_results, small_model
 from support.steps import layer_runs
 from warpsmith.layers.adapters import Adapter
 from warpsmith.selftest.compare import relative_error
 
 peft = pytest.importorskip("peft")
-ON_EXPERTS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "target_modules": ["q_proj"]}
 
 
 def padded_batches(device, idle):

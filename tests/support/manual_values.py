@@ -8,6 +8,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 import warpsmith as ws
+from support.checkpoints import write_quantized
 from support.models import small_batch, small_model
 from warpsmith.presets import PRESETS
 from warpsmith.train.tokenizer import load_tokenizer
@@ -92,6 +93,8 @@ def ops():
 
 def finetuning():
     yield {"model": small_model(), "peft": importlib.import_module("peft")}
+    write_quantized("quantized", "qwen3")
+    yield {"folder": "quantized"}
     yield {}
 
 

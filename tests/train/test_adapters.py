@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+import warpsmith as ws
+from support.checkpoints import write_quantized
 from support.runs import command, losses, write_4_bit_model, write_model
 
 IDS = torch.tensor([list(b"the assert statement")])
@@ -60,6 +62,32 @@ def test_a_4_bit_folder_trains_saves_and_exports(train, flags):
     kind = AutoPeftModelForCausalLM if flags else AutoModelForCausalLM
     trained = kind.from_pretrained("run/checkpoint-000003", device_map="cpu").train()
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("export")(IDS).logits, trained(IDS).logits)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"], ids=["mxfp4", "fp8"])
+def test_adapters_train_on_a_base_as_it_is_stored(train, family):
+    write_quantized("model", family, intermediate_size=32)
+    flags = (
+        "--model",
+        "model",
+        "--lora",
+        2,
+        "--lora-targets",
+        "q_proj",
+        "gate_up_proj",
+        "--lr",
+        0.01,
+        "--steps",
+        2,
+    )
+    assert "parameters, quantized" in train(*flags, "--out", "run")
+    assert "decoded from quantized weights" in train(*flags, "--stock", "--out", "stock")
+    assert losses("run")[0] == pytest.approx(losses("stock")[0], rel=1e-4)
+    assert any("experts.lora_A" in name for name in load_file("run/checkpoint-000002/adapter_model.safetensors"))
+    command("export", "run", "--out", "merged")
+    apart = PeftModel.from_pretrained(ws.load_quantized("model", dtype=torch.float32), "run/checkpoint-000002")
+    merged = AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(merged(IDS).logits, apart(IDS).logits, rtol=1e-4, atol=1e-4)
 
 
 def test_an_export_takes_a_dtype_and_a_new_folder(train):

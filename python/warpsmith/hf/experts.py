@@ -9,14 +9,14 @@ from torch import Tensor
 from warpsmith import routing
 from warpsmith._core.hooks import SpreadExperts
 from warpsmith._core.tensors import is_autocasting
-from warpsmith.hf import guards, parts
+from warpsmith.hf import guards, parts, stored
 from warpsmith.hf.activations import glu_for
 from warpsmith.hf.guards import Obstacle, require
 from warpsmith.hf.projections import active_adapters, adapter_steps, is_peft
 from warpsmith.hf.sites import site_of
-from warpsmith.layers.mlp import Mlp
+from warpsmith.layers.mlp import Experts, Mlp
 from warpsmith.layers.moe import moe
-from warpsmith.layers.node import Inputs
+from warpsmith.layers.node import Inputs, run
 from warpsmith.layers.projection import Projection
 from warpsmith.layers.recipe import Recipe, precision_for
 from warpsmith.ops.glu import PLAIN_SWIGLU, Glu
@@ -25,6 +25,8 @@ from warpsmith.ops.grouped_mm import grouped_mm
 _SPLIT_GATE = "transformers.integrations.moe._default_apply_gate"
 _CLAMPED_GATE = "transformers.models.gpt_oss.modeling_gpt_oss._apply_gate"
 _CLAMPED_SPLIT_GATE = "transformers.models.deepseek_v4.modeling_deepseek_v4._apply_gate"
+_FP8_GATE = f"{stored.FP8_HOME}._apply_gate"
+_PROJECTIONS = "gate_up_proj", "down_proj"
 
 
 def _gate_name(module: Any) -> str | None:
@@ -52,6 +54,10 @@ def glu_of(module: Any) -> Glu:
     if _normalises_outputs(module):
         raise Obstacle("each expert's output is normalised")
     name = _gate_name(module)
+    if name == _FP8_GATE:  # It stands for every family's.
+        if module.swiglu_alpha is not None:
+            return Glu(alpha=module.swiglu_alpha, limit=module.swiglu_limit, up_offset=1.0)
+        name = _SPLIT_GATE if module.limit is None else _CLAMPED_SPLIT_GATE
     if name == _CLAMPED_GATE:
         return Glu(interleaved=True, alpha=module.alpha, limit=module.limit, up_offset=1.0)
     if name == _CLAMPED_SPLIT_GATE:
@@ -90,6 +96,34 @@ def _unwrapped(module: Any) -> tuple[Any, dict[str, list[Any]]]:
     return module, adapters
 
 
+def module_step(inputs: Inputs, module: Any, recipe: Recipe | None, adapters: dict[str, list[Any]]) -> Mlp:
+    """Experts with these adapters. The recipe does not hold for weights that are stored in another format."""
+    glu, recipe, projections = glu_of(module), precision_for(module, recipe), []
+    parts = [stored.blocks(inputs, module, name) for name in _PROJECTIONS] if stored.has_blocks(module) else []
+    if recipe is not None and not all(part.takes(recipe) for part in parts):
+        recipe = None
+    for index, name in enumerate(_PROJECTIONS):
+        weights = () if parts else (inputs.add(stored.floats(inputs, module, name)),)
+        biases = (inputs.add(getattr(module, f"{name}_bias")),) if module.has_bias else ()
+        own, inputs_first = adapter_steps(inputs, adapters.pop(name, ())), module.is_transposed and not parts
+        projections.append(
+            Projection(weights, biases, (), own, recipe, inputs_first, encoded=tuple(parts[index : index + 1]))
+        )
+    require(next((f"has an adapter on {name}" for name in adapters), None))
+    return Mlp(projections[0], projections[1], glu)
+
+
+def weights_obstacle(module: Any) -> str | None:
+    """Why `run_experts` cannot take the module."""
+    if not stored.has_blocks(module):
+        return guards.weight_obstacle(module, "gate_up_proj") or guards.weight_obstacle(module, "down_proj")
+    try:
+        module_step(stored.any_inputs(), module, None, {})
+    except Obstacle as obstacle:
+        return str(obstacle)
+    return None
+
+
 def experts_step(inputs: Inputs, block: Any) -> Mlp:
     """A sparse block's experts, with their adapters."""
     try:
@@ -97,19 +131,9 @@ def experts_step(inputs: Inputs, block: Any) -> Mlp:
         if not (guards.is_patched(module) and type(site_of(module).kind) is parts.Experts):
             raise Obstacle("is not patched")
         require("is spread over ranks" if parallel_of(module) else guards.skip_obstacle(module))
-        glu, recipe, projections = glu_of(module), precision_for(module, site_of(module).recipe), []
-        for name in ("gate_up_proj", "down_proj"):
-            require(guards.weight_obstacle(module, name))
-            weight, bias = _projection(module, name)
-            if weight.dtype != inputs.dtype and not inputs.is_autocasting:
-                raise Obstacle(f"has a {weight.dtype} {name}, for an input of {inputs.dtype}")
-            slots = (inputs.add(weight),), () if bias is None else (inputs.add(bias),)
-            own = adapter_steps(inputs, adapters.pop(name, ()))
-            projections.append(Projection(*slots, (), own, recipe, module.is_transposed))
-        require(next((f"has an adapter on {name}" for name in adapters), None))
+        return module_step(inputs, module, site_of(module).recipe, adapters)
     except Obstacle as obstacle:
         raise Obstacle(f"experts {obstacle.args[0]}") from None
-    return Mlp(projections[0], projections[1], glu)
 
 
 def _fused(module: Any, glu: Glu, precision: str | Recipe, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -146,6 +170,10 @@ def _unfused(module: Any, *batch: Tensor) -> Tensor:
 
 def run_experts(module: Any, recipe: Recipe | None, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """The recipe holds only where `moe` does the work."""
+    if stored.has_blocks(module):
+        inputs = Inputs(hidden_states)
+        step = Experts(module_step(inputs, module, recipe, {}), inputs.add(ids), inputs.add(weights))
+        return run(step, inputs)[0].to(hidden_states.dtype)
     x = hidden_states if is_autocasting(hidden_states) else hidden_states.to(module.down_proj.dtype)
     try:
         glu = glu_of(module)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from warpsmith.hf import binding, clients, guards, parts, trl
-from warpsmith.hf.forwards import attention, backbone, balance, causal_lm, decoder, hyper, norms, sparse
+from warpsmith.hf import binding, clients, guards, parts, stored, trl
+from warpsmith.hf.forwards import attention, backbone, balance, causal_lm, decoder, hyper, norms, quantized, sparse
 from warpsmith.hf.parts import Part
 from warpsmith.hf.precisions import quantized_modules, require_quantizable
 from warpsmith.hf.sites import Site, inherited_part, is_of_known_family, recognise
@@ -131,10 +131,10 @@ def patch(
     left = _parts_to_leave(leave)
     _check_memory(memory)
     bf16_layers = list(bf16_layers) if isinstance(bf16_layers, Iterable) else bf16_layers
-    quantized = quantized_modules(modules, recipe, bf16_layers, quantize_head)
+    in_recipe = quantized_modules(modules, recipe, bf16_layers, quantize_head)
     sites = _sites(modules)
     if sites and recipe is not None:
-        require_quantizable(model, quantized, recipe, left)
+        require_quantizable(model, in_recipe, recipe, left)
     if sites:
         _drop_hub_kernels(modules)
     unpatch(model)
@@ -147,13 +147,16 @@ def patch(
         if (site := sites.get(module)) and site.kind.part in left:
             vars(module)[guards.LEFT_MARK] = True
         elif site:
-            own_recipe = recipe if module in quantized else None
+            own_recipe = recipe if module in in_recipe else None
             site = dataclasses.replace(site, recipe=own_recipe, memory=memory, graphs="graphs" not in leave)
             binding.install(module, forward, site)
             if site.kind.part is Part.CAUSAL_LM:
                 balance.balanced_forward(module, site)  # Ready for torch.compile.
-        elif module in quantized and type(module) is nn.Linear:
+        elif module in in_recipe and type(module) is nn.Linear:
             binding.install(module, decoder.projection, recipe)
+        elif stored.is_fp8_linear(module):
+            binding.install(module, quantized.linear, recipe if module in in_recipe else None)
+    quantized.tell_trainers(modules)
     options = {
         "precision": precision,
         "bf16_layers": bf16_layers,
@@ -171,9 +174,10 @@ def patch(
 
 def unpatch(model: Model) -> Model:
     """Undoes `patch`. Returns the model."""
-    for module in _modules(model):
+    for module in (modules := _modules(model)):
         vars(module).pop(guards.LEFT_MARK, None)
         clients.forget_choices(module)
         binding.remove(module)
+    quantized.tell_trainers(modules)
     forget_casts(model.parameters())
     return model

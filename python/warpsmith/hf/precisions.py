@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from warpsmith._core.tensors import KERNEL_DTYPES
+from warpsmith.hf import stored
 from warpsmith.hf.experts import glu_of
 from warpsmith.hf.guards import Obstacle
 from warpsmith.hf.parts import Part
@@ -57,7 +58,15 @@ def quantized_modules(
     return (chosen - left) | {module for module in modules if head and parts[module] is Part.CAUSAL_LM}
 
 
-def _refusals(module: Any, left: Collection[Part]) -> Iterator[str | None]:
+def _is_stored_in(module: Any, recipe: Recipe) -> bool:
+    names = ("weight",) if hasattr(module, "in_features") else ("gate_up_proj", "down_proj")
+    try:
+        return all(stored.blocks(stored.any_inputs(), module, name).takes(recipe) for name in names)
+    except Obstacle:
+        return False
+
+
+def _refusals(module: Any, recipe: Recipe, left: Collection[Part]) -> Iterator[str | None]:
     """For each matrix that the module holds itself, why it cannot be quantized, or None."""
     name = type(module).__name__
     if inherited_part(module) is Part.EXPERTS:
@@ -74,7 +83,9 @@ def _refusals(module: Any, left: Collection[Part]) -> Iterator[str | None]:
         weight, is_plain = getattr(module, "weight", None), type(module) is nn.Linear
     else:
         return
-    if not is_plain:
+    if stored.has_blocks(module):
+        yield None if _is_stored_in(module, recipe) else f"{name}, which is stored in another format"
+    elif not is_plain:
         yield f"{name}, which has a forward of its own"
     else:
         yield None if weight.dtype in KERNEL_DTYPES else f"{name} in {weight.dtype}"
@@ -84,7 +95,7 @@ def require_quantizable(
     model: nn.Module, chosen: Collection[nn.Module], recipe: Recipe, left: Collection[Part]
 ) -> None:
     """Refuses a precision that would hold nowhere, and says where it does not hold."""
-    refusals = Counter(refusal for module in chosen for refusal in _refusals(module, left))
+    refusals = Counter(refusal for module in chosen for refusal in _refusals(module, recipe, left))
     quantized, listed = refusals.pop(None, 0), "; ".join(f"{count} of {what}" for what, count in refusals.items())
     has_layers = any(inherited_part(module) is Part.LAYER for module in model.modules())
     if not quantized and (refusals or not (chosen or has_layers)):

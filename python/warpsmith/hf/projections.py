@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from warpsmith.hf import guards
+from warpsmith.hf import guards, stored
 from warpsmith.hf.guards import Obstacle, require
 from warpsmith.layers.adapters import Adapter
-from warpsmith.layers.encoded import Codebook
 from warpsmith.layers.node import Inputs
 from warpsmith.layers.projection import Projection
 from warpsmith.layers.recipe import Recipe, precision_for
@@ -36,12 +35,10 @@ def is_peft(module: Any, name: str) -> bool:
     return cls.__name__ == name and cls.__module__ in _LORA
 
 
-def _plain_linear(module: Any) -> Any:
-    if type(module) is not nn.Linear:
-        raise Obstacle(f"is a {type(module).__module__}.{type(module).__name__}, not a plain nn.Linear")
+def _factor(module: Any) -> Any:
+    stored.require_plain_linear(module)
     require(guards.skip_obstacle(module))
-    weight = module.weight
-    if obstacle := guards.tensor_obstacle(weight):
+    if obstacle := guards.tensor_obstacle(weight := module.weight):
         raise Obstacle(f"has a weight that {obstacle}")
     return weight
 
@@ -71,40 +68,18 @@ def active_adapters(wrapper: Any) -> list[Lora]:
             continue
         if name in wrapper.lora_variant:
             raise Obstacle(f"has an adapter of PEFT's {type(wrapper.lora_variant[name]).__name__}")
-        a, b = _plain_linear(downs[name]), _plain_linear(ups[name])
+        a, b = _factor(downs[name]), _factor(ups[name])
         dropout = _dropout(children["lora_dropout"]._modules[name])
         adapters.append(Lora(a, b, ups[name].bias, float(wrapper.scaling[name]), dropout))
     return adapters
 
 
-def _codebook(module: Any, inputs: Inputs) -> Codebook:
-    """For bitsandbytes' `Linear4bit`."""
-    require(guards.skip_obstacle(module))
-    codes, dtype = module.weight, module.compute_dtype if module.compute_type_is_set else None
-    state = getattr(codes, "quant_state", None)
-    if state is None or codes.dtype != torch.uint8 or getattr(state, "packing_format_for_cpu", False):
-        raise Obstacle("has a 4-bit weight that is not stored as plain bytes")
-    if dtype not in (None, inputs.dtype) and not inputs.is_autocasting:
-        raise Obstacle(f"computes in {dtype}, for an input of {inputs.dtype}")
-    tensors, outer_block = [codes.data.view(-1), state.code, state.absmax], 1
-    if state.nested:
-        outer = state.state2
-        tensors, outer_block = [*tensors, outer.code, outer.absmax, state.offset.view(1)], outer.blocksize
-    rows, columns = state.shape
-    return Codebook(rows, columns, tuple([inputs.add(x) for x in tensors]), state.blocksize, outer_block)
-
-
 def _part(module: Any, inputs: Inputs) -> tuple[Any, Tensor | None, list[Lora]]:
-    """The weight or its `Codebook`, the bias with the adapters' in it, and the adapters."""
+    """The weight, the bias with the adapters' in it, and the adapters."""
     adapters = []
     if is_peft(module, "Linear") or is_peft(module, "Linear4bit"):
         adapters, module = active_adapters(module), module._modules["base_layer"]
-    cls = type(module)
-    if cls.__name__ == "Linear4bit" and cls.__module__ == "bitsandbytes.nn.modules":
-        weight: Any = _codebook(module, inputs)
-    elif (weight := _plain_linear(module)).dtype != inputs.dtype and not inputs.is_autocasting:
-        raise Obstacle(f"has a {weight.dtype} weight, for an input of {inputs.dtype}")  # As the stock matmul would.
-    bias = module.bias
+    weight, bias = stored.linear_weight(inputs, module), module.bias
     for adapter in adapters:
         if adapter.bias is not None:
             bias = adapter.bias * adapter.scale if bias is None else adapter.bias * adapter.scale + bias
@@ -130,12 +105,12 @@ def projection(inputs: Inputs, parent: Any, names: Sequence[str], recipe: Recipe
             weight, bias, own = _part(parent._modules[name], inputs)
         except Obstacle as obstacle:
             raise Obstacle(f"{name} {obstacle.args[0]}") from None
-        is_encoded = type(weight) is Codebook
-        size, *traits = (weight.rows, weight.columns, None) if is_encoded else (*weight.shape, weight.dtype)
+        is_encoded = not isinstance(weight, Tensor)
+        size, *traits = *weight.shape, None if is_encoded else weight.dtype
         if traits != (first := first or traits):
             raise Obstacle(f"{name} differs from {names[0]} in dtype or inputs")
-        if is_encoded and recipe is not None:
-            raise Obstacle(f"{name} is stored in 4 bits")
+        if is_encoded and recipe is not None and not weight.takes(recipe):
+            raise Obstacle(f"{name} is not stored in {recipe}")
         weights.append(weight)
         biases.append(bias)
         sizes.append(size)

@@ -7,19 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-import torch
 from torch import nn
 
 from warpsmith._core.tensors import any_dtensor
-from warpsmith.hf import binding, clients, guards, parts, plan_guards, steps, trl
+from warpsmith.hf import binding, clients, guards, parts, plan_guards, steps, stored, trl
 from warpsmith.hf.activations import op_name
 from warpsmith.hf.experts import experts_step, glu_of
-from warpsmith.hf.forwards import balance, causal_lm, decoder, hyper, norms, sparse
+from warpsmith.hf.forwards import balance, causal_lm, decoder, hyper, norms, quantized, sparse
 from warpsmith.hf.guards import Obstacle
 from warpsmith.hf.parts import Part
 from warpsmith.hf.projections import is_peft, projection
 from warpsmith.hf.sites import Site, inherited_part, recognise
-from warpsmith.layers.node import Inputs
 from warpsmith.layers.projection import Projection
 from warpsmith.layers.recipe import is_under_fsdp
 
@@ -57,14 +55,6 @@ def _in_recipe(text: str, site: Site) -> str:
     return text if site.recipe is None else f"{text}, in {site.recipe}"
 
 
-def _inputs(module: nn.Module) -> Inputs:
-    """Stand for a training step's, of whatever dtype suits the weights."""
-    dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), None)
-    inputs = Inputs(torch.empty(1, 1, 1, dtype=dtype, device="meta"))
-    inputs.is_autocasting = True
-    return inputs
-
-
 def _with_adapters(text: str, site: Site, *projections: Projection) -> str:
     return _in_recipe(f"{text}, adapters" if any(each.adapters for each in projections) else text, site)
 
@@ -72,7 +62,7 @@ def _with_adapters(text: str, site: Site, *projections: Projection) -> str:
 def _mlp_status(module: nn.Module, site: Site) -> _Status:
     kind, gate = site.kind, op_name(steps.mlp_glu(module, site.kind))
     try:
-        step = steps.mlp(_inputs(module), module, site)
+        step = steps.mlp(stored.any_inputs(), module, site)
     except Obstacle as obstacle:
         return _Status(gate, f"separate matmuls, since {obstacle}", (kind.activation,))
     text = _with_adapters(f"one gate-and-up matmul, {gate}", site, step.gate_up, step.down)
@@ -87,13 +77,13 @@ def _rotating_status(module: Any, site: Site) -> _Status:
 
 def _attention_status(module: nn.Module, site: Site) -> _Status:
     try:
-        step = steps.self_attention(_inputs(module), module, site, {})
+        step = steps.self_attention(stored.any_inputs(), module, site, {})
     except Obstacle as obstacle:
         rest = _rotating_status(module, site)
         return _Status(rest.replaced, rest.left or f"separate matmuls, since {obstacle}")
     text = "one QKV matmul" + (", rope" if not site.kind.rotates or site.kind.rotates(module) else "")
     try:
-        out = projection(_inputs(module), module, ("o_proj",), site.recipe)
+        out = projection(stored.any_inputs(), module, ("o_proj",), site.recipe)
     except Obstacle:
         return _Status(_with_adapters(text, site, step.qkv), None, site.kind.inputs)
     return _Status(_with_adapters(text, site, step.qkv, out), None, (*site.kind.inputs, "o_proj"))
@@ -106,11 +96,12 @@ def _experts_status(module: nn.Module, site: Site) -> _Status:
     except Obstacle as obstacle:
         lost = "its own activation" if site.recipe is None else "its own activation and no quantization"
         return _Status("expand, grouped_mm, reduce", f"{lost}, since {obstacle}")
-    return _Status(_in_recipe("moe", site), None, ("act_fn",) if hasattr(module, "act_fn") else ())
+    text = "moe, on its quantized weights" if stored.has_blocks(module) else _in_recipe("moe", site)
+    return _Status(text, None, ("act_fn",) if hasattr(module, "act_fn") else ())
 
 
 def _block_status(module: nn.Module, site: Site) -> _Status:
-    step = steps.sparse_block(_inputs(module), module, site)
+    step = steps.sparse_block(stored.any_inputs(), module, site)
     has_adapters = step.mlp.gate_up.adapters or step.mlp.down.adapters
     return _Status("router and experts in one pass" + (", adapters" if has_adapters else ""))
 
@@ -118,12 +109,12 @@ def _block_status(module: nn.Module, site: Site) -> _Status:
 def _sharing_status(module: nn.Module, _site: Site) -> _Status:
     if not is_peft(module.experts, "ParamWrapper"):
         return _Status(None, "adds a shared expert")
-    experts_step(_inputs(module), module)
+    experts_step(stored.any_inputs(), module)
     return _Status("adapters on the experts, unmerged")
 
 
 def _layer_status(module: nn.Module, site: Site) -> _Status:
-    decoder.residual_norms(_inputs(module), module, site.kind)
+    decoder.residual_norms(stored.any_inputs(), module, site.kind)
     return _Status("residual adds fused with the norms")
 
 
@@ -197,6 +188,8 @@ def _status(module: Any) -> _Status:
         given = forward.args[1]  # A projection's recipe, or a site.
         if type(module) is nn.Linear:
             return _unless(guards.weight_obstacle(module), f"linear, in {given}")
+        if stored.is_fp8_linear(module):
+            return _unless(quantized.obstacle(module), "linear, on its FP8 weight")
         if recognise(module):
             try:
                 return _STATUS[type(given.kind)](module, given)

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from warpsmith.hf import checkpointing, guards
 from warpsmith.hf.families import FAMILIES
-from warpsmith.hf.parts import Kind, LayerNorm, Norm, Part
+from warpsmith.hf.parts import Experts, Kind, LayerNorm, Norm, Part
+from warpsmith.hf.stored import FP8_HOME
 from warpsmith.layers.keeping import Memory
 from warpsmith.layers.recipe import Recipe
 
 _KINDS: dict[tuple[str, str], Kind] = {
     (family.module_name, name): kind for family in FAMILIES for name, kind in family.classes.items()
-} | {(nn.LayerNorm.__module__, nn.LayerNorm.__name__): LayerNorm()}
+} | {(nn.LayerNorm.__module__, nn.LayerNorm.__name__): LayerNorm(), (FP8_HOME, "FP8Experts"): Experts()}
 _FAMILY_MODULES = {family.module_name for family in FAMILIES}
 
 

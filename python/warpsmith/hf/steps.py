@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from warpsmith.hf import guards, parts, rotations
+from warpsmith.hf import guards, parts, rotations, stored
 from warpsmith.hf.activations import glu_for
 from warpsmith.hf.experts import experts_step
 from warpsmith.hf.guards import Obstacle, require
@@ -86,12 +86,12 @@ def sparse_block(inputs: Inputs, module: Any, site: Site) -> SparseBlock:
     # The router is still called if transformers records its logits.
     name = site.kind.router
     router, router_site = _child(module, name, parts.Router, is_called=guards.only_records(module._modules[name]))
-    if obstacle := guards.weight_obstacle(router):
-        raise Obstacle(f"{name} {obstacle}")
-    if router.weight.dtype != inputs.dtype and not inputs.is_autocasting:
-        raise Obstacle(f"{name} has a {router.weight.dtype} weight, for an input of {inputs.dtype}")
+    try:
+        weight = stored.floats(inputs, router)
+    except Obstacle as obstacle:
+        raise Obstacle(f"{name} {obstacle.args[0]}") from None
     bias, kind = getattr(router, "bias", None), router_site.kind
-    linear = Projection((inputs.add(router.weight),), () if bias is None else (inputs.add(bias),))
+    linear = Projection((inputs.add(weight),), () if bias is None else (inputs.add(bias),))
     options = router.top_k, kind.gate_options(router).get("normalize", True), kind.fp32_weights
     return SparseBlock(linear, experts_step(inputs, module), *options, bool(router._forward_hooks))
 

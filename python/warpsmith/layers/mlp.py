@@ -140,7 +140,7 @@ class Mlp(NamedTuple):
 
 def _routed(mlp: Mlp, x: Tensor, ids: Tensor, weights: Tensor, finalize: str, tape: Tape, is_last: bool) -> Any:
     down = mlp.down
-    routes = Routes.of(ids, weights, tape.inputs[down.weights[0]].shape[0], down.recipe)
+    routes = Routes.of(ids, weights, down.experts(tape.inputs), down.recipe)
     y = mlp.on_rows(by_rows(x), Slots(routes, down.recipe, down.backend, finalize), tape, is_last)
     tape.keep(tape.inputs[down.biases[0]] if down.biases else None, *routes)
     return y

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from warpsmith.backends import goes_to
 from warpsmith.layers import adapters as lora
+from warpsmith.layers import encoded
 from warpsmith.layers.adapters import Adapter, LowRank
-from warpsmith.layers.encoded import Codebook, decoded
+from warpsmith.layers.encoded import Encoded
 from warpsmith.layers.keeping import Result
 from warpsmith.layers.recipe import Recipe
 from warpsmith.layers.reuse import are_frozen
@@ -39,13 +40,16 @@ class Projection(NamedTuple):
     #: The one weight is `[inputs, outputs]`.
     inputs_first: bool = False
     backend: str = ""
-    #: In place of `weights`, frozen ones that stay as they are stored. They take no recipe.
-    encoded: tuple[Codebook, ...] = ()
+    #: In place of `weights`, frozen ones that stay as they are stored. Each must take the recipe.
+    encoded: tuple[Encoded, ...] = ()
 
     def outputs(self, inputs: Sequence[Tensor]) -> int:
         if self.encoded:
-            return sum([part.rows for part in self.encoded])
+            return sum([part.shape[-2] for part in self.encoded])
         return sum(self.sizes) if self.sizes else inputs[self.weights[0]].shape[-1 if self.inputs_first else -2]
+
+    def experts(self, inputs: Sequence[Tensor]) -> int:
+        return (self.encoded[0] if self.encoded else inputs[self.weights[0]]).shape[0]
 
     def trains_weights(self, tape: Tape) -> bool:
         return tape.wants(*self.weights)
@@ -66,7 +70,7 @@ class Projection(NamedTuple):
         """The forward product's operand, and what the input's gradient makes its own from."""
         if self.encoded:
             tensors = [tape.inputs[slot] for part in self.encoded for slot in part.slots]
-            return Parts((decoded(self.encoded, tensors, tape.dtype),), True) if runs else None, tensors
+            return encoded.operand(self.encoded, tensors, self.recipe, tape.dtype, True) if runs else None, tensors
         parts = [tape.inputs[slot] for slot in self.weights]
         if self.recipe is None:
             parts = [part if part.dtype == tape.dtype else part.to(tape.dtype) for part in parts]
@@ -81,7 +85,7 @@ class Projection(NamedTuple):
 
     def _backward_weights(self, kept: Sequence[Any], tape: Tape) -> Parts | Stack:
         if self.encoded:
-            return Parts((decoded(self.encoded, kept, tape.dtype),), False)
+            return encoded.operand(self.encoded, kept, self.recipe, tape.dtype, False)
         if self.recipe is None:
             return Parts(tuple(kept), self.inputs_first)
         if self.recipe.keeps_weights:

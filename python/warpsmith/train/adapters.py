@@ -43,10 +43,13 @@ def adapt(model: Any, source: Source, settings: Settings) -> Any:
         wrapper = load_adapter(model, source.adapter, trains=True)
         wrapper.active_peft_config.base_model_name_or_path = base
         return wrapper
+    stacks = [f".{name}" for name, weight in model.named_parameters() if weight.dim() > 2]
+    on_experts = [name for name in settings.lora_targets or () if any(each.endswith(f".{name}") for each in stacks)]
     config = LoraConfig(
         r=settings.lora,
         lora_alpha=settings.lora_alpha or 2 * settings.lora,
         target_modules=settings.lora_targets or "all-linear",
+        target_parameters=on_experts or None,
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
     )

@@ -30,7 +30,7 @@ def _model_flags(add: Callable[..., None]) -> None:
     add("--lora-alpha", "(default: twice the rank)", type=at_least(1e-6, float), metavar="ALPHA")
     add(
         "--lora-targets",
-        "the modules that get adapters (default: all linear ones but the head)",
+        "the modules, or experts' weights, that get adapters (default: all linear modules but the head)",
         nargs="+",
         metavar="NAME",
     )

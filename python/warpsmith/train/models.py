@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from warpsmith.failures import explain
+from warpsmith.hf.loading import load_quantized
 from warpsmith.presets import PRESETS, register_own_models
 from warpsmith.usage import UsageError
 
@@ -38,7 +39,8 @@ class Source:
     adapter: str | None = None
     rank: int | None = None
     longest: int | None = None
-    is_quantized: bool = False
+    #: The method by which its weights are quantized, if they are.
+    quantization: str | None = None
 
     @staticmethod
     def find(name: str) -> "Source":
@@ -59,8 +61,9 @@ class Source:
             _require_folder(base)
             config = AutoConfig.from_pretrained(base)
         longest = getattr(config.get_text_config(), "max_position_embeddings", None)
-        is_quantized = bool(getattr(config, "quantization_config", None))
-        return Source(base, name if adapter else None, adapter.get("r"), longest, is_quantized)
+        quantization = getattr(config, "quantization_config", None)
+        method = quantization.get("quant_method", "bitsandbytes") if quantization else None
+        return Source(base, name if adapter else None, adapter.get("r"), longest, method)
 
 
 def _require_folder(name: str) -> None:
@@ -70,23 +73,31 @@ def _require_folder(name: str) -> None:
 
 def load_base(source: Source, device: torch.device, dtype: torch.dtype | str, keeps_quantized: bool = False) -> Any:
     """Quantized weights are decoded, unless they are to be kept and gradients can pass through them."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
     if source.base in PRESETS:
         assert isinstance(dtype, torch.dtype)
         return PRESETS[source.base].build(device, dtype)
     register_own_models()
     with loading("--model", source.base, _A_MODEL):
-        if not source.is_quantized:
+        if not source.quantization:
             return AutoModelForCausalLM.from_pretrained(source.base, dtype=dtype).to(device)
-        model = AutoModelForCausalLM.from_pretrained(source.base, dtype=dtype, device_map={"": device})
+        options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
+        if decoding := {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}.get(source.quantization):
+            if keeps_quantized and (model := load_quantized(source.base, **options)).hf_quantizer.is_trainable:
+                return model
+            model, options["quantization_config"] = None, decoding(dequantize=True)
+        model = AutoModelForCausalLM.from_pretrained(source.base, **options)
+    if source.quantization == "mxfp4" and isinstance(dtype, torch.dtype):  # Its experts come in bf16 regardless.
+        for weight in (weight for weight in model.parameters() if weight.dim() == 3):
+            weight.data = weight.data.to(dtype)
     if (quantizer := getattr(model, "hf_quantizer", None)) and not (keeps_quantized and quantizer.is_trainable):
         try:
             model = model.dequantize(None if isinstance(dtype, str) else dtype)
         except NotImplementedError:
             advice = "use its unquantized release" + ", or adapters on it" * quantizer.is_trainable
             raise UsageError(f"transformers cannot decode the quantized {source.base}; {advice}") from None
-        # Saving would undo the quantizer's conversions too, and they have no inverse.
+    if not getattr(model, "hf_quantizer", None):  # Saving would undo its conversions too, and they have no inverse.
         model._weight_conversions = [each for each in model._weight_conversions if not _decodes(each)]
     return model
 

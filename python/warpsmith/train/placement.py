@@ -107,7 +107,8 @@ def _from_leader(job: Ranks, source: Source, settings: Settings) -> Placed:
 def place_model(job: Job, source: Source, settings: Settings, resumed: Checkpoint | None) -> Placed:
     """Loaded, patched and in training mode. A quantized base cannot be sharded, so each rank holds it whole."""
     torch.manual_seed(settings.seed)
-    keeps_quantized = source.is_quantized and bool(settings.lora)
+    needs_patch = source.quantization in ("fp8", "mxfp4")
+    keeps_quantized = bool(source.quantization and settings.lora) and not (needs_patch and settings.stock)
     shards = resumed if resumed and resumed.is_sharded else None
     if isinstance(job, Ranks) and job.size > 1 and not keeps_quantized:
         if not shards:

@@ -81,7 +81,7 @@ class Trainer:
             kernels += " except in Engram and the hyper-connections, which have none"
         kernels += "" if settings.precision == "bf16" else f", matmuls in {settings.precision}"
         size = f"{self.model.num_parameters():,} parameters"
-        if self._source.is_quantized:
+        if self._source.quantization:
             size += (
                 ", quantized" if getattr(self.model, "is_quantized", False) else ", decoded from quantized weights"
             )

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith import routing
-from warpsmith.hf import guards, steps
+from warpsmith.hf import guards, steps, stored
 from warpsmith.hf.deferred import StandIn
-from warpsmith.hf.experts import experts_step, parallel_of, run_experts, silu_obstacle
+from warpsmith.hf.experts import experts_step, parallel_of, run_experts, silu_obstacle, weights_obstacle
 from warpsmith.hf.guards import Obstacle
 from warpsmith.hf.projections import is_peft
 from warpsmith.hf.sites import Site
@@ -46,7 +46,7 @@ def router(self: Any, site: Site, hidden_states: Tensor, *, made: Any = None) ->
 def experts_obstacle(self: Any) -> str | None:
     if parallel_of(self):  # No stock forward could run these.
         return None
-    return guards.weight_obstacle(self, "gate_up_proj") or guards.weight_obstacle(self, "down_proj")
+    return weights_obstacle(self)
 
 
 def experts(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +67,7 @@ def block(self: Any, site: Site, hidden_states: Tensor) -> Any:
         inputs = steps.inputs_for(hidden_states)
         step = steps.sparse_block(inputs, self, site)
     except Obstacle:
-        return type(self).forward(self, hidden_states)
+        return sharing_block(self, site, hidden_states)
     output, *routing = run(step._replace(shows_routing=step.shows_routing or site.kind.returns_weights), inputs)
     if step.shows_routing:
         show_routing(self, site, hidden_states, routing)
@@ -79,7 +79,9 @@ def _adapted_experts(block: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Any
     try:
         inputs = steps.inputs_for(x)
         step = Experts(experts_step(inputs, block), inputs.add(ids), inputs.add(weights))
-    except Obstacle:
+    except Obstacle as obstacle:
+        if stored.has_blocks(block.experts.get_base_layer()):
+            raise RuntimeError(f"PEFT cannot add adapters to quantized experts, and {obstacle.args[0]}") from None
         return block.experts(x, ids, weights)
     return run(step, inputs)[0].to(x.dtype)
 

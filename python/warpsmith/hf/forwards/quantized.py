@@ -1,0 +1,56 @@
+"""The linear modules of block-FP8 checkpoints, whose stock forward has no backward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from warpsmith.hf import binding, steps, stored
+from warpsmith.hf.experts import weights_obstacle
+from warpsmith.hf.guards import Obstacle
+from warpsmith.layers.node import Inputs, run
+from warpsmith.layers.projection import Projection
+from warpsmith.layers.recipe import Recipe
+
+
+def _step(inputs: Inputs, module: Any, recipe: Recipe | None) -> Projection:
+    part, biases = (
+        stored.blocks(inputs, module, "weight"),
+        () if module.bias is None else (inputs.add(module.bias),),
+    )
+    return Projection((), biases, recipe=recipe if recipe and part.takes(recipe) else None, encoded=(part,))
+
+
+def linear(self: Any, recipe: Recipe | None, input: Tensor) -> Any:
+    try:
+        inputs = steps.inputs_for(input)
+        step = _step(inputs, self, recipe)
+    except Obstacle:
+        return type(self).forward(self, input)
+    return run(step, inputs)[0]
+
+
+def obstacle(module: Any) -> str | None:
+    """Why no gradient passes through a module that `has_blocks`."""
+    if not binding.installed(module):
+        return "is not patched"
+    if not stored.is_fp8_linear(module):
+        return weights_obstacle(module)
+    try:
+        _step(stored.any_inputs(), module, None)
+    except Obstacle as found:
+        return str(found)
+    return None
+
+
+def tell_trainers(modules: Sequence[Any]) -> None:
+    """`Trainer` asks a model's quantizer whether gradients pass through all of its quantized modules."""
+    for model in modules:
+        quantizer = vars(model).get("hf_quantizer")
+        if quantizer is None or not (parts := [part for part in model.modules() if stored.has_blocks(part)]):
+            continue
+        from warpsmith.hf.quantizers import KEEPING
+
+        for stock, ours in KEEPING.values():
+            if type(quantizer) in (stock, ours):
+                quantizer.__class__, quantizer.is_trainable = ours, not any(map(obstacle, parts))

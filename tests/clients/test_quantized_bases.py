@@ -1,0 +1,90 @@
+"""Adapters on MXFP4 and block-FP8 checkpoints as they are stored, against PEFT on the same values as floats."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import warpsmith as ws
+from support.checkpoints import write_quantized
+from support.clients import assert_same_logs, make_trainer, settings, small_tokenizer, uneven_rows
+from support.families import step
+from support.lora import ON_EXPERTS, config, fused_adapters, overall_error, padded_batch
+from support.models import EXPERTS
+from support.steps import kernel_calls
+from warpsmith.selftest.compare import assert_identical
+
+peft = pytest.importorskip("peft")
+#: The model, its `quantization_config`, and the adapters that run inside its layers.
+BASES = {
+    "mxfp4": ({"family": "gpt_oss", "intermediate_size": 96}, None, 6),
+    "fp8": ({"family": "qwen2", "intermediate_size": 200}, None, 14),
+    "fp8-experts": ({"family": "qwen3_moe", "moe_intermediate_size": 256, "hidden_size": 160}, None, 6),
+    "fp8-latent": ({"family": "deepseek_v3", "q_lora_rank": None}, {"scale_fmt": "ue8m0"}, 2),
+}
+
+
+def adapted(folder, device, options, quantization=None, dtype=torch.float32):
+    """PEFT on the floats, and on the checkpoint, with the same adapters."""
+    stock = write_quantized(folder, config=quantization, **options).to(device, dtype)
+    ours = ws.load_quantized(folder, dtype=dtype, device_map=str(device)).train()
+    targets = ON_EXPERTS if hasattr(stock.config, "num_experts_per_tok") else {}
+    stock, ours = (peft.get_peft_model(model, config(**targets)) for model in (stock, ours))
+    peft.set_peft_model_state_dict(ours, peft.get_peft_model_state_dict(stock))
+    return stock, ours
+
+
+@pytest.mark.parametrize(("options", "quantization", "count"), BASES.values(), ids=BASES)
+def test_gives_the_step_of_peft(options, quantization, count, device, tmp_path):
+    (stock, ours), batch = adapted(tmp_path, device, options, quantization), padded_batch(device)
+    assert sum(p.nbytes for p in ours.parameters()) < 0.6 * sum(p.nbytes for p in stock.parameters())
+    actual, expected = step(ours, batch), step(stock, batch)
+    assert actual.keys() == expected.keys()
+    assert overall_error(actual, expected) < 1e-5
+    assert len(fused_adapters(ours, batch)) == count
+    ours.gradient_checkpointing_enable()
+    assert_identical(step(copy.deepcopy(ours), batch), actual)
+    with ours.disable_adapter(), stock.disable_adapter(), torch.no_grad():
+        logits = [model.eval()(batch["input_ids"]).logits for model in (ours, stock)]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt_oss"])
+def test_in_16_bits_and_in_fp8(family, device, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128, "head_dim": 64}
+    options = sizes | {"family": family} | ({} if family == "qwen3" else {"num_experts_per_tok": EXPERTS})
+    (stock, ours), batch = adapted(tmp_path, device, options, dtype=torch.bfloat16), padded_batch(device, 70)
+    exact = step(copy.deepcopy(stock).double(), batch)
+    assert overall_error(step(ours, batch), exact) < 1.2 * overall_error(step(stock, batch), exact)
+    if family == "gpt_oss":
+        with pytest.warns(UserWarning, match="2 of GptOssExperts, which is stored in another format"):
+            ws.patch(ours, "fp8")
+        return
+    with kernel_calls() as calls:
+        error = overall_error(step(ws.patch(ours, "fp8"), batch), exact)
+    assert error < 1.2 * overall_error(step(ws.patch(stock, "fp8"), batch), exact)
+    assert calls["dequantize"] == 2  # Each MLP's activation, for its adapter, and no weight.
+
+
+@pytest.mark.parametrize("base", ["mxfp4", "fp8-experts"])
+def test_trainers_take_it_while_it_is_patched(base, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    models, rows = adapted(tmp_path, "cpu", BASES[base][0]), datasets.Dataset.from_list(uneven_rows())
+    args = trl.SFTConfig(**settings(tmp_path / "run", "cpu", max_steps=2, gradient_accumulation_steps=1))
+    stock, ours = (trl.SFTTrainer(m, args, train_dataset=rows, processing_class=small_tokenizer()) for m in models)
+    for trainer in (stock, ours):
+        trainer.train()
+        trainer.state.log_history[-1].pop("total_flos")
+    assert_same_logs(ours, stock)
+    with pytest.raises(ValueError, match="do not support training"):
+        make_trainer(ws.unpatch(models[1]), tmp_path / "run")
+
+
+def test_mxfp4_is_saved_as_it_came_and_never_merged_into(tmp_path):
+    _, ours = adapted(tmp_path, "cpu", BASES["mxfp4"][0])
+    ours.get_base_model().model.layers[0].mlp.experts.register_forward_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match="PEFT cannot add adapters to quantized experts, and experts has a hook"):
+        step(ours, padded_batch())
+    ours.unload().save_pretrained(tmp_path / "again")
+    assert_identical(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "again", tmp_path)))
