@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import warpsmith as ws
-from support.families import SPECIMENS, assert_same_step, specimen, step
+from support.families import MULTIMODAL, SPECIMENS, assert_same_step, specimen, step
 from support.lora import ON_EXPERTS, config, fused_adapters, overall_error, padded_batch, pair
-from support.models import EXPERTS, FINE, assert_same_training, small_batch, small_model
+from support.models import EXPERTS, FINE, VOCABULARY, are_unmade, assert_same_training, small_batch, small_model
 from support.recipes import WeightCasts
 from support.steps import layer_runs
 from warpsmith.hf.projections import projection
@@ -26,9 +26,17 @@ EVERY_PROJECTION = r".*layers\.\d+\.(self_attn|mlp|feed_forward)\.(shared_expert
 
 
 @pytest.mark.parametrize("name", [name for name in SPECIMENS if name not in ("gemma4", "deepseek_v4")])
-def test_every_family(name):
+@pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
+def test_every_family(name, use_dora):
     model, batch = specimen(name)
-    assert_same_step(*pair(model, target_modules=EVERY_PROJECTION), batch)
+    # PEFT would take an MLP's names for the experts' too, and has no DoRA for those.
+    has_experts = any(parameter.dim() == 3 and "experts" in key for key, parameter in model.named_parameters())
+    targets = r".*self_attn\.[a-z_]+_proj" if use_dora and has_experts else EVERY_PROJECTION
+    if name not in (*MULTIMODAL, "phi3"):  # Without its padding, a model with dropout draws other masks.
+        mask = torch.ones_like(batch["input_ids"])
+        mask[0, -3:] = 0
+        batch |= {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
+    assert_same_step(*pair(model, target_modules=f"{targets}|.*lm_head", use_dora=use_dora), batch)
 
 
 @pytest.mark.parametrize(
@@ -41,8 +49,11 @@ def test_every_family(name):
         ({"target_modules": ["o_proj"], "layers_to_transform": [1]}, 1),
         ({"target_modules": ["up_proj", "v_proj"], "lora_bias": True}, 4),
         ({"bias": "all"}, 14),
+        ({"use_dora": True, "bias": "all"}, 14),
+        ({"use_dora": True, "target_modules": ["k_proj", "up_proj", "lm_head"]}, 5),
+        ({"target_modules": ["lm_head"], "lora_bias": True}, 1),
     ],
-    ids=["rank-1", "rslora", "patterns", "some", "one", "lora-bias", "biases"],
+    ids=["rank-1", "rslora", "patterns", "some", "one", "lora-bias", "biases", "dora", "some-dora", "head"],
 )
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize("checkpoints", [False, True])
@@ -87,10 +98,18 @@ def test_adapters_are_switched_stacked_disabled_and_merged():
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("narrow", [False, True], ids=["fp32-adapters", "bf16-adapters"])
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
-def test_16_bits_are_as_accurate_as_peft(family, narrow, autocast, device):
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3", {}),
+        ("qwen3_moe", ON_EXPERTS),
+        ("qwen2", {"use_dora": True, "target_modules": f"{EVERY_PROJECTION}|lm_head"}),
+    ],
+    ids=["dense", "experts", "dora-and-head"],
+)
+def test_16_bits_are_as_accurate_as_peft(family, options, narrow, autocast, device):
     model = small_model(family, device, torch.bfloat16, num_experts_per_tok=EXPERTS)
-    options = config(r=16, **ON_EXPERTS if family == "qwen3_moe" else {})
+    options = config(r=16, **options)
     stock, batch = peft.get_peft_model(model, options, autocast_adapter_dtype=not narrow), padded_batch(device, 150)
     exact = step(copy.deepcopy(stock).double(), batch)
     errors = [overall_error(step(each, batch, autocast), exact) for each in (ws.patch(copy.deepcopy(stock)), stock)]
@@ -127,9 +146,10 @@ def test_fp8_casts_the_base_once_and_follows_a_merge(device, monkeypatch):
         assert_identical(step(model, batch), step(copy.deepcopy(model), batch))
 
 
+@pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
 @pytest.mark.parametrize("precision", ["bf16", FINE], ids=["bf16", "fine"])
-def test_dropout_with_a_known_mask(precision, device):
-    stock, patched = pair(small_model("qwen3", device), precision, lora_dropout=0.3)
+def test_dropout_with_a_known_mask(precision, use_dora, device):
+    stock, patched = pair(small_model("llama", device), precision, lora_dropout=0.3, use_dora=use_dora)
     batch = small_batch(device) | {"use_cache": False}
     with layer_runs() as runs:
         actual = step(patched, batch)
@@ -145,15 +165,44 @@ def test_dropout_with_a_known_mask(precision, device):
 
 
 @pytest.mark.parametrize("hooked", [False, True], ids=["replayed", "checkpointed"])
-def test_dropout_repeats_under_checkpointing(hooked, device):
-    _, model = pair(small_model("llama", device, torch.bfloat16), lora_dropout=0.3)
+@pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
+def test_dropout_repeats_under_checkpointing(hooked, use_dora, device):
+    _, model = pair(small_model("llama", device, torch.bfloat16), lora_dropout=0.3, use_dora=use_dora)
     batch = padded_batch(device)
     for layer in model.get_base_model().model.layers if hooked else ():
         layer.register_forward_pre_hook(lambda *_: None)
     expected = step(model, batch)
     model.gradient_checkpointing_enable()
-    assert_identical(step(model, batch), expected)
+    for memory in (0, 1):
+        assert_identical(step(ws.patch(model, memory=memory), batch), expected)
     assert model(**batch).loss != expected["loss"]
+
+
+@pytest.mark.parametrize("precision", ["bf16", FINE], ids=["bf16", "fine"])
+@pytest.mark.parametrize("dropout", [0, 1e-9])
+def test_dora_beside_a_trained_projection(precision, dropout, device):
+    options = {"target_modules": ["gate_proj"], "use_dora": True, "lora_dropout": dropout}
+    models, batch = pair(small_model("llama", device), precision, **options), padded_batch(device)
+    for model in models:
+        model.get_base_model().model.layers[1].mlp.down_proj.requires_grad_()
+    assert overall_error(step(models[1], batch), step(models[0], batch)) < (1e-5 if precision == "bf16" else 0.05)
+    assert len(fused_adapters(models[1], batch)) == 2
+
+
+def test_an_adapted_head_holds_one_chunk_of_logits_and_makes_all_on_request():
+    (stock, patched), batch = (
+        pair(small_model(num_hidden_layers=1), target_modules=["lm_head"]),
+        small_batch(tokens=300),
+    )
+    assert_same_training(stock, patched, **batch, num_items_in_batch=7)
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.shape) or x, lambda x: x):
+        output = patched(**batch)
+    assert [size[0] for size in sizes if size[1:] == (VOCABULARY,)] == [600 - 512]
+    assert are_unmade(output.logits)
+    output.loss.backward()
+    torch.optim.SGD(patched.parameters(), 1.0).step()
+    torch.testing.assert_close(output.logits, stock(**batch).logits)
 
 
 def test_nothing_is_kept_for_a_frozen_weight():
@@ -189,10 +238,10 @@ def test_4_bit_weights_decode_to_bitsandbytes_bits(kind, nested, device, dtype):
     assert torch.equal(decoded([part], inputs.tensors[1:], expected.dtype), expected)
 
 
-@pytest.mark.parametrize("memory", [None, 0, "auto"])
-def test_qlora(memory, device, tmp_path):
+@pytest.mark.parametrize(("memory", "use_dora"), [(None, False), (0, False), (1, False), (0, True)])
+def test_qlora(memory, use_dora, device, tmp_path):
     model = in_4_bits(tmp_path, device, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    stock, batch = peft.get_peft_model(model, config()), padded_batch(device)
+    stock, batch = peft.get_peft_model(model, config(use_dora=use_dora)), padded_batch(device)
     expected = step(stock, batch)
     if memory is not None:
         stock.gradient_checkpointing_enable()

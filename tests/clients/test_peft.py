@@ -38,8 +38,7 @@ SAVED = lora(modules_to_save=["lm_head", "input_layernorm", "q_norm", "model.nor
 CASES = {
     "attention": ("qwen3", lora(), True),
     "all-linear": ("llama", lora(target_modules="all-linear", bias="all"), True),
-    "dora": ("llama", lora(target_modules=["up_proj", "k_proj"], use_dora=True), True),
-    "head": ("qwen3", lora(target_modules=["lm_head", "down_proj"]), False),
+    "head": ("qwen3", lora(target_modules=["lm_head", "down_proj"]), True),
     "saved": ("qwen3", SAVED, True),
     "tied-tokens": ("llama", lora(trainable_token_indices=list(range(50))), False),
     "experts": (

@@ -79,7 +79,7 @@ def test_lora_on_every_projection(name):
     targets = r".*(attn|mlp|feed_forward|expert)\.[a-z_]+_proj|.*lm_head"
     stock = get_peft_model(model, LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
     report = report_if_unchanged(stock, batch)
-    assert "not a plain nn.Linear" in report.left["base_model.model"]
+    assert "linear_cross_entropy" in report.replaced["base_model.model"]
     assert not [key for key in report.left if "lora_" in key]
     gate = "geglu" if name == "gemma2" else "swiglu"
     assert f"one gate-and-up matmul, {gate}, adapters" in report.replaced.values()

@@ -33,6 +33,9 @@ def padded_batch(device="cpu", tokens=13):
 
 def pair(model, precision="bf16", **options):
     stock = peft.get_peft_model(model, config(**options))
+    for name, parameter in stock.named_parameters():
+        if "magnitude" in name:  # DoRA starts with scales of 1.
+            parameter.detach().mul_(0.5 + torch.rand_like(parameter))
     return stock, ws.patch(copy.deepcopy(stock), precision)
 
 

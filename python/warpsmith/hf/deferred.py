@@ -93,7 +93,7 @@ class CompiledLogits(_TensorLike):
         return CompiledLogits(self.sources, self.shape, torch.float32)
 
 
-def _finished(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+def finished(logits: Tensor, scale: float, cap: float | None) -> Tensor:
     logits = logits if scale == 1 else logits * scale
     return logits if cap is None else logits.tanh() * cap
 
@@ -106,7 +106,7 @@ def _logits(
         raise RuntimeError("FSDP has sharded the head again, so its logits need skip_logits=False in the call")
     parameters = [x.full_tensor() if any_dtensor(x) else x for x in (weight, bias) if x is not None]
     with torch.autocast(hidden.device.type, enabled=False):
-        return _finished(F.linear(*(x.to(dtype) for x in (hidden, *parameters))), scale, cap)
+        return finished(F.linear(*(x.to(dtype) for x in (hidden, *parameters))), scale, cap)
 
 
 @dataclass(eq=False)
@@ -123,7 +123,7 @@ class DeferredLogits(_TensorLike):
     cap: float | None = None
 
     def tensor(self) -> Any:
-        return _finished(self.head(self.hidden), self.scale, self.cap)
+        return finished(self.head(self.hidden), self.scale, self.cap)
 
     def for_output(self) -> Any:
         """The same logits, for a caller who may read them after the weights have changed."""
@@ -161,14 +161,14 @@ class DeferredLogits(_TensorLike):
         if not (isinstance(factor, int | float) and factor > 0):
             return self.tensor() * factor
         if self.cap is None:
-            return DeferredLogits(self.head, self.hidden, self.scale * factor)
-        return DeferredLogits(self.head, self.hidden, self.scale, self.cap * factor)
+            return type(self)(self.head, self.hidden, self.scale * factor)
+        return type(self)(self.head, self.hidden, self.scale, self.cap * factor)
 
     def __truediv__(self, divisor: Any) -> Any:
         return self * (1 / divisor) if isinstance(divisor, int | float) and divisor else self.tensor() / divisor
 
     def tanh(self) -> Any:
-        return DeferredLogits(self.head, self.hidden, self.scale, 1.0) if self.cap is None else self.tensor().tanh()
+        return type(self)(self.head, self.hidden, self.scale, 1.0) if self.cap is None else self.tensor().tanh()
 
     def float(self) -> Any:
         return self  # The loss is FP32 anyway.

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from warpsmith.hf import guards, stored
 from warpsmith.hf.guards import Obstacle, require
 from warpsmith.layers.adapters import Adapter
+from warpsmith.layers.dora import Magnitude
 from warpsmith.layers.node import Inputs
 from warpsmith.layers.projection import Projection
 from warpsmith.layers.recipe import Recipe, precision_for
@@ -28,6 +29,8 @@ class Lora(NamedTuple):
     bias: Tensor | None
     scale: float
     dropout: float
+    #: DoRA's.
+    magnitude: Tensor | None = None
 
 
 def is_peft(module: Any, name: str) -> bool:
@@ -52,6 +55,16 @@ def _dropout(module: Any) -> float:
     return float(module.p) if module.training else 0.0
 
 
+def _magnitude(wrapper: Any, name: str) -> Tensor:
+    variant = type(wrapper.lora_variant[name])
+    if (variant.__module__, variant.__name__) != ("peft.tuners.lora.variants", "DoraLinearVariant"):
+        raise Obstacle(f"has an adapter of PEFT's {variant.__name__}")
+    module = wrapper._modules["lora_magnitude_vector"]._modules[name]
+    require(guards.skip_obstacle(module) or guards.weight_obstacle(module))
+    weight: Tensor = module.weight
+    return weight
+
+
 def active_adapters(wrapper: Any) -> list[Lora]:
     """Those that one of PEFT's LoRA layers would add in a call now."""
     require(guards.skip_obstacle(wrapper))
@@ -66,11 +79,12 @@ def active_adapters(wrapper: Any) -> list[Lora]:
     for name in wrapper.active_adapters:
         if name not in downs:
             continue
-        if name in wrapper.lora_variant:
-            raise Obstacle(f"has an adapter of PEFT's {type(wrapper.lora_variant[name]).__name__}")
+        magnitude = _magnitude(wrapper, name) if name in wrapper.lora_variant else None
         a, b = _factor(downs[name]), _factor(ups[name])
         dropout = _dropout(children["lora_dropout"]._modules[name])
-        adapters.append(Lora(a, b, ups[name].bias, float(wrapper.scaling[name]), dropout))
+        adapters.append(Lora(a, b, ups[name].bias, float(wrapper.scaling[name]), dropout, magnitude))
+    if len(adapters) > 1 and any(adapter.magnitude is not None for adapter in adapters):
+        raise Obstacle("has DoRA beside another active adapter")
     return adapters
 
 
@@ -89,7 +103,7 @@ def _part(module: Any, inputs: Inputs) -> tuple[Any, Tensor | None, list[Lora]]:
 def adapter_steps(inputs: Inputs, adapters: Sequence[tuple[Lora, int]]) -> tuple[Adapter, ...]:
     """From each adapter and the first output that it adds to."""
     steps, state = [], None
-    for (a, b, _, scale, dropout), start in adapters:
+    for (a, b, _, scale, dropout, _), start in adapters:
         if dropout and state is None:
             state = inputs.add(fresh_state(inputs.x.device))
         span = start, start + b.shape[-2]
@@ -99,10 +113,19 @@ def adapter_steps(inputs: Inputs, adapters: Sequence[tuple[Lora, int]]) -> tuple
 
 def projection(inputs: Inputs, parent: Any, names: Sequence[str], recipe: Recipe | None) -> Projection:
     """The named children, which read one input, side by side."""
-    weights, biases, sizes, adapters, start, first = [], [], [], [], 0, None
-    for name in names:
+    return _joined(inputs, names, [parent._modules[name] for name in names], precision_for(parent, recipe))
+
+
+def lone_projection(inputs: Inputs, module: Any, name: str, recipe: Recipe | None) -> Projection:
+    return _joined(inputs, (name,), (module,), precision_for(module, recipe))
+
+
+def _joined(inputs: Inputs, names: Sequence[str], modules: Sequence[Any], recipe: Recipe | None) -> Projection:
+    weights, biases, sizes, magnitudes, start, first = [], [], [], [], 0, None
+    adapters: list[tuple[Lora, int]] = []
+    for index, name in enumerate(names):
         try:
-            weight, bias, own = _part(parent._modules[name], inputs)
+            weight, bias, own = _part(modules[index], inputs)
         except Obstacle as obstacle:
             raise Obstacle(f"{name} {obstacle.args[0]}") from None
         is_encoded = not isinstance(weight, Tensor)
@@ -111,11 +134,15 @@ def projection(inputs: Inputs, parent: Any, names: Sequence[str], recipe: Recipe
             raise Obstacle(f"{name} differs from {names[0]} in dtype or inputs")
         if is_encoded and recipe is not None and not weight.takes(recipe):
             raise Obstacle(f"{name} is not stored in {recipe}")
+        if own and own[0].magnitude is not None:
+            magnitudes.append(Magnitude(inputs.add(own[0].magnitude), index, len(adapters)))
         weights.append(weight)
         biases.append(bias)
         sizes.append(size)
         adapters += [(adapter, start) for adapter in own]
         start += size
+    if magnitudes and not is_encoded and any(weight.requires_grad for weight in weights):
+        raise Obstacle(f"{names[magnitudes[0].weight]} has DoRA, beside a weight that is trained")
     bias_slots: tuple[int, ...] = ()
     if given := [bias for bias in biases if bias is not None]:
         dtype = given[0].dtype if all(bias.dtype == given[0].dtype for bias in given) else torch.float32
@@ -128,6 +155,7 @@ def projection(inputs: Inputs, parent: Any, names: Sequence[str], recipe: Recipe
         bias_slots,
         tuple(sizes) if len(sizes) > 1 else (),
         adapter_steps(inputs, adapters) if adapters else (),
-        precision_for(parent, recipe),
+        recipe,
         encoded=tuple(weights) if is_encoded else (),
+        magnitudes=tuple(magnitudes),
     )

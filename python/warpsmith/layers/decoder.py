@@ -58,6 +58,14 @@ class DecoderLayer(NamedTuple):
     def result_widths(self, inputs: Sequence[Tensor]) -> dict[Result, int]:
         """The values that each result has for a token."""
         hidden, heads = inputs[0].shape[-1], self.attention.heads
+        dense = (self.mlp.gate_up, self.mlp.down) if isinstance(self.mlp, Mlp) else ()
+        if scaled := [
+            each for each in (self.attention.qkv, self.attention.out, *dense) if each and each.magnitudes
+        ]:
+            return {
+                "attention": heads.queries * heads.width,
+                "unscaled": sum([each.outputs(inputs) for each in scaled]),
+            }
         return {
             "qkv": self.attention.qkv.outputs(inputs),
             "attention": heads.queries * heads.width,

@@ -12,14 +12,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-#: The results that a checkpointed layer may keep. "low_rank" is an adapter's first product.
-Result = Literal["low_rank", "attention", "mlp", "qkv", "attended"]
+#: The results that a checkpointed layer may keep. "low_rank" is an adapter's first product, and
+#: "unscaled" a product before DoRA's scales, which takes the place of the other products' results.
+Result = Literal["low_rank", "attention", "mlp", "qkv", "attended", "unscaled"]
 #: In GiB.
 Memory = float | Literal["auto"]
 
 #: Each product spares as many FLOPs for a kept byte as the model is wide, so the largest comes first. Attention
 #: spares as many as a document is long, at half the products' rate.
-_BY_VALUE: tuple[Result, ...] = ("attention", "mlp", "qkv", "attended")
+_BY_VALUE: tuple[Result, ...] = ("attention", "mlp", "qkv", "attended", "unscaled")
 #: Of the device's memory, left to the allocator's fragments and to whatever else runs in a step.
 _SPARE_SHARE = 0.1
 #: A layer's passes, and the head's, take about this many times the bytes of all of a layer's results.
@@ -48,7 +49,7 @@ class Budget:
             self._covers_inputs = False
         share, chosen = self.size / max(self.layers, 1), list[Result](["low_rank"])
         for result in _BY_VALUE:
-            if sizes[result] <= share:
+            if result in sizes and sizes[result] <= share:
                 share, self.size = share - sizes[result], self.size - sizes[result]
                 chosen.append(result)
         self.layers -= 1

@@ -49,7 +49,7 @@ class Mlp(NamedTuple):
         cast = casts.empty(product.beside, recipe.activations[0], (shape[0], shape[1] // 2))
         kept = casts.empty(product.beside, recipe.kept, shape) if keeps else None
         product.glu_quantize(self.glu, cast, kept)
-        if not self.down.adapters or tape.restores("low_rank"):
+        if not self.down.adapters or (tape.restores("low_rank") and not self.down.magnitudes):
             return Operand(cast, None, None), kept
         # Decoding moves fewer bytes than writing floats from the product and casting those.
         return Operand(cast, None, casts.decode_into(cast, product.new(cast.shape[1], tape.dtype))), kept

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpsmith.backends import goes_to
 from warpsmith.layers import adapters as lora
-from warpsmith.layers import encoded
+from warpsmith.layers import dora, encoded
 from warpsmith.layers.adapters import Adapter, LowRank
 from warpsmith.layers.encoded import Encoded
 from warpsmith.layers.keeping import Result
@@ -42,6 +42,7 @@ class Projection(NamedTuple):
     backend: str = ""
     #: In place of `weights`, frozen ones that stay as they are stored. Each must take the recipe.
     encoded: tuple[Encoded, ...] = ()
+    magnitudes: tuple[dora.Magnitude, ...] = ()
 
     def outputs(self, inputs: Sequence[Tensor]) -> int:
         if self.encoded:
@@ -66,12 +67,21 @@ class Projection(NamedTuple):
         matrices, rows = parts[0].shape[:-2].numel(), sum([part.shape[-2] for part in parts])
         return Weight(recipe, matrices, rows, parts[0].shape[-1], self.inputs_first)
 
+    def _stored(self, tape: Tape) -> list[Tensor]:
+        return [
+            tape.inputs[slot] for slot in self.weights or [slot for part in self.encoded for slot in part.slots]
+        ]
+
+    def _floats(self, stored: Sequence[Tensor], tape: Tape) -> Sequence[Tensor]:
+        if not self.encoded:
+            return stored
+        return encoded.decoded(self.encoded, stored, tape.dtype).split([part.shape[-2] for part in self.encoded])
+
     def _forward_weights(self, tape: Tape, for_input: bool, runs: bool) -> tuple[Any, Sequence[Any]]:
         """The forward product's operand, and what the input's gradient makes its own from."""
+        parts = self._stored(tape)
         if self.encoded:
-            tensors = [tape.inputs[slot] for part in self.encoded for slot in part.slots]
-            return encoded.operand(self.encoded, tensors, self.recipe, tape.dtype, True) if runs else None, tensors
-        parts = [tape.inputs[slot] for slot in self.weights]
+            return encoded.operand(self.encoded, parts, self.recipe, tape.dtype, True) if runs else None, parts
         if self.recipe is None:
             parts = [part if part.dtype == tape.dtype else part.to(tape.dtype) for part in parts]
             return Parts(tuple(parts), not self.inputs_first), parts
@@ -100,7 +110,9 @@ class Projection(NamedTuple):
     def product_of(self, x: Tensor, rows: Rows, tape: Tape, runs: bool) -> Any:
         """As `product`, from floats. It keeps what the parameters' gradients need of them for `kept_input`."""
         for_weights = tape.keeps and self.trains_weights(tape)
-        operand = rows.input(x if x.dtype == tape.dtype else x.to(tape.dtype), runs, for_weights)
+        operand = rows.input(
+            x if x.dtype == tape.dtype else x.to(tape.dtype), runs or bool(self.magnitudes), for_weights
+        )
         floats = operand.floats if self.trains_adapters(tape) else None
         tape.keep(operand.columnwise if for_weights else None, floats)
         return self.product(operand, rows, tape, runs)
@@ -110,17 +122,26 @@ class Projection(NamedTuple):
 
         Unless it `runs`, this only keeps what the backward pass needs.
         """
-        for_input, trains_adapters = tape.flows, self.trains_adapters(tape)
-        weights, kept = self._forward_weights(tape, for_input, runs)
+        for_input, trains_adapters, product = tape.flows, self.trains_adapters(tape), None
+        weights, kept = self._forward_weights(tape, for_input, runs or bool(self.magnitudes))
         low = lora.forward(self.adapters, self.outputs(tape.inputs), x, rows, tape) if self.adapters else None
+        tape.flows = for_input or trains_adapters or tape.wants(*self.weights, *self.biases)
+        if runs or self.magnitudes:
+            tail = None if low is None else (low.s, low.b[0].mT)
+            gather = rows.gather if x.by_token else None
+            product = Product(x.rowwise, weights, rows.groups, gather, self._bias(tape), None, self.backend, tail)
+        if self.magnitudes:
+            product = self._with_magnitudes(product, x, tape, runs)
         tape.keep(*(low if low and (for_input or trains_adapters) else ()))
         tape.keep(*(kept if for_input else ()))
-        tape.flows = for_input or trains_adapters or tape.wants(*self.weights, *self.biases)
-        if not runs:
-            return None
-        tail = None if low is None else (low.s, low.b[0].mT)
-        gather = rows.gather if x.by_token else None
-        return Product(x.rowwise, weights, rows.groups, gather, self._bias(tape), None, self.backend, tail)
+        return product
+
+    def _with_magnitudes(self, product: Any, x: Operand, tape: Tape, runs: bool) -> Product | None:
+        stored, options = self._stored(tape), (self.magnitudes, self.adapters)
+        scaled, scales = dora.forward(*options, lambda: self._floats(stored, tape), product, x.floats, tape, runs)
+        tape.keep(*scales, *(stored if dora.drops(*options) else ()))
+        tape.flows = tape.flows or scales.unscaled is not None
+        return scaled
 
     def wants_input(self, tape: Tape) -> bool:
         """Whether `input_product`, which must be the next to take from the tape, will return a product."""
@@ -129,6 +150,15 @@ class Projection(NamedTuple):
     def input_product(self, grad: Operand, rows: Rows, tape: Tape) -> tuple[Product | None, LowRank | None]:
         """The product that gives the input's gradient, if that is needed, and the adapters' tensors."""
         kept, kept_low = tape.take(), tape.take()
+        if tape.wants(*self.biases):
+            self._give(self.biases, rows.column_sums(grad, tape.dtypes[self.biases[0]]), tape)
+        stored: Sequence[Tensor] = ()
+        if self.magnitudes:
+            unscaled, excess, norms, *stored = tape.take()
+            options, floats = (self.magnitudes, self.adapters), grad.floats.to(tape.dtype)
+            grad.floats = dora.backward(*options, dora.Scales(unscaled, excess, norms), floats, tape)
+            if kept and not stored:  # With no dropout, the weights get the scaled gradient too.
+                grad.rowwise = rows.gradient(grad.floats, True, False, self.random_states(floats)[0]).rowwise
         low = lora.backward(LowRank(*kept_low), grad, rows) if kept_low else None
         if not kept:
             return None, low
@@ -137,13 +167,17 @@ class Projection(NamedTuple):
             grad.rowwise, self._backward_weights(kept, tape), rows.groups, gather, backend=self.backend
         )
         grad.rowwise = None
-        return product if low is None else lora.with_input_gradient(self.adapters, low, product), low
+        if low is None:
+            return product, None
+        product = lora.with_input_gradient(self.adapters, low, product)
+        if stored:
+            operands = self._floats(stored, tape), excess, floats, low.random_state
+            product = dora.with_dropped_terms(*options, *operands, product)
+        return product, low
 
     def parameter_gradients(self, x: Operand, grad: Operand, low: LowRank | None, rows: Rows, tape: Tape) -> None:
         if low is not None and self.trains_adapters(tape):
             lora.parameter_gradients(self.adapters, low, x, grad, rows, tape)
-        if tape.wants(*self.biases):
-            self._give(self.biases, rows.column_sums(grad, tape.dtypes[self.biases[0]]), tape)
         x.floats = grad.floats = None
         if self.trains_weights(tape):
             self._weight_gradients(*((x, grad) if self.inputs_first else (grad, x)), rows, tape)

@@ -7,9 +7,11 @@ import torch
 
 from warpsmith.hf import clients, guards
 from warpsmith.hf.deferred import DeferredLogits, StandIn
+from warpsmith.hf.forwards.adapted_head import AdaptedLogits
 from warpsmith.hf.forwards.balance import balanced_forward
 from warpsmith.hf.forwards.loss import METRICS, Fields, LossRequest, active_head, has_stock_loss, head_obstacle
 from warpsmith.hf.planner import labelled
+from warpsmith.hf.projections import is_peft
 from warpsmith.hf.sites import Site
 from warpsmith.layers.head_logits import release_copies
 from warpsmith.layers.recipe import is_under_fsdp, precision_for
@@ -29,7 +31,7 @@ def _deferring(model: Any, inner: str | None) -> dict[str, Any]:
         head = active_head(model)
         if not torch.compiler.is_compiling():
             release_copies(head.weight)
-        return {"lm_head": functools.partial(DeferredLogits, head)}
+        return {"lm_head": functools.partial(AdaptedLogits if is_peft(head, "Linear") else DeferredLogits, head)}
     child = getattr(model, inner)
     return {inner: functools.partial(type(child).forward, StandIn(child, _deferring(child, None)))}
 
@@ -39,7 +41,9 @@ def _run(self: Any, site: Site, request: LossRequest, skip_logits: bool, kwargs:
     made: Fields = {}
 
     def loss_function(logits: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(logits, DeferredLogits):
+        if isinstance(logits, AdaptedLogits):
+            made.update(request.of_adapted(logits, site.recipe))
+        elif isinstance(logits, DeferredLogits):
             precision = precision_for(logits.head, site.recipe) or "bf16"
             made.update(logits.apply(functools.partial(request.of_hidden, softcap=logits.cap, precision=precision)))
         else:

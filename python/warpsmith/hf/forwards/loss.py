@@ -9,8 +9,11 @@ from torch.utils._pytree import tree_map_only
 
 from warpsmith._core.tensors import KERNEL_DTYPES, any_dtensor, autocast_operand
 from warpsmith.hf import guards
+from warpsmith.hf.forwards import adapted_head
 from warpsmith.hf.planner import Labels
+from warpsmith.hf.projections import is_peft
 from warpsmith.layers.head_cross_entropy import linear_cross_entropy
+from warpsmith.layers.recipe import Recipe
 from warpsmith.ops.cross_entropy import cross_entropy
 
 #: Those of a model's output.
@@ -100,13 +103,27 @@ class LossRequest:
             return {"loss": result}
         return {name: getattr(result, name) for name in ("loss", *METRICS)}
 
+    def _labelled(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows that the loss reads, if the plan has found them."""
+        hidden, rows = hidden.flatten(0, -2), None if self.planned is None else self.planned.rows
+        if rows is None or len(hidden) != len(target) or self.wants_metrics:
+            return hidden, target
+        rows = rows.to(hidden.device)
+        return hidden.index_select(0, rows), target.index_select(0, rows)
+
+    def of_adapted(self, logits: adapted_head.AdaptedLogits, recipe: Recipe | None) -> Fields:
+        """The loss of a head with adapters. Only the added keywords need all of its logits."""
+        if self.given:
+            return self.of_logits(logits.tensor())
+        hidden, target = self._labelled(logits.hidden, self.target.to(logits.hidden.device).flatten())
+        items = (target != self.ignore_index).sum().clamp(min=1) if self.items is None else self.items
+        items = items.to(hidden.device) if isinstance(items, Tensor) else items
+        return {"loss": logits.summed_loss(hidden, target, recipe, self.ignore_index) / items}
+
     def of_hidden(self, hidden: Tensor, head_weight: Tensor, bias: Tensor | None, **options: Any) -> Fields:
         """The loss and the metrics, without the logits. `options` go to `linear_cross_entropy`."""
         options = {**self._arguments(hidden), **self.tuning, **options}
-        hidden, rows = hidden.flatten(0, -2), None if self.planned is None else self.planned.rows
-        if rows is not None and len(hidden) == len(options["target"]) and not self.wants_metrics:
-            rows = rows.to(hidden.device)
-            hidden, options["target"] = hidden.index_select(0, rows), options["target"].index_select(0, rows)
+        hidden, options["target"] = self._labelled(hidden, options["target"])
         loss = _split_head_loss if any_dtensor(head_weight) else linear_cross_entropy
         return self._fields(loss(hidden, head_weight, bias=bias, divisor=self.items, **options))
 
@@ -143,6 +160,8 @@ def has_stock_loss(model: Any) -> bool:
 
 
 def head_obstacle(model: Any) -> str | None:
+    if is_peft(model.lm_head, "Linear"):
+        return adapted_head.obstacle(model.lm_head)
     if not (obstacle := guards.linear_obstacle(*_head_owner(model))):
         return None
     head = active_head(model)
