@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import warpsmith as ws
 from support.checkpoints import write_quantized
@@ -79,6 +81,16 @@ def test_trainers_take_it_while_it_is_patched(base, tmp_path):
     assert_same_logs(ours, stock)
     with pytest.raises(ValueError, match="do not support training"):
         make_trainer(ws.unpatch(models[1]), tmp_path / "run")
+
+
+def test_patch_takes_the_fp8_model_that_transformers_loads_on_a_gpu(device, tmp_path, monkeypatch):
+    stock = write_quantized(tmp_path, "qwen3_moe").to(device)
+    if device.type == "cpu":  # There it would decode.
+        monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    ours = ws.patch(AutoModelForCausalLM.from_pretrained(tmp_path, device_map=str(device)).train())
+    assert ours.hf_quantizer.is_trainable
+    actual, expected = (step(model, padded_batch(device)) for model in (ours, stock))
+    assert overall_error(expected, actual) < 1e-5
 
 
 def test_mxfp4_is_saved_as_it_came_and_never_merged_into(tmp_path):

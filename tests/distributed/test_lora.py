@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 import warpsmith as ws
 from support.jobs import fsdp, job_step, single_step
-from support.lora import ON_EXPERTS
+from support.lora import ON_EXPERTS, pair
 from support.models import VOCABULARY, assert_same_results, small_model
 from support.steps import layer_runs
+from warpsmith.layers import keeping
 from warpsmith.layers.adapters import Adapter
+from warpsmith.layers.decoder import DecoderLayer
 from warpsmith.selftest.compare import relative_error
 
 peft = pytest.importorskip("peft")
@@ -54,6 +57,21 @@ def test_gives_the_step_of_peft(device, family, targets, count):
             assert_same_results(actual, single_step(stock, batches))
             assert len(actual) == 1 + 2 * count
             assert sum(len(list(run.steps(Adapter))) for run in runs) >= count
+
+
+@pytest.mark.ranks(2)
+def test_dora_and_the_head_where_one_rank_alone_has_room(device):
+    targets = {"target_modules": ["q_proj", "down_proj", "lm_head"], "use_dora": True}
+    stock, batches = pair(small_model("qwen3", device), **targets)[0], padded_batches(device, None)
+    room = 1e9 * dist.get_rank()
+    for wrap in (DistributedDataParallel, fsdp):
+        model = ws.patch(copy.deepcopy(stock), memory="auto")
+        model.gradient_checkpointing_enable()
+        with mock.patch.object(keeping, "_free_and_total", return_value=(room, room)), layer_runs() as runs:
+            actual = job_step(wrap(model), batches[dist.get_rank()])
+        assert_same_results(actual, single_step(stock, batches))
+        layers = [run for run in runs if type(run.program.step) is DecoderLayer]
+        assert (len(layers) > 2 or layers[0].program.stores is not None) == (not room)
 
 
 @pytest.mark.ranks(2)

@@ -289,14 +289,14 @@ def test_whatever_is_kept_the_bits_are_the_same(name, precision):
     expected = step(ws.patch(model, precision), batch)
     model.gradient_checkpointing_enable()
     policies = set()
-    for memory in (0, 1e-5, 2e-5, 3e-5, "auto"):
+    for memory in (0, 1e-5, 2e-5, 3e-5, 1, "auto"):
         with layer_runs() as runs:
             assert_identical(step(ws.patch(model, precision, memory=memory), batch), expected)
         policies |= {run.program.stores for run in runs}
-    assert {("low_rank",), ("low_rank", "attention", "mlp", "qkv", "attended")} < policies
+    assert {None, ("low_rank",), ("low_rank", "attention", "mlp", "qkv", "attended")} < policies
 
 
-@pytest.mark.parametrize(("memory", "replayed"), [(0, 3), ("auto", 0)])
+@pytest.mark.parametrize(("memory", "replayed"), [(0, 3), (1, 0)])
 def test_a_replay_leaves_out_the_down_projection(memory, replayed):
     model = ws.patch(small_model("mixtral", num_hidden_layers=1), memory=memory)
     model.gradient_checkpointing_enable()

@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.recipes import WeightCasts
 from support.runs import assert_follows, chat, checkpoints, command, losses, write_chats, write_model, write_records
+from support.steps import layer_runs
+from warpsmith.layers import keeping
 from warpsmith.train import trainer
 
 SMALL = ("--seq-len", 32, "--batch-size", 4, "--warmup-steps", 2)
@@ -111,6 +113,14 @@ def test_engram_and_hyper_connections_learn(train, device):
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=3, use_cache=True)
     model.model.layers[1].engram.table.detach().zero_()
     assert model(ids, labels=ids).loss > loss + 0.05
+
+
+def test_by_default_only_what_does_not_fit_is_recomputed(train, monkeypatch):
+    for room, flags, replays in ((1e9, (), False), (0, (), True), (1e9, ("--checkpointing",), True)):
+        monkeypatch.setattr(keeping, "_free_and_total", lambda _, room=room: (room, room))
+        with layer_runs() as runs:
+            train("--steps", 1, "--save-every", 0, *flags)
+        assert (runs[-1].program.stores is not None) == replays
 
 
 def test_the_engram_preset_keeps_its_losses(train):

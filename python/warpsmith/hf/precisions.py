@@ -38,7 +38,7 @@ def _projections(module: nn.Module, part: Part | None) -> Iterable[nn.Module]:
 def quantized_modules(
     modules: Sequence[nn.Module], recipe: Recipe | None, bf16_layers: Iterable[int] | None, head: bool
 ) -> set[nn.Module]:
-    """Attentions, MLPs and their projections, experts, and with `head` the whole model.
+    """Attentions, MLPs and their projections, experts, the backbone, and with `head` the whole model.
 
     Of a model with decoder layers, only what is in those: a vision tower is not quantized.
     """
@@ -55,7 +55,8 @@ def quantized_modules(
     attentions = [getattr(layer, "self_attn", nn.Identity()) for layer in layers]  # Of any class.
     chosen.update(*(_projections(module, parts[module]) for module in inside))
     chosen.update(*(_projections(module, Part.ATTENTION) for module in attentions))
-    return (chosen - left) | {module for module in modules if head and parts[module] is Part.CAUSAL_LM}
+    wholes = (Part.BACKBONE, Part.CAUSAL_LM) if head else (Part.BACKBONE,)
+    return (chosen - left) | {module for module in modules if parts[module] in wholes}
 
 
 def _is_stored_in(module: Any, recipe: Recipe) -> bool:

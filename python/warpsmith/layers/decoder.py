@@ -59,16 +59,11 @@ class DecoderLayer(NamedTuple):
         """The values that each result has for a token."""
         hidden, heads = inputs[0].shape[-1], self.attention.heads
         dense = (self.mlp.gate_up, self.mlp.down) if isinstance(self.mlp, Mlp) else ()
-        if scaled := [
-            each for each in (self.attention.qkv, self.attention.out, *dense) if each and each.magnitudes
-        ]:
-            return {
-                "attention": heads.queries * heads.width,
-                "unscaled": sum([each.outputs(inputs) for each in scaled]),
-            }
+        projections = self.attention.qkv, self.attention.out, *dense
         return {
             "qkv": self.attention.qkv.outputs(inputs),
             "attention": heads.queries * heads.width,
             "attended": hidden,
+            "unscaled": sum([each.outputs(inputs) for each in projections if each and each.magnitudes]),
             "mlp": self.mlp.kept_width(inputs) + (hidden if self.ends else 0),
         }

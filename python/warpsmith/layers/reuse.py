@@ -68,6 +68,13 @@ def forget_casts(weights: Iterable[Tensor]) -> None:
             _frozen.pop(key, None)
 
 
+def bytes_to_cast(weights: Sequence[Tensor]) -> int:
+    """At most those of the lasting casts that a training pass in a recipe would add."""
+    done = {each for key in (*_frozen, *_entries) for each in key[1:]}
+    lasting = (w for w in weights if id(w) not in done and (_holders or are_frozen([w])))
+    return sum([2 * weight.numel() for weight in lasting if weight.element_size() > 1])
+
+
 def _content(weight: Tensor) -> object:
     storage = weight.untyped_storage()
     if not torch._C._is_cow_tensor(weight) or storage not in _contents:  # type: ignore[attr-defined]

@@ -50,7 +50,11 @@ def _model_flags(add: Callable[..., None]) -> None:
     )
     add("--quantize-head", "put the head's matmuls in --precision too", **_SWITCH)
     add("--stock", "leave the model unpatched, for comparison", **_SWITCH)
-    add("--checkpointing", "recompute activations in the backward pass, to save memory", **_SWITCH)
+    add(
+        "--checkpointing",
+        "recompute all activations in the backward pass (default: those that do not fit)",
+        **_SWITCH,
+    )
     add("--deterministic", "make PyTorch's own GPU kernels repeat bit for bit, as ours do", **_SWITCH)
 
 

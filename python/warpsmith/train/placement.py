@@ -31,19 +31,22 @@ class Placed:
     is_sharded: bool
 
 
-def _prepare(model: Any, settings: Settings) -> None:
+def _prepare(model: Any, settings: Settings, divides_layers: bool = False) -> None:
+    """Without `--checkpointing` a model keeps what fits, unless its ranks would have to agree on that."""
     model.train()
     if not settings.stock:
         options = {"bf16_layers": settings.bf16_layers, "quantize_head": settings.quantize_head}
         try:
-            warpsmith.patch(model, settings.precision, **options)  # type: ignore[arg-type]
+            warpsmith.patch(model, settings.precision, memory=0 if settings.checkpointing else "auto", **options)  # type: ignore[arg-type]
         except ValueError as error:
             raise UsageError(str(error).replace("patch: bf16_layers", "--bf16-layers")) from None
-    if settings.precision != "bf16" and not warpsmith.patch_report(model).replaced:
+    replaced = warpsmith.patch_report(model).replaced
+    if settings.precision != "bf16" and not replaced:
         raise UsageError(
             f"--precision is {settings.precision}, but warpsmith cannot patch a {type(model).__name__}"
         )
-    if settings.checkpointing:
+    is_planned = any(text.startswith("planned") for text in replaced.values())
+    if settings.checkpointing or (is_planned and model.supports_gradient_checkpointing and not divides_layers):
         # Later releases of transformers warn about the second name.
         (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
 
@@ -65,7 +68,7 @@ def _shard(job: Ranks, model: Any, settings: Settings) -> None:
     """While it has no memory."""
     options = job.options
     with job.together():
-        _prepare(model, settings)
+        _prepare(model, settings, options.expert_parallel > 1 or options.tensor_parallel > 1)
     with job.fitting_mesh():
         if settings.stock and options.expert_parallel > 1:
             raise ValueError("stock experts cannot be divided; leave out one of it and --stock")

@@ -10,11 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from warpsmith._core.tensors import is_capturing
 from warpsmith.hf import checkpointing, guards, parts, plan_guards
 from warpsmith.hf.deferred import StandIn
+from warpsmith.hf.experts import parallel_of
 from warpsmith.hf.forwards.decoder import whole_layer
 from warpsmith.hf.planner import Planner, has_loss
 from warpsmith.hf.rebinding import rebound
 from warpsmith.hf.sites import Site, site_of
-from warpsmith.layers.keeping import Budget
+from warpsmith.layers.keeping import Budget, FreeMemory
 from warpsmith.layers.plan import Plan
 
 #: transformers' mask builders, and the attribute of the config that has each one's window or chunk.
@@ -31,6 +32,14 @@ def _replays_plainly(layer: Any) -> bool:
     if not isinstance(function, functools.partial):
         return False
     return function.func is checkpoint and function.keywords.keys() <= {"use_reentrant"}
+
+
+def _replays_on_all_ranks(layer: Any) -> bool:
+    """Whether something inside it may reach other ranks, which would wait for a rank that skipped the replay."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    inside = [module for child in layer.children() for module in child.modules()]
+    return any(parallel_of(each) or guards.skip_obstacle(each, guards.only_records(each)) for each in inside)
 
 
 class _Pass(Planner):
@@ -61,20 +70,40 @@ class _Pass(Planner):
             return whole_layer(layer, site, x, arguments)
         if not _replays_plainly(layer) or guards.has_cache(arguments):
             return None
+        return whole_layer(layer, site, x, arguments, self._budget(x))
+
+    def _budget(self, x: Tensor) -> Any:
         if self.budget is None:
+            site, backbone = self.site, self.backbone
             count = sum(bool(each.gradient_checkpointing) for each in self.layers)
-            self.budget = Budget.of(self.site.memory, count, x, self.backbone.parameters())
-        return whole_layer(layer, site, x, arguments, self.budget)
+            if site.memory == "auto":
+                weights, embedding = list(backbone.layers.parameters()), backbone.embed_tokens.weight
+                self.budget = FreeMemory(count, x, weights, embedding, site.recipe is not None)
+            else:
+                self.budget = Budget(site.memory * 2**30, count)
+        return self.budget
+
+    def _called(self, layer: Any, x: Tensor, args: Any, arguments: dict[str, Any]) -> Any:
+        """Under "auto", without PyTorch's checkpoint if all that the layer keeps fits."""
+        is_due = self.site.memory == "auto" and layer.training and _replays_plainly(layer)
+        if not (is_due and layer.gradient_checkpointing) or _replays_on_all_ranks(layer):
+            return layer(x, *args, **arguments)
+        with self._budget(x).other_layer(x) as fits:
+            layer.gradient_checkpointing = not fits
+            try:
+                return layer(x, *args, **arguments)
+            finally:
+                layer.gradient_checkpointing = True
 
     def layer(self, layer: Any, x: Tensor, *args: Any, **arguments: Any) -> Any:
         if (plan := self.plan) is None:
-            return layer(x, *args, **arguments)
+            return self._called(layer, x, args, arguments)
         if plan.compacts:
             x = plan.gather(x) if layer is self.layers[0] else x
             arguments["position_embeddings"] = self._gather_once(plan, arguments["position_embeddings"])
             arguments.update({name: self.updates for name in guards.CACHES if arguments.get(name) is not None})
         y = None if args else self._whole(layer, x, arguments)
-        return layer(x, *args, **arguments) if y is None else y
+        return self._called(layer, x, args, arguments) if y is None else y
 
     def add_visual(self, x: Tensor, is_visual: Tensor, *args: Any) -> Any:
         """Qwen3-VL adds its images' features between layers."""
