@@ -17,15 +17,12 @@ from warpsmith.hf.stored import Mxfp4Codes
 _PROJECTIONS = "gate_up_proj", "down_proj"
 
 
-class _Keeping:
-    is_trainable: Any = False
-
-    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        """Any device will do, and no other library's kernels are needed."""
+def _accept_environment(*_: Any, **__: Any) -> None:
+    """Any device will do, and no other library's kernels are needed."""
 
 
-class Fp8Quantizer(_Keeping, FineGrainedFP8HfQuantizer):
-    pass
+class Fp8Quantizer(FineGrainedFP8HfQuantizer):
+    is_trainable, validate_environment = False, _accept_environment
 
 
 def _set_frozen(
@@ -34,8 +31,10 @@ def _set_frozen(
     setattr(module, name, kind(tensor, requires_grad=False))
 
 
-class Mxfp4Quantizer(_Keeping, Mxfp4HfQuantizer):
+class Mxfp4Quantizer(Mxfp4HfQuantizer):
     """The experts keep their class. Their codes take the floats' names, which PEFT's configs use."""
+
+    is_trainable, validate_environment = False, _accept_environment
 
     def _experts(self, model: Any) -> list[Any]:
         left = self.quantization_config.modules_to_not_convert
