@@ -116,15 +116,20 @@ def test_16_bits_are_as_accurate_as_peft(family, options, narrow, autocast, devi
     assert errors[0] < 1.2 * errors[1]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-@pytest.mark.parametrize(("precision", "tolerance"), [(FINE, 0.05), ("fp8", 0.3)], ids=["fine", "fp8"])
-def test_adapters_in_a_recipe(family, precision, tolerance, device):
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("llama", {"use_dora": True}), ("qwen3_moe", ON_EXPERTS)],
+    ids=["dense", "dora", "experts"],
+)
+@pytest.mark.parametrize(
+    ("precision", "dtype", "tolerance"),
+    [(FINE, torch.float32, 0.05), ("fp8", torch.bfloat16, 0.3)],
+    ids=["fine", "fp8"],
+)
+def test_adapters_in_a_recipe(family, options, precision, dtype, tolerance, device):
     widths = {"intermediate_size" if family == "llama" else "moe_intermediate_size": 128}
-    model = small_model(family, device, num_experts_per_tok=EXPERTS, **widths)
-    (stock, patched), batch = (
-        pair(model, precision, **ON_EXPERTS if family == "qwen3_moe" else {}),
-        padded_batch(device),
-    )
+    model = small_model(family, device, dtype, num_experts_per_tok=EXPERTS, **widths)
+    (stock, patched), batch = pair(model, precision, **options), padded_batch(device)
     actual = step(patched, batch)
     assert overall_error(actual, step(stock, batch)) < tolerance
     assert len(fused_adapters(patched, batch)) == (14 if family == "llama" else 6)

@@ -89,7 +89,8 @@ def test_patch_takes_the_fp8_model_that_transformers_loads_on_a_gpu(device, tmp_
         monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
     ours = ws.patch(AutoModelForCausalLM.from_pretrained(tmp_path, device_map=str(device)).train())
     assert ours.hf_quantizer.is_trainable
-    actual, expected = (step(model, padded_batch(device)) for model in (ours, stock))
+    batch = padded_batch(device)
+    actual, expected = step(ours, batch), step(stock, batch)
     assert overall_error(expected, actual) < 1e-5
 
 
