@@ -15,7 +15,7 @@ def _as_they_are(rows: Any, *_order: Any) -> Any:
 
 
 def keep_groups(trainer: _Trainer) -> _Trainer:
-    """Makes a `GRPOTrainer` or `RLOOTrainer` put a prompt's answers in one micro-batch, where they share its tokens.
+    """Makes a `GRPOTrainer` or `RLOOTrainer` put a prompt's answers, which share it, in one micro-batch.
 
     TRL would shuffle the answers of all prompts, and sort them by length. The prompts still come in random order.
     """
