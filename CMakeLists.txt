@@ -76,7 +76,7 @@ if(warpsmith_with_cuda)
     target_compile_options(warpsmith_sm90 PRIVATE "${cuda_options}" --expt-relaxed-constexpr)
     target_link_libraries(warpsmith PRIVATE warpsmith_sm90)
     target_sources(warpsmith PRIVATE ${cute_source})
-    set_source_files_properties(${cute_source} PROPERTIES COMPILE_OPTIONS
+    set_source_files_properties(${cute_source} src/adapter/adapter.cu PROPERTIES COMPILE_OPTIONS
                                 "-isystem=${WARPSMITH_CUTLASS_INCLUDE};--expt-relaxed-constexpr")
     target_compile_definitions(warpsmith PRIVATE WARPSMITH_WITH_CUTLASS)
   endif()

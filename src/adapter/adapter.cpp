@@ -1,6 +1,8 @@
 #include "adapter/adapter.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "core/parallel.hpp"
 #include "core/registry.hpp"
@@ -8,7 +10,13 @@
 namespace warpsmith {
 namespace {
 
-const adapter::Kernels kCpu{cpu_pass, cpu_pass};
+using adapter::kRun;
+
+void multiply_on_cpu(const adapter::DroppedCall& call, const Target& /*target*/) {
+  parallel_for(call.count(), call.depth() * kRun, call);
+}
+
+const adapter::Kernels kCpu{cpu_pass, multiply_on_cpu};
 const Op<adapter::Kernels> kAdapter("adapter",
                                     {{&kCpuBackend, &kCpu}, WS_IF_CUDA({&kCudaBackend, &adapter::kCuda})});
 
@@ -18,12 +26,12 @@ Matrix first_matrix(const TensorView& x) {
 
 /// `rank_axis` is that of both tensors.
 adapter::Factor factor_of(const TensorView& source, const TensorView& packed, int rank_axis, Index first,
-                          const PackedAdapterOptions& options) {
+                          Index first_rank) {
   const auto by_ranks = [&](const Matrix& matrix) { return rank_axis == -2 ? matrix : matrix.transposed(); };
   Matrix slab = by_ranks(first_matrix(packed));
   const Index each = slab.size();
-  slab.data = static_cast<char*>(slab.data) + (options.first_rank * slab.row_stride * size_of(slab.dtype));
-  slab.rows = options.end_rank - options.first_rank;
+  slab.data = static_cast<char*>(slab.data) + (first_rank * slab.row_stride * size_of(slab.dtype));
+  slab.rows = round_up(source.size(rank_axis), kRun);
   return {by_ranks(first_matrix(source)),
           source.rank() == 3 ? source.stride(0) : 0,
           first,
@@ -32,54 +40,98 @@ adapter::Factor factor_of(const TensorView& source, const TensorView& packed, in
           packed.numel() / 2};
 }
 
-}  // namespace
-
-void pack_adapter(const PackedAdapter& tensors, const PackedAdapterOptions& options, const Execution& execution) {
-  const auto& [a, b, packed_a, packed_b] = tensors;
-  const Arguments check("pack_adapter", a.device());
-  check("a", a).floating().rank(2, 3);
-  check("b", b).floating().rank(a.rank(), a.rank());
-  check("packed_a", packed_a).floating().rank(a.rank() + 1, a.rank() + 1);
-  check("packed_b", packed_b).dtype(packed_a.dtype()).rank(a.rank() + 1, a.rank() + 1);
-  const Index experts = a.rank() == 3 ? a.size(0) : 1;
-  const Index rank = a.size(-2);
-  const Index ranks = packed_a.size(-2);
-  const Index outputs = packed_b.size(-2);
-  if (a.rank() == 3) {
-    check("b", b).shape({experts, b.size(1), rank});
-    check("packed_a", packed_a).shape({2, experts, ranks, a.size(2)});
-    check("packed_b", packed_b).shape({2, experts, outputs, ranks});
-  } else {
-    check("b", b).shape({b.size(0), rank});
-    check("packed_a", packed_a).shape({2, ranks, a.size(1)});
-    check("packed_b", packed_b).shape({2, outputs, ranks});
+/// Calls `body(some)` for as many adapters at a time as a call holds.
+template <class Adapter, class Body>
+void for_each_batch(std::span<const Adapter> adapters, const Body& body) {
+  for (std::size_t first = 0; first < adapters.size(); first += adapter::kMostInCall) {
+    body(adapters.subspan(first, std::min<std::size_t>(adapter::kMostInCall, adapters.size() - first)));
   }
-  static_cast<void>(check("packed_a", packed_a).contiguous<void>());
-  static_cast<void>(check("packed_b", packed_b).contiguous<void>());
-  check.require_between("first_rank", options.first_rank, 0, ranks - rank);
-  check.require_between("end_rank", options.end_rank, options.first_rank + rank, ranks);
-  check.require_between("first_output", options.first_output, 0, outputs - b.size(-2));
-  const adapter::PackCall call{factor_of(a, packed_a, -2, 0, options),
-                               factor_of(b, packed_b, -1, options.first_output, options), experts, options.scale};
-  kAdapter.run(&adapter::Kernels::pack, call, a.device(), execution);
 }
 
-void dropout(const Dropout& tensors, const DropoutOptions& options, const Execution& execution) {
-  const Arguments check("dropout", tensors.x.device());
-  check.require(options.share >= 0 && options.share <= 1, "share is ", options.share, ", expected 0 to 1");
-  const Matrix x = as_matrix(check("x", tensors.x).floating());
-  const Matrix out = as_matrix(check("out", tensors.out).like(tensors.x).output());
-  const Index run_bytes = Index{adapter::DropoutCall::kEach} * size_of(x.dtype);
-  const adapter::DropoutCall call{
-      .x = x,
-      .out = out,
-      .state = check("random_state", tensors.random_state).dtype(DType::kInt64).shape({2}).vector(),
-      .stream = options.stream,
-      .threshold = static_cast<std::uint32_t>(std::lround(options.share * 65536.0)),
-      .scale = options.share < 1 ? 1 / (1 - options.share) : 0.0F,
-      .accumulate = options.accumulate,
-      .in_vectors = x.splits_into(run_bytes) && out.splits_into(run_bytes)};
-  kAdapter.run(&adapter::Kernels::dropout, call, tensors.x.device(), execution);
+void check_factors(const Arguments& check, const AdapterFactors& adapter, const PackedAdapters& packed) {
+  const auto& [a, b, first_output, scale] = adapter;
+  const int axes = packed.a.rank() - 1;
+  check("a", a).floating().rank(axes, axes);
+  check("b", b).floating().rank(axes, axes);
+  if (axes == 3) {
+    check("a", a).shape({packed.a.size(1), a.size(1), packed.a.size(3)});
+    check("b", b).shape({packed.a.size(1), b.size(1), a.size(1)});
+  } else {
+    check("a", a).shape({a.size(0), packed.a.size(2)});
+    check("b", b).shape({b.size(0), a.size(0)});
+  }
+  check.require_between("first_output", first_output, 0, packed.b.size(-2) - b.size(-2));
+}
+
+}  // namespace
+
+void pack_adapters(std::span<const AdapterFactors> adapters, const PackedAdapters& packed,
+                   const Execution& execution) {
+  const Arguments check("pack_adapters", packed.a.device());
+  check("packed a", packed.a).floating().rank(3, 4);
+  check("packed b", packed.b).dtype(packed.a.dtype()).rank(packed.a.rank(), packed.a.rank());
+  Index ranks = 0;
+  for (const AdapterFactors& adapter : adapters) {
+    check_factors(check, adapter, packed);
+    ranks += round_up(adapter.a.size(-2), kRun);
+  }
+  const Index experts = packed.a.rank() == 4 ? packed.a.size(1) : 1;
+  const auto check_packed = [&](std::string_view name, const TensorView& x, Index rows, Index columns) {
+    const Argument argument = x.rank() == 4 ? check(name, x).shape({2, experts, rows, columns})
+                                            : check(name, x).shape({2, rows, columns});
+    static_cast<void>(argument.contiguous<void>());
+  };
+  check_packed("packed a", packed.a, ranks, packed.a.size(-1));
+  check_packed("packed b", packed.b, packed.b.size(-2), ranks);
+
+  Index first_rank = 0;
+  for_each_batch(adapters, [&](std::span<const AdapterFactors> some) {
+    adapter::PackCall call{.experts = experts};
+    auto* next = call.adapters.data();
+    for (const auto& [a, b, first_output, scale] : some) {
+      *next = {factor_of(a, packed.a, -2, 0, first_rank), factor_of(b, packed.b, -1, first_output, first_rank),
+               scale};
+      first_rank += next->a.packed.rows;
+      call.size += next++->size();
+    }
+    kAdapter.run(&adapter::Kernels::pack, call, packed.a.device(), execution);
+  });
+}
+
+void dropped_product(const DroppedProduct& tensors, std::span<const AdapterDropout> adapters, DroppedResult result,
+                     const Execution& execution) {
+  const Arguments check("dropped_product", tensors.wide.device());
+  check.require(!adapters.empty(), "there are no adapters, expected one or more");
+  Index ranks = 0;
+  for (const AdapterDropout& adapter : adapters) {
+    check.require(adapter.share >= 0 && adapter.share <= 1, "share is ", adapter.share, ", expected 0 to 1");
+    check.require_between("rank", adapter.rank, 1, kMaxCount - ranks - kRun);
+    ranks += round_up(adapter.rank, kRun);
+  }
+  const auto operand = [&](Argument argument, DroppedResult role) {
+    return as_matrix(role == result ? argument.output() : argument);
+  };
+  adapter::DroppedCall call{.result = result};
+  call.wide = operand(check("wide", tensors.wide).floating(), DroppedResult::kWide);
+  const DType dtype = call.wide.dtype;
+  call.thin =
+      operand(check("thin", tensors.thin).dtype(dtype).shape({call.wide.rows, ranks}), DroppedResult::kThin);
+  Argument factor = check("factor", tensors.factor).shape({ranks, call.wide.columns});
+  factor.dtype({dtype, result == DroppedResult::kFactor ? DType::kFloat32 : dtype});
+  call.factor = operand(factor, DroppedResult::kFactor);
+  call.state = check("random_state", tensors.random_state).dtype(DType::kInt64).shape({2}).vector();
+
+  for_each_batch(adapters, [&](std::span<const AdapterDropout> some) {
+    call.first_rank = call.end_rank;
+    auto* next = call.terms.data();
+    for (const auto& [rank, share, stream] : some) {
+      const int first = std::exchange(call.end_rank, call.end_rank + static_cast<int>(round_up(rank, kRun)));
+      *next++ = {first, call.end_rank, static_cast<std::uint32_t>(std::lround(share * 65536.0)),
+                 share < 1 ? 1 / (1 - share) : 0.0F, stream};
+    }
+    call.term_count = static_cast<int>(some.size());
+    kAdapter.run(&adapter::Kernels::multiply, call, tensors.wide.device(), execution);
+  });
 }
 
 }  // namespace warpsmith

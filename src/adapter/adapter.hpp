@@ -1,12 +1,9 @@
 #pragma once
 
-// Each call is a pass that any backend runs as it is.
+// Packing is a pass that any backend runs as it is.
 
+#include "adapter/dropped.hpp"
 #include "core/target.hpp"
-#include "formats/aligned_array.hpp"
-#include "formats/matrix.hpp"
-#include "formats/philox.hpp"
-#include "warpsmith/adapter.hpp"
 
 namespace warpsmith::adapter {
 
@@ -32,18 +29,28 @@ struct Factor {
 };
 
 struct PackCall {
-  Factor a;
-  Factor b;
-  Index experts;
-  float scale;
+  struct Adapter {
+    Factor a;
+    Factor b;
+    float scale = 1;
 
-  [[nodiscard]] Index count() const { return experts * (a.packed.size() + b.packed.size()); }
+    /// For one expert.
+    [[nodiscard]] WS_HOST_DEVICE Index size() const { return a.packed.size() + b.packed.size(); }
+  };
+
+  array<Adapter, kMostInCall> adapters{};
+  Index experts = 0;
+  Index size = 0;  ///< That of all the adapters.
+
+  [[nodiscard]] Index count() const { return experts * size; }
 
   /// Neighbouring indices write neighbouring elements.
   WS_HOST_DEVICE void operator()(Index index) const {
-    const Index each = a.packed.size() + b.packed.size();
-    const Index expert = index / each;
-    const Index in_a = index % each;
+    const Index expert = index / size;
+    Index in_a = index % size;
+    const Adapter* adapter = adapters.data();
+    for (; in_a >= adapter->size(); ++adapter) in_a -= adapter->size();
+    const auto& [a, b, scale] = *adapter;
     if (const Index in_b = in_a - a.packed.size(); in_b >= 0) {
       b.write(expert, in_b % b.packed.rows, in_b / b.packed.rows, scale);
     } else {
@@ -52,52 +59,9 @@ struct PackCall {
   }
 };
 
-struct DropoutCall {
-  static constexpr int kEach = 8;
-
-  Matrix x;
-  Matrix out;
-  Vector state;
-  std::uint64_t stream;
-  std::uint32_t threshold;
-  float scale;
-  bool accumulate;
-  bool in_vectors;  ///< Each call's elements are one aligned run in both matrices.
-
-  [[nodiscard]] WS_HOST_DEVICE Index draws_in_row() const { return ceil_div(x.columns, kEach); }
-  [[nodiscard]] Index count() const { return x.rows * draws_in_row(); }
-
-  WS_HOST_DEVICE void operator()(Index index) const {
-    const Words<4> words = philox_draw(state.at<std::uint64_t>(0), state.at<std::uint64_t>(1) + stream, index);
-    const Index row = index / draws_in_row();
-    const Index first = index % draws_in_row() * kEach;
-    with_float_type(x.dtype, [&]<class T>(T) {
-      const auto apply = [&](int lane, T value, T& result) {
-        const bool kept = ((words[lane / 2] >> (16 * (lane % 2))) & 0xFFFFU) >= threshold;
-        const float term = kept ? to_float(value) * scale : 0.0F;
-        result = from_float<T>(accumulate ? to_float(result) + round_to<T>(term) : term);
-      };
-      if (!in_vectors) {
-#pragma unroll
-        for (int lane = 0; lane < kEach; ++lane) {
-          if (first + lane < x.columns) apply(lane, x.at<T>(row, first + lane), out.at<T>(row, first + lane));
-        }
-        return;
-      }
-      using Run = AlignedArray<T, kEach>;
-      const Run values = reinterpret_cast<const Run&>(x.at<T>(row, first));
-      Run& place = reinterpret_cast<Run&>(out.at<T>(row, first));
-      Run results = accumulate ? place : values;
-#pragma unroll
-      for (int lane = 0; lane < kEach; ++lane) apply(lane, values[lane], results[lane]);
-      place = results;
-    });
-  }
-};
-
 struct Kernels {
   void (*pack)(const PackCall&, const Target&);
-  void (*dropout)(const DropoutCall&, const Target&);
+  void (*multiply)(const DroppedCall&, const Target&);
 };
 
 extern const Kernels kCuda;

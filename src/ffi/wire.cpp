@@ -75,6 +75,7 @@ T Reader::next() {
 template bool Reader::next();
 template int Reader::next();
 template Index Reader::next();
+template std::uint64_t Reader::next();
 template float Reader::next();
 template double Reader::next();
 template tvm::ffi::Function Reader::next();
@@ -89,6 +90,15 @@ TensorList Reader::next() {
   TensorList views;
   for (const tvm::ffi::Tensor& tensor : next<tvm::ffi::Array<tvm::ffi::Tensor>>()) views.push_back(to_view(tensor));
   return views;
+}
+
+std::vector<std::vector<TVMFFIAny>> Reader::next_tuples() {
+  std::vector<std::vector<TVMFFIAny>> tuples;
+  for (const auto& tuple : next<tvm::ffi::Array<tvm::ffi::Array<tvm::ffi::Any>>>()) {
+    std::vector<TVMFFIAny>& members = tuples.emplace_back();
+    for (const tvm::ffi::Any& member : tuple) members.push_back(tvm::ffi::AnyView(member).CopyToTVMFFIAny());
+  }
+  return tuples;
 }
 
 template <>

@@ -32,6 +32,10 @@ class Reader {
   /// Takes the next argument if it is None.
   bool skips_none();
 
+  /// Takes a list of tuples, and returns the members of each.
+  std::vector<std::vector<TVMFFIAny>> next_tuples();
+  [[nodiscard]] std::string_view function() const { return function_; }
+
   /// wire.cpp has one for each type that is a single argument.
   template <class T>
   T next();
@@ -129,6 +133,23 @@ struct Wire<T> {
   static constexpr std::size_t kCount = Types::kCount;
   static T read(Reader& reader) { return Types::template read<T>(reader); }
   static void describe(const std::string& /*name*/, Parameters& list) { Types::describe(Members<T>::kNames, list); }
+};
+
+/// A list of records is one argument, with a tuple for each.
+template <Record T>
+struct Wire<std::vector<T>> {
+  static constexpr std::size_t kCount = 1;
+
+  static std::vector<T> read(Reader& reader) {
+    std::vector<T> records;
+    for (const std::vector<TVMFFIAny>& members : reader.next_tuples()) {
+      Reader inner(reader.function(), members);
+      inner.require_count(Wire<T>::kCount);
+      records.push_back(Wire<T>::read(inner));
+    }
+    return records;
+  }
+  static void describe(const std::string& name, Parameters& list) { list.push_back({name, "list[tuple]"}); }
 };
 
 /// A record whose arguments' names start with its own. A member called `self` has that name alone.

@@ -17,7 +17,8 @@ from warpsmith.layers.adapters import Adapter
 from warpsmith.layers.decoder import DecoderLayer
 from warpsmith.layers.encoded import decoded
 from warpsmith.layers.node import Inputs
-from warpsmith.ops.adapters import dropout
+from warpsmith.ops.adapters import Dropout
+from warpsmith.selftest.checks.adapter import dropout_factors
 from warpsmith.selftest.compare import assert_identical
 
 peft = pytest.importorskip("peft")
@@ -162,7 +163,7 @@ def test_dropout_with_a_known_mask(precision, use_dora, device):
     for run in runs:
         for adapter in run.steps(Adapter):
             a, state = run.inputs[adapter.a], run.inputs[adapter.random_state]
-            mask = dropout(torch.ones(26, a.shape[1], device=device), 0.3, state, adapter.a).view(2, 13, -1)
+            mask = dropout_factors(state.cpu(), Dropout(4, 0.3, adapter.a), 26, a.shape[1]).view(2, 13, -1).to(a)
             assert 0.2 < (mask == 0).float().mean() < 0.4
             module = stock.get_submodule(owners[a.data_ptr()]).lora_dropout.default
             module.forward = lambda x, mask=mask: x * mask

@@ -19,6 +19,7 @@ from warpsmith.selftest.oracles.quant import FORMATS
 
 TYPES = {"Tensor": torch.Tensor, "QuantFormat": ws.QuantFormat, "None": type(None), "float": (float, int)}
 TYPES |= {kind.__name__: kind for kind in (int, bool, str)} | {"list[Tensor]": list, "list[int]": Sequence}
+TYPES["list[tuple]"] = Sequence
 
 
 def relay(entry, **arguments):

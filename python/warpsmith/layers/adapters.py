@@ -13,8 +13,8 @@ from torch import Tensor
 
 from warpsmith.layers.rows import Operand, Rows
 from warpsmith.layers.tape import Slot, Tape
-from warpsmith.ops.adapters import Factors, dropout, pack_adapters
-from warpsmith.ops.matmul import Parts, Product
+from warpsmith.ops.adapters import Dropout, Factors, dropped_product, pack_adapters, packed_rank
+from warpsmith.ops.matmul import Product
 
 
 class Adapter(NamedTuple):
@@ -49,11 +49,11 @@ def _spans(adapters: Sequence[Adapter]) -> Iterator[tuple[Adapter, slice]]:
     start = 0
     for adapter in adapters:
         yield adapter, slice(start, start + adapter.rank)
-        start += adapter.rank
+        start += packed_rank(adapter.rank)
 
 
-def _dropped(x: Tensor, adapter: Adapter, state: Tensor, into: Tensor | None = None) -> Tensor:
-    return dropout(x, adapter.dropout, state, adapter.a, into)
+def _dropouts(adapters: Sequence[Adapter]) -> list[Dropout]:
+    return [Dropout(adapter.rank, adapter.dropout, adapter.a) for adapter in adapters]
 
 
 def forward(adapters: Sequence[Adapter], outputs: int, x: Operand, rows: Rows, tape: Tape) -> LowRank:
@@ -67,9 +67,10 @@ def forward(adapters: Sequence[Adapter], outputs: int, x: Operand, rows: Rows, t
     if state is None:
         s = rows.thin_product(x, a[1], True)
     else:
-        s = a.new_zeros((rows.count, a.shape[-2]))
-        for adapter, span in _spans(adapters):
-            s[:, span] = rows.thin_product(Operand.plain(_dropped(x.floats, adapter, state)), a[1, span], True)
+        floats, s = x.floats.to(a.dtype), a.new_empty((rows.count, a.shape[-2]))
+        dropped_product("thin", floats, s[: floats.shape[0]], a[1], _dropouts(adapters), state)
+        if floats.shape[0] < rows.count:
+            s[floats.shape[0] :] = 0
     tape.store("low_rank", s)
     return LowRank(a, b, s, state)
 
@@ -83,11 +84,9 @@ def with_input_gradient(adapters: Sequence[Adapter], low: LowRank, product: Prod
     g = low.g
     if low.random_state is None:
         return product._replace(tail=(g, low.a[0]))
-    total = None  # Each term has a mask of its own, so they cannot share a product.
-    for adapter, span in _spans(adapters):
-        term = Product(g[:, span], Parts((low.a[0, span],), False)).floats(g.dtype)
-        total = _dropped(term, adapter, low.random_state, total)
-    return product._replace(residual=total)
+    terms = g.new_empty((g.shape[0], low.a.shape[-1]))  # Their masks keep them out of the product.
+    dropped_product("wide", terms, g, low.a[0], _dropouts(adapters), low.random_state)
+    return product._replace(residual=terms)
 
 
 def parameter_gradients(
@@ -97,24 +96,21 @@ def parameter_gradients(
     if grad.by_token and rows.row_weights is not None:  # `x` has the routing weights in it already.
         s = (s * rows.row_weights[:, None]).to(s.dtype)
 
-    def outer(slot: Slot, left: Operand, right: Operand) -> Tensor:
-        dtype = g.dtype if tape.dtypes[slot] == g.dtype else torch.float32
-        out = s.new_empty((*rows.stacked, left.floats.shape[1], right.floats.shape[1]), dtype=dtype)
-        rows.outer(out, left, right)
-        return out
+    def new_gradient(slot: Slot, *shape: int) -> Tensor:
+        return s.new_empty(
+            (*rows.stacked, *shape), dtype=g.dtype if tape.dtypes[slot] == g.dtype else torch.float32
+        )
 
-    stacked = None
+    if wanted := [adapter.a for adapter in adapters if tape.wanted[adapter.a]]:
+        stacked = new_gradient(wanted[0], g.shape[1], floats.shape[1])
+        if low.random_state is None:
+            rows.outer(stacked, Operand.plain(g), Operand.plain(floats, x.by_token))
+        else:
+            dropped_product("factor", floats, g[: floats.shape[0]], stacked, _dropouts(adapters), low.random_state)
     for adapter, span in _spans(adapters):
+        if tape.wanted[adapter.a]:
+            tape.gradients[adapter.a] = stacked[..., span, :]
         if tape.wanted[adapter.b]:
-            columns = grad.floats[:, adapter.start : adapter.stop].to(g.dtype)
-            operands = Operand.plain(columns, grad.by_token), Operand.plain(s[:, span])
-            tape.gradients[adapter.b] = outer(adapter.b, *operands)
-        if not tape.wanted[adapter.a]:
-            continue
-        if low.random_state is not None:
-            operands = Operand.plain(g[:, span]), Operand.plain(_dropped(floats, adapter, low.random_state))
-            tape.gradients[adapter.a] = outer(adapter.a, *operands)
-            continue
-        if stacked is None:
-            stacked = outer(adapter.a, Operand.plain(g), Operand.plain(floats, x.by_token))
-        tape.gradients[adapter.a] = stacked[..., span, :]
+            columns = Operand.plain(grad.floats[:, adapter.start : adapter.stop].to(g.dtype), grad.by_token)
+            tape.gradients[adapter.b] = out = new_gradient(adapter.b, adapter.stop - adapter.start, adapter.rank)
+            rows.outer(out, columns, Operand.plain(s[:, span]))

@@ -1,13 +1,13 @@
 """What low-rank adapters need beside products, as plain functions. Given fake tensors they only allocate."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpsmith._core.native import native
-from warpsmith._core.tensors import dense_like, is_fake, round_up
+from warpsmith._core.tensors import is_fake, round_up
 
 
 class Factors(NamedTuple):
@@ -20,29 +20,45 @@ class Factors(NamedTuple):
     scale: float
 
 
+class Dropout(NamedTuple):
+    """One adapter's. Its mask depends on a random state, the `stream` and an element's row and column alone."""
+
+    rank: int
+    share: float
+    stream: int
+
+
+def packed_rank(rank: int) -> int:
+    """With the zeros that follow an adapter's ranks, up to 16 bytes."""
+    return round_up(rank, 8)
+
+
 def pack_adapters(adapters: Sequence[Factors], outputs: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """`[2, ..., ranks, inputs]` with each `a` under the one before, and `[2, ..., outputs, ranks]` with each `b` at
-    its outputs and ranks. The second of each pair is scaled. The ranks are padded with zeros to 16 bytes.
+    its outputs and ranks. The second of each pair is scaled.
     """
     first = adapters[0].a
-    ranks = round_up(sum([adapter.a.shape[-2] for adapter in adapters]), 8)
-    a = first.new_empty((2, *first.shape[:-2], ranks, first.shape[-1]), dtype=dtype)
-    b = first.new_empty((2, *first.shape[:-2], outputs, ranks), dtype=dtype)
+    *experts, _, inputs = first.shape
+    ranks = sum([packed_rank(adapter.a.shape[-2]) for adapter in adapters])
+    a = first.new_empty((2, *experts, ranks, inputs), dtype=dtype)
+    b = first.new_empty((2, *experts, outputs, ranks), dtype=dtype)
     if not is_fake(a):
-        start = 0
-        for adapter in adapters:
-            end = ranks if adapter is adapters[-1] else start + adapter.a.shape[-2]
-            native.pack_adapter(adapter.a, adapter.b, a, b, start, end, adapter.start, adapter.scale, "")
-            start = end
+        native.pack_adapters(adapters, a, b, "")
     return a, b
 
 
-def dropout(x: Tensor, share: float, random_state: Tensor, stream: int, total: Tensor | None = None) -> Tensor:
-    """Zeroes that share of the matrix and scales the rest up, into a new tensor or added to `total`.
+def dropped_product(
+    result: Literal["wide", "thin", "factor"],
+    wide: Tensor,
+    thin: Tensor,
+    factor: Tensor,
+    adapters: Sequence[Dropout],
+    random_state: Tensor,
+) -> None:
+    """Writes one of `wide` `[T, K]`, `thin` `[T, ranks]` and `factor` `[ranks, K]`, from the other two.
 
-    The mask depends on the state, the `stream` and an element's row and column alone.
+    For each adapter's ranks and mask, `thin = drop(wide) @ factor.T` or `factor = thin.T @ drop(wide)`.
+    `wide` is the sum of their `drop(thin @ factor)`.
     """
-    out = dense_like(x) if total is None else total
-    if not is_fake(out):
-        native.adapter_dropout(x, random_state, out, share, stream, total is not None, "")
-    return out
+    if not is_fake(wide):
+        native.dropped_product(wide, thin, factor, random_state, adapters, result, "")

@@ -8,51 +8,65 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith._core.tensors import KERNEL_DTYPES
-from warpsmith.ops.adapters import Factors, dropout, pack_adapters
+from warpsmith.ops.adapters import Dropout, Factors, dropped_product, pack_adapters, packed_rank
 from warpsmith.quant.codebook import CodebookValues, decode_codebook
 from warpsmith.quant.stochastic import philox
 from warpsmith.selftest.checks.drawn_case import Checks
-from warpsmith.selftest.compare import assert_equal
+from warpsmith.selftest.compare import assert_close, assert_equal
 from warpsmith.selftest.stage import Stage
 
 
 def _pack_adapters(stage: Stage) -> None:
     experts, inputs, dtype = stage.pick((), (), (stage.size(4),)), stage.size(200), stage.pick(*KERNEL_DTYPES)
     adapters, outputs = [], stage.size(9)
-    for _ in range(stage.size(3, 1)):
+    for _ in range(stage.size(6, 1)):
         rank, size = stage.size(20, 1), stage.size(100)
         a, b = (torch.randn(*experts, *shape).to(dtype) for shape in ((rank, inputs), (size, rank)))
         adapters.append(Factors(a, b, outputs, stage.pick(1.0, 0.3, -2.0)))
         outputs += size + stage.pick(0, 5)
     actual = stage.on_device(pack_adapters)(adapters, outputs, stage.dtype)
     for half in (0, 1):
-        downs = [a.float() * (scale if half else 1) for a, _, _, scale in adapters]
-        ups = [
-            F.pad(b.float() * (scale if half else 1), (0, 0, start, outputs - start - b.shape[-2]))
-            for _, b, start, scale in adapters
-        ]
-        down, up = torch.cat(downs, -2), torch.cat(ups, -1)
-        padding = -up.shape[-1] % 8
-        assert_equal(actual[0][half], F.pad(down, (0, 0, 0, padding)).to(stage.dtype), "packed a")
-        assert_equal(actual[1][half], F.pad(up, (0, padding)).to(stage.dtype), "packed b")
+        downs, ups = [], []
+        for a, b, start, scale in adapters:
+            padding, factor = -a.shape[-2] % 8, scale if half else 1
+            downs.append(F.pad(a.float() * factor, (0, 0, 0, padding)))
+            ups.append(F.pad(b.float() * factor, (0, padding, start, outputs - start - b.shape[-2])))
+        assert_equal(actual[0][half], torch.cat(downs, -2).to(stage.dtype), "packed a")
+        assert_equal(actual[1][half], torch.cat(ups, -1).to(stage.dtype), "packed b")
 
 
-def _kept(state: Tensor, stream: int, rows: int, columns: int, share: float) -> Tensor:
+def dropout_factors(state: Tensor, dropout: Dropout, rows: int, columns: int) -> Tensor:
+    """What an adapter's dropout multiplies each element by."""
     draws = -(-columns // 8)
-    words = philox(torch.stack([state[0], state[1] + stream, state[0] * 0])[None], rows * draws)
+    words = philox(torch.stack([state[0], state[1] + dropout.stream, state[0] * 0])[None], rows * draws)
     numbers = words.view(torch.uint16).int().view(rows, 8 * draws)[:, :columns]
-    return numbers >= round(share * 65536)
+    return (numbers >= round(dropout.share * 65536)).double() / (1 - dropout.share or 1)
 
 
-def _dropout(stage: Stage) -> None:
-    x, total = torch.randn(2, *stage.matrix()).to(stage.dtype)
-    state, stream, share = torch.randint(2**62, (2,)), stage.size(40), stage.pick(0.0, 0.25, 0.5, 1.0)
-    scale = torch.tensor(1.0) / (1 - share)
-    dropped = torch.where(_kept(state, stream, x.shape[0], x.shape[1], share), x.float() * scale, 0).to(x.dtype)
-    assert_equal(stage.on_device(dropout)(x, share, state, stream), dropped, "dropped")
-    expected: Any = total + dropped
-    stage.on_device(dropout, "total")(x, share, state, stream, total=total)
-    assert_equal(total, expected, "sum")
+def _dropped_product(stage: Stage) -> None:
+    rows, columns = stage.size(1200), stage.size(150) * stage.pick(1, 8, 8)
+    shares = 0.0, 0.25, 0.5, 1.0
+    adapters = [Dropout(stage.size(70, 1), stage.pick(*shares), stage.size(40)) for _ in range(stage.size(6, 1))]
+    sizes, state = [packed_rank(adapter.rank) for adapter in adapters], torch.randint(2**62, (2,))
+    shapes = {"wide": (rows, columns), "thin": (rows, sum(sizes)), "factor": (sum(sizes), columns)}
+    given = {name: torch.randn(shape).to(stage.dtype) for name, shape in shapes.items()}
+    result = stage.pick(*shapes)
+
+    def product(wide: Tensor, thin: Tensor, factor: Tensor) -> Tensor:
+        masks = [dropout_factors(state, adapter, rows, columns) for adapter in adapters]
+        terms = list(zip(masks, thin.split(sizes, 1), factor.split(sizes), strict=True))
+        if result == "wide":
+            return torch.stack([mask * (left @ right) for mask, left, right in terms]).sum(0)
+        if result == "thin":
+            return torch.cat([(mask * wide) @ right.T for mask, _, right in terms], 1)
+        return torch.cat([left.T @ (mask * wide) for mask, left, _ in terms])
+
+    exact = product(*(x.double() for x in given.values()))
+    sizes_of_terms = product(*(x.double().square() for x in given.values())).sqrt()
+    dtype = stage.pick(stage.dtype, torch.float32) if result == "factor" else stage.dtype
+    given[result] = torch.full(shapes[result], torch.nan, dtype=dtype)
+    stage.on_device(dropped_product, result)(result, **given, adapters=adapters, random_state=state)
+    assert_close(given[result], exact, floor=sizes_of_terms, name=result)
 
 
 def _codebook(stage: Stage) -> None:
@@ -76,6 +90,6 @@ def _codebook(stage: Stage) -> None:
 
 
 CHECKS: Checks = {
-    "adapter": {"pack_adapters": _pack_adapters, "adapter_dropout": _dropout},
+    "adapter": {"pack_adapters": _pack_adapters, "dropped_product": _dropped_product},
     "codebook": {"decode_codebook": _codebook},
 }
