@@ -23,7 +23,7 @@ Matrices row_major(const Matrices& matrix) { return matrix.column_major() ? matr
 
 /// Why the kernel cannot take the residual, parts or tail, or nothing. TMA loads those two into stages like b's.
 std::string steps_objection(const GemmCall& call) {
-  if (call.residual) return "it adds a residual only in place";
+  if (call.residual && call.a.element_bytes() == 1) return "beside FP8 operands it adds a residual only in place";
   const bool along_k = call.b.column_major() || call.b.element_bytes() == 1;
   const auto fits = [&](const Matrices& m) {
     return in_whole_pieces(along_k ? m.transposed() : m, call.groups.count);
@@ -84,6 +84,7 @@ std::string hopper_objection(const GemmCall& call, const DeviceInfo& /*device*/)
         {"b", call.sums_rows ? call.b : row_major(call.b), call.sums_rows ? 1 : groups},
         {"the result", call.sums_rows ? row_major(call.out) : call.out, dense_groups ? groups : 1},
         {"bias", call.bias},
+        {"residual", call.residual},
         {"preactivation", call.preactivation},
         {"grad_preactivation", call.grad_preactivation}}) {
     // FP8 operands have been copied if TMA could not read them.
@@ -126,8 +127,8 @@ bool hopper_is_quickest(const Proposal& proposal, const DeviceInfo& device) {
   const double fused = static_cast<double>(cost(schedule, device)) / (256 + kColumnsWorthOfA) * stages * kWideStage;
   const double product = elements / (kHopperTileRows * 256) / device.sm_count * stages * kWideStage;
   // Each of these steps passes over the 16-bit product about twice.
-  const int passes =
-      (call.has_tail() ? 1 : 0) + (call.gates() ? 1 : 0) + (call.parts.along_k ? call.parts.count - 1 : 0);
+  const int passes = (call.has_tail() ? 1 : 0) + (call.residual ? 1 : 0) + (call.gates() ? 1 : 0) +
+                     (call.parts.along_k ? call.parts.count - 1 : 0);
   const int launches = passes + (call.parts.along_k ? 0 : std::max(call.parts.count - 1, 0));
   return fused + drain < product + (launches * kLaunch) + (passes * 4 * elements * kByte);
 }

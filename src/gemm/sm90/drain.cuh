@@ -56,12 +56,19 @@ class Drain {
   [[nodiscard]] __device__ __forceinline__ bool busy() const { return step_ < kEnd; }
   [[nodiscard]] __device__ __forceinline__ Epilogue& epilogue() { return epilogue_; }
 
+  /// Before a tile is multiplied.
+  __device__ __forceinline__ void preview(const Tile& tile) {
+    if constexpr (kAddsResidual) prefetch_residual<Math::kColumns>(epilogue_.arguments.call, tile);
+    epilogue_.preview(tile);
+  }
+
   /// Only when not busy.
   __device__ __forceinline__ void accept(Math::Sums& sums, const Tile& tile) {
     const Arguments& arguments = epilogue_.arguments;
     if (tile.row >= tile.extent || tile.column >= arguments.schedule.columns) return;
     apply_alpha(arguments.call, sums, tile);
     if constexpr (!Math::kSumsRows) add_bias<typename Math::Element>(arguments.call, sums, tile);
+    if constexpr (kAddsResidual) add_residual<typename Math::Element>(arguments.call, sums, tile);
     epilogue_.adjust(sums, tile);
     fill_dead_rows(sums, tile);
     tile_ = tile;
@@ -96,6 +103,7 @@ class Drain {
 
  private:
   using Out = Epilogue::Out;
+  static constexpr bool kAddsResidual = !Math::kSumsRows && sizeof(typename Math::Element) == 2;
   static constexpr int kPieces = Math::kColumns / kPieceColumns<Out>;
   static_assert(Math::kColumns % kPieceColumns<Out> == 0);
   static constexpr int kFirstLate = kPieces > 2 ? kPieces - 2 : 0;  ///< Earlier pieces leave before accept returns.

@@ -24,7 +24,7 @@ class Multiplier {
       const bool has_rows =
           tile.row + (warp_ / 4 * kPanel) < tile.live && tile.column < arguments_.schedule.columns;
       tile.row += warp_ * kWarpRows;
-      drain_.epilogue().preview(tile);
+      drain_.preview(tile);
       if (warp_uniform(static_cast<int>(has_rows && stages > 0)) != 0) {
         multiply(sums, stages);
         stages = 0;

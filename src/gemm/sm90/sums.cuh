@@ -2,6 +2,7 @@
 
 // What happens to a warp's sums before they are rounded. The tile's row is the warp's first.
 
+#include "device/cache_hints.cuh"
 #include "gemm/sm90/piece.cuh"
 
 namespace warpsmith::sm90 {
@@ -31,6 +32,40 @@ __device__ __forceinline__ void add_bias(const GemmCall& call, WarpSums<Count>& 
       const float2 bias = unpack<T>(column < left ? __ldg(&pairs[(4 * run) + (lane_index() % 4)]) : Pair{});
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[(32 * panel) + (4 * run) + i] += i % 2 == 0 ? bias.x : bias.y;
+    }
+  }
+}
+
+/// Before the tile is multiplied. Two lanes share a row of 16-bit elements.
+template <int Columns>
+__device__ __forceinline__ void prefetch_residual(const GemmCall& call, const Tile& tile) {
+  const int row = tile.row + (lane_index() / 2);
+  if (!call.residual || row >= tile.live) return;
+#pragma unroll 1
+  for (int column = lane_index() % 2 * 32; column < Columns; column += kPanel) {
+    const auto [first, left] = call.source(tile.column + column);
+    if (left > 0) prefetch_to_l2(call.residual.at<const std::uint16_t>(tile.start + row, first));
+  }
+}
+
+template <class T, std::size_t Count>
+__device__ __forceinline__ void add_residual(const GemmCall& call, WarpSums<Count>& sums, const Tile& tile) {
+  if (!call.residual) return;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = tile.row + (8 * half) + (lane_index() / 4);
+#pragma unroll
+    for (int panel = 0; panel < 2 * int{Count} / kPanel; ++panel) {
+      const auto [first, left] = call.source(tile.column + (panel * kPanel));
+      const auto* pairs =
+          reinterpret_cast<const std::uint32_t*>(call.residual.at<const T>(tile.start + row, first));
+      const int room = row < tile.live ? left : 0;
+#pragma unroll
+      for (int run = 0; run < 8; ++run) {
+        const float2 pair = unpack<T>(8 * run < room ? __ldg(&pairs[(4 * run) + (lane_index() % 4)]) : 0U);
+        sums[(32 * panel) + (4 * run) + (2 * half)] += pair.x;
+        sums[(32 * panel) + (4 * run) + (2 * half) + 1] += pair.y;
+      }
     }
   }
 }
