@@ -18,8 +18,11 @@ from support.clients import (
     small_tokenizer,
     uneven_rows,
 )
+from support.lora import overall_error
 from support.models import VOCABULARY, are_unmade, loss_and_gradients, small_batch, small_model
+from support.steps import layer_runs
 from warpsmith.hf import trl as seams
+from warpsmith.layers.decoder import DecoderLayer
 from warpsmith.selftest.compare import assert_identical, relative_error
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -268,3 +271,27 @@ def test_a_trainer_that_is_imported_after_patch_is_served(monkeypatch):
     monkeypatch.setattr(trl.trainer, "distillation_trainer", sys.modules[name])
     monkeypatch.delitem(sys.modules, name)
     assert isinstance(importlib.import_module(name).ChunkedDivergenceFunction, seams._Seam)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True], ids=["kept", "replayed"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "qwen3_moe"])
+def test_the_last_layer_skips_tokens_that_trls_head_does_not_read(family, checkpoints, device):
+    dtype, tolerance = (torch.float32, 1e-5) if device.type == "cpu" else (torch.bfloat16, 0.05)
+    stock, batch = small_model(family, device, dtype).train(), small_batch(device)
+    batch["labels"] = batch["labels"].masked_fill(torch.arange(batch["labels"].shape[1], device=device) < 6, -100)
+    model = ws.patch(copy.deepcopy(stock))
+    for each in (model, stock):
+        trl.trainer.add_fused_lm_head(each)
+        if checkpoints:
+            each.gradient_checkpointing_enable()
+
+    def layers_that_skip(**more):
+        with layer_runs() as runs:
+            actual = loss_and_gradients(model, **batch, fused_lm_head=True, **more)
+        assert overall_error(actual, loss_and_gradients(stock, **batch, fused_lm_head=True, **more)) < tolerance
+        return [layer.read is not None for run in runs for layer in run.steps(DecoderLayer)]
+
+    assert layers_that_skip() == [False, True]
+    assert not any(layers_that_skip(output_hidden_states=True))
+    with model.model.register_forward_hook(lambda *_: None):
+        assert not any(layers_that_skip())

@@ -29,6 +29,8 @@ class Labels:
 
     #: The positions whose hidden state it reads, in any shape that has B * T of them. None stands for all.
     read: Tensor | None
+    #: Nobody else can get at the hidden states, as the reader of a model's logits can.
+    are_private: bool
     #: Those among the flattened tokens, if the plan has found them and they are worth picking out.
     rows: Tensor | None = None
 
@@ -37,8 +39,8 @@ _labels: ContextVar[Labels | None] = ContextVar("labels", default=None)
 
 
 @contextmanager
-def labelled(read: Tensor | None) -> Iterator[Labels]:
-    token = _labels.set(labels := Labels(read))
+def labelled(read: Tensor | None, are_private: bool = False) -> Iterator[Labels]:
+    token = _labels.set(labels := Labels(read, are_private))
     try:
         yield labels
     finally:
@@ -74,6 +76,10 @@ class Planner:
         self.graphs: Graphs | None = None
         #: A 4-D mask serves every kind of layer.
         self._only_mask: PlannedMask | None = None
+
+    @functools.cached_property
+    def _may_compact(self) -> bool:
+        return not plan_guards.compaction_obstacle(self.backbone, self.site)
 
     def _choose_kernel(self, x: Any) -> bool:
         """Whether any takes a pass over these embeddings."""
@@ -122,12 +128,11 @@ class Planner:
         if mask is not None and mask.shape != x.shape[:2]:
             return
         labels, read = _labels.get(), _read_positions(x)
-        may_compact = functools.cache(lambda: not plan_guards.compaction_obstacle(backbone, self.site))
         # Asked before the wait, while the device still has work.
-        compacts = mask is not None and (labels is None or read is not None) and may_compact()
+        compacts = mask is not None and (labels is None or read is not None) and self._may_compact
         batch = self._read(x, given, read)
         sharing = Sharing.find(batch) if compacts or mask is None else None
-        if sharing and (not may_compact() or plan_guards.sharing_obstacle(backbone)):
+        if sharing and (not self._may_compact or plan_guards.sharing_obstacle(backbone)):
             sharing = None
         plan = Plan(batch, x.device, compacts, sharing)
         if labels is not None:
@@ -147,6 +152,14 @@ class Planner:
         if self.site.graphs and self.is_ours and plan.device.type == "cuda" and repays:
             self.graphs = Graphs(self.backbone, plan.device)
 
+    def tokens_read(self) -> Tensor | None:
+        """The live tokens whose last hidden state is read, unless nearly all may be."""
+        labels, backbone = _labels.get(), self.backbone
+        if self.plan is None or labels is None or not labels.are_private:
+            return None
+        is_watched = backbone._forward_hooks or not self.site.kind.compacts or guards.skip_obstacle(backbone.norm)
+        return None if is_watched else self.plan.labelled_tokens()
+
     def from_dense(self, masks: dict[str, Any], x: Any, compacts: bool) -> dict[str, PlannedMask] | None:
         """For masks that the caller has made. Under SDPA, one that is None is causal."""
         self.is_decided, implementation = True, self.backbone.config._attn_implementation
@@ -165,7 +178,7 @@ class Planner:
         reads_all = labels is not None and read is None
         if any((intervals.spread & (batch.live | reads_all)).any() for intervals in dense.values()):
             return None
-        compacts = compacts and not (reads_all or plan_guards.compaction_obstacle(self.backbone, self.site))
+        compacts = compacts and not reads_all and self._may_compact
         self._follow(plan := Plan(batch, x.device, compacts, None))
         if labels is not None:
             labels.rows = plan.labelled_rows()

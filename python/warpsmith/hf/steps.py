@@ -165,4 +165,5 @@ def decoder_layer(inputs: Inputs, layer: Any, site: Site, arguments: dict[str, A
         raise Obstacle("o_proj runs by itself")
     feed_forward = (mlp if is_dense else sparse_block)(inputs, branch, branch_site)
     multiplier = float(layer.residual_multiplier) if kind.is_scaled else 1.0
-    return DecoderLayer(first, attention, second, feed_forward, _ends(inputs, layer, kind.ends), multiplier)
+    ends = _ends(inputs, layer, kind.ends)
+    return DecoderLayer(first, attention._replace(out=None), attention.out, second, feed_forward, ends, multiplier)

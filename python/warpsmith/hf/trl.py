@@ -164,7 +164,7 @@ def _serve(model: Any) -> None:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head"):  # As in generation, which may be compiled.
             return fused_forward(self, *args, **kwargs)
-        with setting(_model, self), labelled(_positions_read(kwargs)):
+        with setting(_model, self), labelled(_positions_read(kwargs), are_private=True):
             return fused_forward(self, *args, **kwargs)
 
     model.forward, vars(model)[_SERVED] = MethodType(forward, model), True

@@ -19,6 +19,8 @@ Flags = NDArray[np.bool_]
 
 #: Sharing prompts must save at least this share of the live tokens.
 _WORTH_SHARING = 0.1
+#: The labelled tokens are picked out if they are less than this share.
+_WORTH_PICKING = 0.97
 
 
 class Batch(NamedTuple):
@@ -154,12 +156,22 @@ class Plan:
         """`[B * T, width]` from `[live, width]`, with zeros on padding."""
         return routing.expand(x, *(table.to(x.device) for table in self._copies))
 
+    def _if_few(self, rows: Indices, count: int) -> Tensor | None:
+        return self._on_device(rows, np.int64) if 0 < len(rows) < _WORTH_PICKING * count else None
+
     def labelled_rows(self) -> Tensor | None:
         """Among the flattened tokens, unless the labels are not known or nearly all tokens have one."""
         labelled = self.batch.labelled
-        if labelled is None or not 0 < labelled.mean() < 0.97:
-            return None
-        return self._on_device(np.flatnonzero(labelled), np.int64)
+        return None if labelled is None else self._if_few(np.flatnonzero(labelled), labelled.size)
+
+    def labelled_tokens(self) -> Tensor | None:
+        """The same among the live tokens."""
+        labelled = self.batch.labelled
+        return (
+            None
+            if labelled is None
+            else self._if_few(np.unique(self._places[labelled.ravel()]), len(self._sources))
+        )
 
     def _document_ends(self) -> Indices:
         starts = self.batch.starts.ravel()

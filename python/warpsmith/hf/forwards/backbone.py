@@ -66,11 +66,13 @@ class _Pass(Planner):
             return None
         if type((site := site_of(layer)).kind) is not parts.Layer or "self_attn" not in layer._modules:
             return None
+        is_last = layer is self.layers[-1]
+        read = self.tokens_read() if is_last and not self._asks_for("output_hidden_states") else None
         if not (layer.gradient_checkpointing and layer.training):
-            return whole_layer(layer, site, x, arguments)
+            return whole_layer(layer, site, x, arguments, read=read)
         if not _replays_plainly(layer) or guards.has_cache(arguments):
             return None
-        return whole_layer(layer, site, x, arguments, self._budget(x))
+        return whole_layer(layer, site, x, arguments, self._budget(x), read)
 
     def _budget(self, x: Tensor) -> Any:
         if self.budget is None:

@@ -60,8 +60,18 @@ def mlp(self: Any, site: Site, /, *args: Tensor, **kwargs: Tensor) -> Any:
     return output * self.down_multiplier if site.kind.is_scaled else output
 
 
-def whole_layer(self: Any, site: Site, x: Tensor, arguments: dict[str, Any], budget: Budget | None = None) -> Any:
-    """The layer as one node, or None if it cannot be. With a `budget`, that node does the checkpointing."""
+def whole_layer(
+    self: Any,
+    site: Site,
+    x: Tensor,
+    arguments: dict[str, Any],
+    budget: Budget | None = None,
+    read: Tensor | None = None,
+) -> Any:
+    """The layer as one node, or None if it cannot be. With a `budget`, that node does the checkpointing.
+
+    If only the results of the tokens in `read` matter, the others may be zeros.
+    """
     if not isinstance(mask := arguments.get("attention_mask"), PlannedMask):
         return None
     try:
@@ -73,11 +83,14 @@ def whole_layer(self: Any, site: Site, x: Tensor, arguments: dict[str, Any], bud
     sizes = {name: column * width for name, width in step.result_widths(inputs.tensors).items()}
     # A graph would skip a recipe's reuse of its weights' casts, and its draws from PyTorch's generator.
     has_graph = mask.graphs and not step.is_quantized and is_small(inputs.tensors, sum(sizes.values()))
+    shows_routing = isinstance(step.mlp, SparseBlock) and step.mlp.shows_routing
+    if read is not None and not (has_graph or shows_routing):  # The graph of the other layers saves more.
+        step = step._replace(read=inputs.add(read.to(x.device)))
     stores = budget.choose(x, sizes) if budget else None
     y, *others = run(step, inputs, stores, mask.graphs if has_graph else None)
     if step.attention.shows_keys:
         cached(self.self_attn, site_of(self.self_attn), others[:2], dict(arguments))
-    if isinstance(step.mlp, SparseBlock) and step.mlp.shows_routing:
+    if shows_routing:
         block = self._modules[site.kind.mlp]
         show_routing(block, site_of(block), x, others[-3:])
     return y
