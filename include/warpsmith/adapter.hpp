@@ -39,6 +39,16 @@ struct AdapterDropout {
   std::uint64_t stream = 0;  ///< Added to the subsequence.
 };
 
+struct Dropout {
+  TensorView x;             ///< [T, K].
+  TensorView random_state;  ///< int64 [2]: a Philox key and subsequence.
+  TensorView out;           ///< Output, like x. It may be x.
+};
+
+/// Writes the dropped matrix to `out`, or adds it.
+void dropout(const Dropout& tensors, const AdapterDropout& adapter, bool accumulate,
+             const Execution& execution = {});
+
 /// One matrix is made from the other two. Each adapter has its own ranks of `thin` and `factor`, and its own mask.
 enum class DroppedResult : std::uint8_t {
   kThin,    ///< drop(wide) · factorᵀ.
@@ -47,10 +57,10 @@ enum class DroppedResult : std::uint8_t {
 };
 
 struct DroppedProduct {
-  TensorView wide;          ///< [T, K].
-  TensorView thin;          ///< [T, R].
-  TensorView factor;        ///< [R, K].
-  TensorView random_state;  ///< int64 [2]: a Philox key and subsequence.
+  TensorView wide;    ///< [T, K].
+  TensorView thin;    ///< [T, R].
+  TensorView factor;  ///< [R, K].
+  TensorView random_state;
 };
 
 /// The products in which adapters meet their dropout. No dropped matrix is written.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "core/parallel.hpp"
 #include "core/registry.hpp"
@@ -16,7 +15,7 @@ void multiply_on_cpu(const adapter::DroppedCall& call, const Target& /*target*/)
   parallel_for(call.count(), call.depth() * kRun, call);
 }
 
-const adapter::Kernels kCpu{cpu_pass, multiply_on_cpu};
+const adapter::Kernels kCpu{cpu_pass, cpu_pass, multiply_on_cpu};
 const Op<adapter::Kernels> kAdapter("adapter",
                                     {{&kCpuBackend, &kCpu}, WS_IF_CUDA({&kCudaBackend, &adapter::kCuda})});
 
@@ -63,6 +62,18 @@ void check_factors(const Arguments& check, const AdapterFactors& adapter, const 
   check.require_between("first_output", first_output, 0, packed.b.size(-2) - b.size(-2));
 }
 
+adapter::Term term_of(const Arguments& check, const AdapterDropout& adapter, int first_rank) {
+  const auto [rank, share, stream] = adapter;
+  check.require(share >= 0 && share <= 1, "share is ", share, ", expected 0 to 1");
+  check.require_between("rank", rank, 1, kMaxCount - first_rank - kRun);
+  return {first_rank, first_rank + static_cast<int>(round_up(rank, kRun)),
+          static_cast<std::uint32_t>(std::lround(share * 65536.0)), share < 1 ? 1 / (1 - share) : 0.0F, stream};
+}
+
+Vector state_of(const Arguments& check, const TensorView& state) {
+  return check("random_state", state).dtype(DType::kInt64).shape({2}).vector();
+}
+
 }  // namespace
 
 void pack_adapters(std::span<const AdapterFactors> adapters, const PackedAdapters& packed,
@@ -98,16 +109,26 @@ void pack_adapters(std::span<const AdapterFactors> adapters, const PackedAdapter
   });
 }
 
+void dropout(const Dropout& tensors, const AdapterDropout& adapter, bool accumulate, const Execution& execution) {
+  const Arguments check("dropout", tensors.x.device());
+  const Matrix x = as_matrix(check("x", tensors.x).floating());
+  const Matrix out = as_matrix(check("out", tensors.out).like(tensors.x).output());
+  const Index run_bytes = Index{kRun} * size_of(x.dtype);
+  const adapter::DropoutCall call{x,
+                                  out,
+                                  state_of(check, tensors.random_state),
+                                  term_of(check, adapter, 0),
+                                  accumulate,
+                                  x.splits_into(run_bytes) && out.splits_into(run_bytes)};
+  kAdapter.run(&adapter::Kernels::dropout, call, tensors.x.device(), execution);
+}
+
 void dropped_product(const DroppedProduct& tensors, std::span<const AdapterDropout> adapters, DroppedResult result,
                      const Execution& execution) {
   const Arguments check("dropped_product", tensors.wide.device());
   check.require(!adapters.empty(), "there are no adapters, expected one or more");
-  Index ranks = 0;
-  for (const AdapterDropout& adapter : adapters) {
-    check.require(adapter.share >= 0 && adapter.share <= 1, "share is ", adapter.share, ", expected 0 to 1");
-    check.require_between("rank", adapter.rank, 1, kMaxCount - ranks - kRun);
-    ranks += round_up(adapter.rank, kRun);
-  }
+  int ranks = 0;
+  for (const AdapterDropout& adapter : adapters) ranks = term_of(check, adapter, ranks).end_rank;
   const auto operand = [&](Argument argument, DroppedResult role) {
     return as_matrix(role == result ? argument.output() : argument);
   };
@@ -119,15 +140,14 @@ void dropped_product(const DroppedProduct& tensors, std::span<const AdapterDropo
   Argument factor = check("factor", tensors.factor).shape({ranks, call.wide.columns});
   factor.dtype({dtype, result == DroppedResult::kFactor ? DType::kFloat32 : dtype});
   call.factor = operand(factor, DroppedResult::kFactor);
-  call.state = check("random_state", tensors.random_state).dtype(DType::kInt64).shape({2}).vector();
+  call.state = state_of(check, tensors.random_state);
 
   for_each_batch(adapters, [&](std::span<const AdapterDropout> some) {
     call.first_rank = call.end_rank;
     auto* next = call.terms.data();
-    for (const auto& [rank, share, stream] : some) {
-      const int first = std::exchange(call.end_rank, call.end_rank + static_cast<int>(round_up(rank, kRun)));
-      *next++ = {first, call.end_rank, static_cast<std::uint32_t>(std::lround(share * 65536.0)),
-                 share < 1 ? 1 / (1 - share) : 0.0F, stream};
+    for (const AdapterDropout& adapter : some) {
+      *next = term_of(check, adapter, call.end_rank);
+      call.end_rank = next++->end_rank;
     }
     call.term_count = static_cast<int>(some.size());
     kAdapter.run(&adapter::Kernels::multiply, call, tensors.wide.device(), execution);

@@ -18,6 +18,6 @@ void multiply(const DroppedCall& call, const Target& target) {
 
 }  // namespace
 
-const Kernels kCuda{launch_pass, multiply};
+const Kernels kCuda{launch_pass, launch_pass, multiply};
 
 }  // namespace warpsmith::adapter

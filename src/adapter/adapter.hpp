@@ -61,6 +61,7 @@ struct PackCall {
 
 struct Kernels {
   void (*pack)(const PackCall&, const Target&);
+  void (*dropout)(const DropoutCall&, const Target&);
   void (*multiply)(const DroppedCall&, const Target&);
 };
 

@@ -1,7 +1,8 @@
 #pragma once
 
-// The products under dropout, as a pass that any backend can run.
+// Dropout, and the products under it, as passes that any backend can run.
 
+#include "formats/aligned_array.hpp"
 #include "formats/matrix.hpp"
 #include "formats/philox.hpp"
 #include "warpsmith/adapter.hpp"
@@ -49,6 +50,44 @@ class Mask {
   std::uint64_t subsequence_;
   Index runs_in_row_;
   std::uint32_t threshold_;
+};
+
+struct DropoutCall {
+  Matrix x;
+  Matrix out;
+  Vector state;
+  Term term;
+  bool accumulate = false;
+  bool in_vectors = false;  ///< Each item's elements are one aligned run in both matrices.
+
+  [[nodiscard]] WS_HOST_DEVICE Index runs() const { return ceil_div(x.columns, kRun); }
+  [[nodiscard]] Index count() const { return x.rows * runs(); }
+
+  WS_HOST_DEVICE void operator()(Index index) const {
+    const Index row = index / runs();
+    const Index first = index % runs() * kRun;
+    const Words<4> kept = Mask(state, term, x.columns).kept(row, index % runs());
+    with_float_type(x.dtype, [&]<class T>(T) {
+      const auto apply = [&](int i, T value, T& result) {
+        const float dropped = Mask::apply(kept, i, to_float(value) * term.scale);
+        result = from_float<T>(accumulate ? to_float(result) + round_to<T>(dropped) : dropped);
+      };
+      if (!in_vectors) {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          if (first + i < x.columns) apply(i, x.at<T>(row, first + i), out.at<T>(row, first + i));
+        }
+        return;
+      }
+      using Run = AlignedArray<T, kRun>;
+      const Run values = reinterpret_cast<const Run&>(x.at<T>(row, first));
+      Run& place = reinterpret_cast<Run&>(out.at<T>(row, first));
+      Run results = accumulate ? place : values;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) apply(i, values[i], results[i]);
+      place = results;
+    });
+  }
 };
 
 struct DroppedCall {

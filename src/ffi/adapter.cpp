@@ -12,6 +12,13 @@ WS_ENTRY(pack_adapters, const std::vector<AdapterFactors>& adapters, const Packe
 }
 
 WS_RECORD(AdapterDropout, rank, share, stream)
+WS_RECORD(Dropout, x, random_state, out)
+
+WS_ENTRY(adapter_dropout, const Dropout& tensors, const AdapterDropout& adapter, bool accumulate,
+         std::string_view backend) {
+  dropout(tensors, adapter, accumulate, execution_on(tensors.x, backend));
+}
+
 WS_RECORD(DroppedProduct, wide, thin, factor, random_state)
 
 WS_ENTRY(dropped_product, const DroppedProduct& tensors, const std::vector<AdapterDropout>& adapters,

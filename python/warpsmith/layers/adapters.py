@@ -31,6 +31,10 @@ class Adapter(NamedTuple):
     dropout: float = 0.0
     random_state: Slot | None = None
 
+    @property
+    def mask(self) -> Dropout:
+        return Dropout(self.rank, self.dropout, self.a)
+
 
 class LowRank(NamedTuple):
     """The tensors of a projection's adapters in one pass."""
@@ -53,7 +57,7 @@ def _spans(adapters: Sequence[Adapter]) -> Iterator[tuple[Adapter, slice]]:
 
 
 def _dropouts(adapters: Sequence[Adapter]) -> list[Dropout]:
-    return [Dropout(adapter.rank, adapter.dropout, adapter.a) for adapter in adapters]
+    return [adapter.mask for adapter in adapters]
 
 
 def forward(adapters: Sequence[Adapter], outputs: int, x: Operand, rows: Rows, tape: Tape) -> LowRank:

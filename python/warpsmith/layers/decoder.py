@@ -44,7 +44,8 @@ class DecoderLayer(NamedTuple):
         return self.ends[index].backward(grad, tape) if self.ends else grad
 
     def _adds_in_product(self, mlp: Mlp, residual: Tensor, tape: Tape) -> bool:
-        return not self.ends and self.multiplier == 1 and residual.dtype == tape.dtype and mlp.down.recipe is None
+        is_plain = mlp.down.recipe is None and not mlp.down.magnitudes
+        return is_plain and not self.ends and self.multiplier == 1 and residual.dtype == tape.dtype
 
     def _after_attention(self, heads: Tensor, x: Tensor, tape: Tape) -> Any:
         attended = self._end(0, self.out.forward(heads, tape, "attended"), tape)

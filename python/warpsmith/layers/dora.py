@@ -78,9 +78,7 @@ def forward(
         z = product.new(product.outputs, tape.dtype).zero_()
         for each, adapter in pairs:
             span, weight = slice(adapter.start, adapter.stop), Parts((matrices[each.weight].to(tape.dtype),), True)
-            kept = (
-                dropout(x, adapter.dropout, tape.inputs[adapter.random_state], adapter.a) if adapter.dropout else x
-            )  # type: ignore[index]
+            kept = dropout(x, adapter.mask, tape.inputs[adapter.random_state]) if adapter.dropout else x  # type: ignore[index]
             Product(kept, weight, tail=(tail[0][: x.shape[0]], tail[1][:, span])).into(z[: x.shape[0], span])
     elif z is None:
         z = product._replace(bias=None).floats(tape.dtype)
@@ -124,5 +122,5 @@ def with_dropped_terms(
     for _, weight, index in magnitudes:
         adapter, matrix = adapters[index], Parts((weights[weight].to(grad.dtype),), False)
         term = Product(scaled[:, adapter.start : adapter.stop], matrix).floats(grad.dtype)
-        dropout(term, adapter.dropout, state, adapter.a, total[: grad.shape[0]])
+        dropout(term, adapter.mask, state, total[: grad.shape[0]])
     return product._replace(residual=total)

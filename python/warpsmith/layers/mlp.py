@@ -70,7 +70,8 @@ class Mlp(NamedTuple):
         runs = y is None and not (is_last and tape.is_replay)
         product = self.down.product(activation, rows, tape, runs)
         if runs:
-            y = rows.to_tokens(product._replace(residual=residual), tape.dtype, weighted=True)
+            product = product if residual is None else product._replace(residual=residual)
+            y = rows.to_tokens(product, tape.dtype, weighted=True)
         tape.store("mlp", preactivation, None if is_last else y)
         return y
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._core.native import native
-from warpsmith._core.tensors import is_fake, round_up
+from warpsmith._core.tensors import dense_like, is_fake, round_up
 
 
 class Factors(NamedTuple):
@@ -45,6 +45,14 @@ def pack_adapters(adapters: Sequence[Factors], outputs: int, dtype: torch.dtype)
     if not is_fake(a):
         native.pack_adapters(adapters, a, b, "")
     return a, b
+
+
+def dropout(x: Tensor, adapter: Dropout, random_state: Tensor, total: Tensor | None = None) -> Tensor:
+    """Zeroes the adapter's share of the matrix and scales the rest up, into a new tensor or added to `total`."""
+    out = dense_like(x) if total is None else total
+    if not is_fake(out):
+        native.adapter_dropout(x, random_state, out, *adapter, total is not None, "")
+    return out
 
 
 def dropped_product(

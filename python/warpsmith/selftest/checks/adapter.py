@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith._core.tensors import KERNEL_DTYPES
-from warpsmith.ops.adapters import Dropout, Factors, dropped_product, pack_adapters, packed_rank
+from warpsmith.ops.adapters import Dropout, Factors, dropout, dropped_product, pack_adapters, packed_rank
 from warpsmith.quant.codebook import CodebookValues, decode_codebook
 from warpsmith.quant.stochastic import philox
 from warpsmith.selftest.checks.drawn_case import Checks
@@ -35,12 +35,23 @@ def _pack_adapters(stage: Stage) -> None:
         assert_equal(actual[1][half], torch.cat(ups, -1).to(stage.dtype), "packed b")
 
 
-def dropout_factors(state: Tensor, dropout: Dropout, rows: int, columns: int) -> Tensor:
+def dropout_factors(state: Tensor, adapter: Dropout, rows: int, columns: int) -> Tensor:
     """What an adapter's dropout multiplies each element by."""
     draws = -(-columns // 8)
-    words = philox(torch.stack([state[0], state[1] + dropout.stream, state[0] * 0])[None], rows * draws)
+    words = philox(torch.stack([state[0], state[1] + adapter.stream, state[0] * 0])[None], rows * draws)
     numbers = words.view(torch.uint16).int().view(rows, 8 * draws)[:, :columns]
-    return (numbers >= round(dropout.share * 65536)).double() / (1 - dropout.share or 1)
+    return (numbers >= round(adapter.share * 65536)).double() / (1 - adapter.share or 1)
+
+
+def _dropout(stage: Stage) -> None:
+    x, total = torch.randn(2, *stage.matrix()).to(stage.dtype)
+    state, adapter = torch.randint(2**62, (2,)), Dropout(1, stage.pick(0.0, 0.25, 0.5, 1.0), stage.size(40))
+    factors = dropout_factors(state, adapter, *x.shape).float()
+    dropped = torch.where(factors > 0, x.float() * factors, 0).to(x.dtype)
+    assert_equal(stage.on_device(dropout)(x, adapter, state), dropped, "dropped")
+    expected: Any = total + dropped
+    stage.on_device(dropout, "total")(x, adapter, state, total=total)
+    assert_equal(total, expected, "sum")
 
 
 def _dropped_product(stage: Stage) -> None:
@@ -90,6 +101,6 @@ def _codebook(stage: Stage) -> None:
 
 
 CHECKS: Checks = {
-    "adapter": {"pack_adapters": _pack_adapters, "dropped_product": _dropped_product},
+    "adapter": {"pack_adapters": _pack_adapters, "adapter_dropout": _dropout, "dropped_product": _dropped_product},
     "codebook": {"decode_codebook": _codebook},
 }
