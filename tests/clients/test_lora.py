@@ -26,18 +26,22 @@ pytestmark = pytest.mark.filterwarnings("ignore:`hidden_state` is deprecated", "
 EVERY_PROJECTION = r".*layers\.\d+\.(self_attn|mlp|feed_forward)\.(shared_experts?\.)?[a-z_]+_proj"
 
 
-@pytest.mark.parametrize("name", [name for name in SPECIMENS if name not in ("gemma4", "deepseek_v4")])
+@pytest.mark.parametrize("name", SPECIMENS)
 @pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
 def test_every_family(name, use_dora):
     model, batch = specimen(name)
     # PEFT would take an MLP's names for the experts' too, and has no DoRA for those.
     has_experts = any(parameter.dim() == 3 and "experts" in key for key, parameter in model.named_parameters())
-    targets = r".*self_attn\.[a-z_]+_proj" if use_dora and has_experts else EVERY_PROJECTION
+    targets = r".*layers\.\d+\.self_attn\.[a-z_]+_proj" if use_dora and has_experts else EVERY_PROJECTION
+    targets = {"gemma4": "(?!.*vision)", "deepseek_v4": "(?!.*o_a_proj)"}.get(name, "") + targets  # PEFT has none.
+    on_experts = ON_EXPERTS["target_parameters"] if has_experts and not use_dora else None
     if name not in (*MULTIMODAL, "phi3"):  # Without its padding, a model with dropout draws other masks.
         mask = torch.ones_like(batch["input_ids"])
         mask[0, -3:] = 0
         batch |= {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
-    assert_same_step(*pair(model, target_modules=f"{targets}|.*lm_head", use_dora=use_dora), batch)
+    assert_same_step(
+        *pair(model, target_modules=f"{targets}|.*lm_head", target_parameters=on_experts, use_dora=use_dora), batch
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,6 +79,17 @@ def test_adapters_on_experts(family, checkpoints, device):
         patched.gradient_checkpointing_enable()
     assert_same_training(stock, patched, **batch)
     assert len(fused_adapters(patched, batch)) == (2 if family == "deepseek_v3" else 6)
+
+
+def test_what_is_left_to_peft_is_right_and_reported():
+    stock, _ = pair(small_model(), target_modules=["up_proj"], use_dora=True)
+    stock.add_adapter("other", config(target_modules=["up_proj"]))
+    stock.add_adapter("variant", config(target_modules=["up_proj"], init_lora_weights="mica"))
+    for names, reason in ((["default", "other"], "DoRA beside another active adapter"), (["variant"], "of PEFT's")):
+        stock.base_model.set_adapter(names)
+        patched = ws.patch(copy.deepcopy(stock))
+        assert_same_step(stock, patched, padded_batch())
+        assert reason in ws.patch_report(patched.get_base_model()).left["model.layers.0.mlp"]
 
 
 def test_adapters_are_switched_stacked_disabled_and_merged():
@@ -176,7 +191,7 @@ def test_dropout_repeats_under_checkpointing(hooked, use_dora, device):
     _, model = pair(small_model("llama", device, torch.bfloat16), lora_dropout=0.3, use_dora=use_dora)
     batch = padded_batch(device)
     for layer in model.get_base_model().model.layers if hooked else ():
-        layer.register_forward_pre_hook(lambda *_: None)
+        layer.mlp.register_forward_pre_hook(lambda *_: None)
     expected = step(model, batch)
     model.gradient_checkpointing_enable()
     for memory in (0, 1):

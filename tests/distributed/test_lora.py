@@ -60,9 +60,10 @@ def test_gives_the_step_of_peft(device, family, targets, count):
 
 
 @pytest.mark.ranks(2)
-def test_dora_and_the_head_where_one_rank_alone_has_room(device):
-    targets = {"target_modules": ["q_proj", "down_proj", "lm_head"], "use_dora": True}
-    stock, batches = pair(small_model("qwen3", device), **targets)[0], padded_batches(device, None)
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"], ids=["fused-whole", "other-layers"])
+def test_dora_and_the_head_where_one_rank_alone_has_room(family, device):
+    targets = {"target_modules": ["o_proj", "lm_head"], "use_dora": True}
+    stock, batches = pair(small_model(family, device), **targets)[0], padded_batches(device, None)
     room = 1e9 * dist.get_rank()
     for wrap in (DistributedDataParallel, fsdp):
         model = ws.patch(copy.deepcopy(stock), memory="auto")
@@ -71,7 +72,7 @@ def test_dora_and_the_head_where_one_rank_alone_has_room(device):
             actual = job_step(wrap(model), batches[dist.get_rank()])
         assert_same_results(actual, single_step(stock, batches))
         layers = [run for run in runs if type(run.program.step) is DecoderLayer]
-        assert (len(layers) > 2 or layers[0].program.stores is not None) == (not room)
+        assert [run.program.stores for run in layers] == [None if room else ("low_rank",)] * 2 * (family == "qwen3")
 
 
 @pytest.mark.ranks(2)

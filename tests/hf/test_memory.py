@@ -46,7 +46,7 @@ def test_a_longer_batch_after_short_ones_fits(precision, has_adapters, is_hooked
     with device:
         model = small_model("mistral", device, torch.bfloat16, **shape, head_dim=128, sliding_window=None)
     for layer in model.model.layers if is_hooked else ():
-        layer.register_forward_pre_hook(lambda *_: None)
+        layer.mlp.register_forward_pre_hook(lambda *_: None)
     model = ws.patch(peft.get_peft_model(model, config()) if has_adapters else model, precision, memory="auto")
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-6, fused=True)
 
@@ -58,7 +58,7 @@ def test_a_longer_batch_after_short_ones_fits(precision, has_adapters, is_hooked
 
     torch.cuda.empty_cache()
     room = torch.cuda.memory_reserved(device) + (5 << 30)
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info(device)[1], device)
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info(device)[1])
     try:
         model.gradient_checkpointing_enable()
         for rows in (1, 2, 1, 4, 6, 10, 16, 24, 2, 24):
@@ -67,4 +67,4 @@ def test_a_longer_batch_after_short_ones_fits(precision, has_adapters, is_hooked
         with pytest.raises(torch.OutOfMemoryError):
             train(32)
     finally:
-        torch.cuda.set_per_process_memory_fraction(1.0, device)
+        torch.cuda.set_per_process_memory_fraction(1.0)

@@ -5,7 +5,8 @@ call instead, with the hooks and whichever forward the layer has.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,19 @@ def is_wrapper(forward: Any) -> bool:
     """Whether it is what transformers puts round the forward of each layer class, be that an inherited one."""
     home = getattr(forward, "__globals__", {}).get("__name__")
     return home == "transformers.modeling_layers" and hasattr(forward, "__wrapped__")
+
+
+@contextmanager
+def unchecked(layer: Any, forward: Forward) -> Iterator[None]:
+    """For a while a call of the layer runs its hooks round this forward, with no checkpoint."""
+    attributes = vars(layer)
+    before = {name: attributes[name] for name in ("forward", "gradient_checkpointing") if name in attributes}
+    attributes.update(forward=forward, gradient_checkpointing=False)
+    try:
+        yield
+    finally:
+        del attributes["forward"], attributes["gradient_checkpointing"]
+        attributes.update(before)
 
 
 def _is_due(layer: Any, site: Any) -> bool:

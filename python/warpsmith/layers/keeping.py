@@ -45,6 +45,12 @@ class Budget:
         """The results that the next layer keeps, given its input and the bytes of each. None spares the replay."""
         return self._chosen(sizes, self.size / max(self.layers, 1))
 
+    @contextmanager
+    def other_layer(self, x: Tensor) -> Iterator[bool]:
+        """Round a layer that keeps all or nothing. Yields whether all fits."""
+        self.layers -= 1
+        yield False
+
     def _chosen(self, sizes: Mapping[Result, int], share: float) -> tuple[Result, ...]:
         chosen = list[Result](["low_rank"])
         for result in _WITH_DORA if sizes.get("unscaled") else _BY_VALUE:
@@ -84,7 +90,6 @@ class FreeMemory(Budget):
 
     @contextmanager
     def other_layer(self, x: Tensor) -> Iterator[bool]:
-        """Round a layer that keeps all or nothing. Yields whether all fits."""
         expected = self._largest or _UNKNOWN_LAYER * x.nbytes + self._copies
         self.layers -= 1
         if self.size < (1 + _WORKING_LAYERS) * expected:

@@ -17,6 +17,7 @@ from warpsmith.hf.rebinding import rebound
 from warpsmith.hf.sites import Site, site_of
 from warpsmith.layers.keeping import Budget, FreeMemory
 from warpsmith.layers.plan import Plan
+from warpsmith.layers.recipe import is_under_fsdp
 
 #: transformers' mask builders, and the attribute of the config that has each one's window or chunk.
 _BUILDERS = {
@@ -86,16 +87,29 @@ class _Pass(Planner):
         return self.budget
 
     def _called(self, layer: Any, x: Tensor, args: Any, arguments: dict[str, Any]) -> Any:
-        """Under "auto", without PyTorch's checkpoint if all that the layer keeps fits."""
-        is_due = self.site.memory == "auto" and layer.training and _replays_plainly(layer)
-        if not (is_due and layer.gradient_checkpointing) or _replays_on_all_ranks(layer):
+        """Under FSDP or "auto", what is kept is decided within the layer's hooks."""
+        is_due = layer.training and _replays_plainly(layer) and layer.gradient_checkpointing
+        decides = is_due and (self.site.memory == "auto" or is_under_fsdp(layer))
+        if not decides or guards.has_cache(arguments) or _replays_on_all_ranks(layer):
             return layer(x, *args, **arguments)
-        with self._budget(x).other_layer(x) as fits:
-            layer.gradient_checkpointing = not fits
-            try:
-                return layer(x, *args, **arguments)
-            finally:
-                layer.gradient_checkpointing = True
+        site = site_of(layer) if guards.is_patched(layer) and guards.is_stock_class(layer) else None
+        may_be_whole = site and type(site.kind) is parts.Layer and "self_attn" in layer._modules and not args
+        stock = layer.forward
+
+        def plain(*args: Any, **arguments: Any) -> Any:
+            with checkpointing.unchecked(layer, stock):
+                return stock(*args, **arguments)
+
+        def forward(x: Tensor, *args: Any, **arguments: Any) -> Any:
+            budget = self._budget(x)
+            if site and may_be_whole and (y := whole_layer(layer, site, x, arguments, budget)) is not None:
+                return y
+            with budget.other_layer(x) as fits:
+                run = functools.partial(plain, **arguments)
+                return run(x, *args) if fits else getattr(layer, checkpointing.FUNCTION)(run, x, *args)
+
+        with checkpointing.unchecked(layer, forward):
+            return layer(x, *args, **arguments)
 
     def layer(self, layer: Any, x: Tensor, *args: Any, **arguments: Any) -> Any:
         if (plan := self.plan) is None:
