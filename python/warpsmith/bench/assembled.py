@@ -11,6 +11,7 @@ from torch import Tensor
 
 from warpsmith.bench import step
 from warpsmith.bench.attention import flash_attention
+from warpsmith.bench.job_list import Job
 
 _IMPLEMENTATION = "unpadded_fa4"
 
@@ -32,7 +33,7 @@ def _register_attention() -> None:
     interface.register(_IMPLEMENTATION, torch.compiler.disable(_attend))
 
 
-def _as_one_row(batch: dict[str, Any]) -> dict[str, Any]:
+def as_one_row(batch: dict[str, Any]) -> dict[str, Any]:
     """Chats as transformers' flattening collator gives them."""
     if (mask := batch.get("attention_mask")) is not None:
         present = mask.bool()
@@ -46,11 +47,11 @@ def _as_one_row(batch: dict[str, Any]) -> dict[str, Any]:
     return batch | lengths
 
 
-def _assembled(model: Any, has_flash: bool) -> step.Forward:
+def _assembled(model: Any, has_flash: bool, compiles: bool) -> step.Forward:
     # The compiler does better on the stock layers than on Liger's.
-    forward = step.with_liger(model, rms_norm=False, swiglu=False, rope=False)
+    forward = step.with_liger(model, **dict.fromkeys(("rms_norm", "swiglu", "rope") if compiles else (), False))
     importlib.import_module("torch._dynamo").config.recompile_limit = 256
-    for layer in model.get_decoder().layers:
+    for layer in model.get_decoder().layers if compiles else ():
         layer.compile()
     if not has_flash:
         return forward
@@ -60,17 +61,20 @@ def _assembled(model: Any, has_flash: bool) -> step.Forward:
 
     def on_one_row(**batch: Any) -> Any:
         if batch["input_ids"] not in rows:
-            rows[batch["input_ids"]] = _as_one_row(batch)
+            rows[batch["input_ids"]] = as_one_row(batch)
         return forward(**rows[batch["input_ids"]])
 
     return on_one_row
 
 
-def variants(peers: Sequence[str], suits_sdpa: bool) -> dict[str, step.Variant]:
-    """SDPA is left out where it would get a dense mask, unless there is nothing else."""
+def variants(peers: Sequence[str], job: Job) -> dict[str, step.Variant]:
+    """SDPA is left out where it would get a dense mask, unless there is nothing else. 4-bit layers are Liger's."""
     if not {"compile", "liger"} <= set(peers):
         return {}
     chosen = {"assembled": True} if "fa4" in peers else {}
-    if suits_sdpa or not chosen:
+    if job.suits_sdpa or not chosen:
         chosen["assembled, stock attention"] = False
-    return {name: functools.partial(_assembled, has_flash=has_flash) for name, has_flash in chosen.items()}
+    return {
+        name: functools.partial(_assembled, has_flash=has_flash, compiles=not job.is_4bit)
+        for name, has_flash in chosen.items()
+    }

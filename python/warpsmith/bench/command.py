@@ -11,7 +11,7 @@ import torch
 
 from warpsmith import backends
 from warpsmith.bench import report
-from warpsmith.bench.jobs import JOBS
+from warpsmith.bench.job_list import JOBS
 from warpsmith.bench.peers import PEERS, peer_versions, usable_peers
 from warpsmith.bench.plot import plot
 from warpsmith.bench.quant import CASTS
@@ -55,6 +55,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=PEERS,
         help="each suite takes those that do its work (default: all of them, but none for sweep and tokens)",
     )
+    parser.add_argument(
+        "--unsloth",
+        type=Path,
+        metavar="FOLDER",
+        help="for jobs, race Unsloth too, from where `pip install --target` put it",
+    )
     parser.add_argument("--dtype", choices=_DTYPES, default="bf16", help="(default: bf16)")
     parser.add_argument(
         "--repeats", type=at_least(2), help="(default: 30, but 20 for scaled and fp4, 7 for step, 3 for jobs)"
@@ -83,6 +89,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     wanted = {name: suite.chosen_peers(arguments.peers) for name, suite in suites.items()}
     usable = usable_peers((peer for peers in wanted.values() for peer in peers), dtype, device, selection.small)
+    if (unsloth := arguments.unsloth and arguments.unsloth.resolve()) and not (unsloth / "unsloth").is_dir():
+        raise UsageError(f"--unsloth is {arguments.unsloth}, expected a folder that has the package unsloth")
     earlier = report.read_records(arguments.compare) if arguments.compare else {}
     out = arguments.out or Path("runs") / time.strftime("bench-%Y%m%d-%H%M%S.jsonl")
     if out.exists() or out.suffix == ".png":
@@ -102,7 +110,8 @@ def run(arguments: argparse.Namespace) -> None:
         for name, suite in suites.items():
             peers = [peer for peer in wanted[name] if peer in usable]
             races = []
-            for race in suite.races(selection, Setting(dtype, device, peers, arguments.repeats or suite.repeats)):
+            setting = Setting(dtype, device, peers, arguments.repeats or suite.repeats, unsloth)
+            for race in suite.races(selection, setting):
                 race = [{"suite": name} | report.rounded(record) | context for record in race]
                 with out.open("a", encoding="utf-8") as file:
                     file.writelines(json.dumps(record) + "\n" for record in race)

@@ -61,6 +61,8 @@ def _notes(record: Record, ours: Record, earlier: Record | None) -> list[str]:
         "extra_gib": "{:.2f} GiB extra",
         "peak_gib": "{:.1f} GiB peak",
         "first_pass_s": "first pass {:.1f} s",
+        "new_shapes": "{:.2f}x on new shapes",
+        "loss": "loss {:.4f}",
         "gradient_error": "gradients {:.1%} off",
     }
     notes += [text.format(record[name]) for name, text in formats.items() if name in record]

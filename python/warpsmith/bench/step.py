@@ -7,6 +7,7 @@ import gc
 import importlib
 import itertools
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -22,7 +23,8 @@ from warpsmith.layers.reuse import forget_casts
 from warpsmith.presets import PRESETS
 from warpsmith.usage import UsageError
 
-_STEPS = 3  # In one timed run, after an untimed step that refills the allocator's cache.
+_STEPS = 3  # In one timed run, unless rows are long. An untimed step comes first.
+_ROOMY_SHARE = 0.7  # Of the card. Past it, the allocator's cache is emptied between contenders.
 _TOLERANCE = 0.05  # On the norm of the gradients' difference from the stock model's.
 _ROUNDING_TOLERANCE = 2  # Times the difference that rounding makes to the stock model itself.
 _WIDEST_TOLERANCE = 0.75  # A gradient of zeros is off by 1.
@@ -36,9 +38,13 @@ Variant = Callable[[Any], Forward]
 Batch = dict[str, Tensor]
 
 
-def _twin(model: Any) -> Any:
+def _dropouts(model: Any) -> torch.nn.ModuleList:
+    return torch.nn.ModuleList(module for module in model.modules() if isinstance(module, torch.nn.Dropout))
+
+
+def twin(model: Any) -> Any:
     """New modules on the same parameters, so that one set of weights and optimizer states serves all."""
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    return copy.deepcopy(model, {id(shared): shared for shared in (*model.parameters(), *_dropouts(model))})
 
 
 def with_liger(model: Any, **options: bool) -> Forward:
@@ -72,16 +78,20 @@ _VARIANTS: dict[str, Variant] = {
 class Training:
     def __init__(self, model: Any, batches: Sequence[Batch], autocasts: bool = False) -> None:
         self.model, self.device, self._autocasts = model.train(), model.device, autocasts
-        self.batches = [{name: x.to(self.device) for name, x in batch.items()} for batch in batches]
+        self.set_batches(batches)
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         first = self.batches[0]
         is_long = first["input_ids"].shape[1] > _CHECKED_TOKENS
+        self.timed_steps = max(1 if is_long else _STEPS, len(self.batches))
         self._checked = {name: x[:, :_CHECKED_TOKENS] for name, x in first.items()} if is_long else first
         # A small rate, so that the weights stay typical of training and do not learn the batches.
         self.optimizer = torch.optim.AdamW(self._trained, lr=1e-6, fused=True)
         self.our_optimizer = warpsmith.optim.AdamW(self._trained, lr=1e-6)
         self.our_optimizer.state = self.optimizer.state
         self.is_sparse = hasattr(model.config, "num_experts_per_tok")
+
+    def set_batches(self, batches: Sequence[Batch]) -> None:
+        self.batches = [{name: x.to(self.device) for name, x in batch.items()} for batch in batches]
 
     @staticmethod
     def of_preset(name: str, dtype: torch.dtype, device: torch.device) -> "Training":
@@ -90,10 +100,11 @@ class Training:
         ids = torch.randint(model.config.vocab_size, (preset.batch_size, preset.seq_len), device=device)
         return Training(model, [{"input_ids": ids, "labels": ids}])
 
-    def backward(self, forward: Forward, batch: Batch | None = None) -> None:
+    def backward(self, forward: Forward, batch: Batch | None = None) -> Tensor:
         with torch.autocast(self.device.type, self.model.dtype) if self._autocasts else contextlib.nullcontext():
-            loss = forward(**batch or self._checked, use_cache=False).loss
+            loss: Tensor = forward(**batch or self._checked, use_cache=False).loss
         loss.backward()
+        return loss.detach()
 
     def take_gradients(self) -> Tensor:
         gradients = torch.cat([parameter.grad.flatten() for parameter in self._trained])
@@ -113,9 +124,14 @@ class Training:
         return sum(tensor.nbytes for tensor in (*self.model.parameters(), *states))
 
 
-def _warm(steps: Callable[[int], None], count: int) -> None:
-    torch.cuda.empty_cache()
-    steps(count)
+def _warm(steps: Callable[[int], None], training: Training) -> None:
+    device = training.device
+    is_full = device.type == "cuda" and (
+        torch.cuda.memory_reserved(device) > _ROOMY_SHARE * torch.cuda.get_device_properties(device).total_memory
+    )
+    if is_full:
+        torch.cuda.empty_cache()
+    steps(len(training.batches) if is_full else 1)
 
 
 def _error(gradients: Tensor, stock: Tensor) -> float:
@@ -147,10 +163,12 @@ def _check(training: Training, forwards: dict[str, Forward]) -> dict[str, dict[s
     facts: dict[str, dict[str, Any]] = {}
     stock, tolerance = None, _TOLERANCE
     for name, forward in forwards.items():
-        seconds = wall_clock(training.device)(functools.partial(training.backward, forward)) / 1e3
+        start = time.perf_counter()
+        loss = float(training.backward(forward))
+        seconds = time.perf_counter() - start
         gradients = training.take_gradients()
         if stock is None:  # Only now, so that our first pass pays for the start-up of PyTorch's own libraries.
-            model = _twin(training.model)
+            model = twin(training.model)
             model.gradient_checkpointing_enable()  # Its activations may not fit otherwise.
             training.backward(model)
             stock = training.take_gradients()
@@ -163,6 +181,7 @@ def _check(training: Training, forwards: dict[str, Forward]) -> dict[str, dict[s
         limit = _QUANTIZED_TOLERANCE if quantized else tolerance
         facts[name] = {
             "first_pass_s": seconds,
+            "loss": loss,
             "gradient_error": error,
             "gradient_tolerance": limit,
             "correct": error < limit,
@@ -173,43 +192,49 @@ def _check(training: Training, forwards: dict[str, Forward]) -> dict[str, dict[s
     return facts
 
 
+def make_room() -> None:
+    """Frees what earlier models hold."""
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def time_step(preset: str, precisions: Sequence[str], setting: Setting) -> list[dict[str, Any]]:
-    build = functools.partial(Training.of_preset, preset, setting.dtype, setting.device)
+    make_room()
+    training = Training.of_preset(preset, setting.dtype, setting.device)
     peers = {name: _VARIANTS[name] for name in setting.peers}
-    return time_training(preset, build, peers, precisions, setting, with_our_optimizer=True)
+    return time_training(preset, training, peers, precisions, setting, with_our_optimizer=True)
 
 
 def time_training(
     label: str,
-    build: Callable[[], Training],
+    training: Training,
     more: dict[str, Variant],
     precisions: Sequence[str],
     setting: Setting,
     with_our_optimizer: bool = False,
 ) -> list[dict[str, Any]]:
     """`more` has the peers, and further ways of ours to run the model."""
-    # An earlier model would take this one's room.
-    torch.compiler.reset()
-    gc.collect()
     device = setting.device
-    training = build()
-    count = max(_STEPS, len(training.batches))
+    count = training.timed_steps
     variants = {"warpsmith": _VARIANTS["warpsmith"]}
     variants |= {f"warpsmith {name}": functools.partial(warpsmith.patch, precision=name) for name in precisions}
-    if "fp8" in precisions:
+    if "fp8" in precisions and with_our_optimizer:
         variants["warpsmith fp8, head too"] = functools.partial(
             warpsmith.patch, precision="fp8", quantize_head=True
         )
     variants |= more
-    forwards = {name: variant(_twin(training.model)) for name, variant in variants.items()}
+    forwards = {name: variant(twin(training.model)) for name, variant in variants.items()}
+    dropouts = _dropouts(training.model).eval()  # Each contender would draw other masks.
     facts = _check(training, forwards)
+    dropouts.train()
     if with_our_optimizer:
         forwards[_OUR_OPTIMIZER], facts[_OUR_OPTIMIZER] = forwards["warpsmith"], facts["warpsmith"].copy()
 
     contenders = []
     for name, forward in forwards.items():
         steps = functools.partial(training.steps, forward, our_optimizer=name == _OUR_OPTIMIZER)
-        warm = functools.partial(_warm, steps, len(training.batches))
+        warm = functools.partial(_warm, steps, training)
         warm()
         if device.type == "cuda":  # Not PyTorch's own peak, which has whatever a peer's kept traceback holds.
             forget_casts(training.model.parameters())  # Those of frozen weights count too.

@@ -6,6 +6,7 @@ from typing import Any
 
 from warpsmith.bench import attention, engram, experts, grouped, jobs, mhc, quant, scaled
 from warpsmith.bench.host import time_host
+from warpsmith.bench.job_list import JOBS, SMALL_JOBS
 from warpsmith.bench.layer import time_layer
 from warpsmith.bench.ops import time_op
 from warpsmith.bench.report import Record
@@ -114,7 +115,7 @@ def _fp4(selection: Selection, setting: Setting) -> Races:
 
 
 def _jobs(selection: Selection, setting: Setting) -> Races:
-    for name in selection.jobs or (jobs.SMALL_JOBS if selection.small else jobs.JOBS):
+    for name in selection.jobs or (SMALL_JOBS if selection.small else JOBS):
         yield jobs.time_job(name, selection.precisions, setting)
 
 
@@ -185,7 +186,10 @@ SUITES = {
         _TILE_PEERS,
     ),
     "jobs": Suite(
-        "a training step on chats, long rows and with adapters", _jobs, ("compile", "liger", "fa4"), repeats=3
+        "a training step on chats, long rows, with adapters and in TRL",
+        _jobs,
+        ("compile", "liger", "fa4"),
+        repeats=3,
     ),
     "step": Suite("a whole training step", _steps, repeats=7),
 }

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ class Setting:
     device: torch.device
     peers: list[str]
     repeats: int
+    #: A folder with Unsloth and the releases that it needs.
+    unsloth: Path | None = None
 
     @property
     def wider(self) -> torch.dtype:
@@ -102,6 +105,16 @@ def device_clock(device: torch.device, clean_l2: bool = False) -> Clock:
     return clock
 
 
+def spread(milliseconds: list[float]) -> dict[str, Any]:
+    low, *_, high = statistics.quantiles(milliseconds, n=10, method="inclusive")
+    return {
+        "median_ms": statistics.median(milliseconds),
+        "p10_ms": low,
+        "p90_ms": high,
+        "repeats": len(milliseconds),
+    }
+
+
 def race(contenders: list[Contender], clock: Clock, repeats: int) -> list[dict[str, Any]]:
     """Runs each contender once a round, in a new random order, so that a drifting clock favours none.
 
@@ -113,12 +126,7 @@ def race(contenders: list[Contender], clock: Clock, repeats: int) -> list[dict[s
         for contender in order.sample(contenders, len(contenders)):
             contender.prepare()
             times[contender.name].append(clock(contender.run))
-    records = []
-    for contender in contenders:
-        low, *_, high = statistics.quantiles(samples := times[contender.name][1:], n=10, method="inclusive")
-        spread = {"median_ms": statistics.median(samples), "p10_ms": low, "p90_ms": high, "repeats": repeats}
-        records.append({"contender": contender.name, **spread, **contender.facts})
-    return records
+    return [{"contender": each.name, **spread(times[each.name][1:]), **each.facts} for each in contenders]
 
 
 def extra_bytes(device: torch.device, run: Callable[[], Any]) -> int:
