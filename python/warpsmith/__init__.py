@@ -19,15 +19,14 @@ from warpsmith.layers.recipe import Recipe
 from warpsmith.layers.reuse import reuse_weight_casts
 from warpsmith.ops.activation import geglu, swiglu
 from warpsmith.ops.attention import attention
-from warpsmith.ops.cross_entropy import CrossEntropyOutput, cross_entropy
+from warpsmith.ops.batch_loss import CrossEntropyOutput
+from warpsmith.ops.cross_entropy import cross_entropy
 from warpsmith.ops.divergence import jsd, kl_div
 from warpsmith.ops.glu import Glu
 from warpsmith.ops.grouped_mm import grouped_mm
 from warpsmith.ops.grouped_weight_gradient import ExpertBuffers, grouped_weight_gradient
-from warpsmith.ops.layer_norm import layer_norm
-from warpsmith.ops.norm import add_rms_norm, rms_norm
+from warpsmith.ops.norm import add_rms_norm, layer_norm, rms_norm, softmax
 from warpsmith.ops.rope import rope
-from warpsmith.ops.softmax import softmax
 from warpsmith.ops.transpose import transpose
 from warpsmith.quant import QuantFormat, QuantizedTensor, quantize
 from warpsmith.routing import topk_gate

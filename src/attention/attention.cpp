@@ -1,5 +1,6 @@
 #include "attention/attention.hpp"
 
+#include "attention/layout.hpp"
 #include "attention/mask_checks.hpp"
 #include "core/registry.hpp"
 
@@ -80,6 +81,8 @@ bool suits_tma(const HeadTensor& x) {
 }
 
 }  // namespace
+
+bool suits_tma(const TensorView& heads) { return heads.rank() == 4 && suits_tma(heads_of(heads)); }
 
 std::string hopper_objection(const Call& call) {
   if (call.q.dtype == DType::kFloat32) return "it takes bfloat16 and float16";

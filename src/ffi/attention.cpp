@@ -1,3 +1,4 @@
+#include "attention/layout.hpp"
 #include "ffi/export.hpp"
 
 namespace warpsmith::ffi {
@@ -49,5 +50,7 @@ WS_ENTRY(attention_backward, const TensorView& q, const TensorView& k, const Ten
 
 WS_EXPORT(attention_backward_workspace_bytes, attention_backward_workspace_bytes)
 WS_EXPORT(attention_is_tuned, is_tuned)
+WS_EXPORT(attention_mask_bytes, attention_mask_bytes)
+WS_EXPORT(attention_suits_tma, attention::suits_tma)
 
 }  // namespace warpsmith::ffi

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import warpsmith as ws
 from warpsmith import reference
-from warpsmith.ops.activation import geglu_backward_op, swiglu_backward_op
+from warpsmith._core.native import native
 from warpsmith.reference.activation import swiglu_inputs
 from warpsmith.selftest.compare import assert_close, assert_matches, evaluate
 
@@ -38,7 +38,8 @@ def test_packed_has_the_bits_of_two_tensors(device, dtype, width):
 @pytest.mark.sanitizer
 def test_the_backward_pass_can_repeat_the_forward(device, dtype, fenced):
     gate, up = swiglu_inputs(7, 123, dtype, device).values()
-    *_, again = swiglu_backward_op(torch.ones_like(gate), gate, up, True, 0.7, 1.3, "")
+    *grads, again = (torch.empty_like(gate) for _ in range(3))
+    native.swiglu_backward(torch.ones_like(gate), gate, up, *grads, again, 0.7, 1.3, "")
     assert torch.equal(again, ws.swiglu(gate, up, gate_multiplier=0.7, down_multiplier=1.3))
 
 
@@ -76,7 +77,8 @@ def test_geglu_packed_and_apart(device, dtype, form, fenced):
     apart = assert_matches(*geglus(form), inputs)
     packed = assert_matches(*geglus(form), {"gate": torch.cat(list(inputs.values()), -1)})
     assert torch.equal(packed["output 0"], apart["output 0"])
-    *_, again = geglu_backward_op(torch.ones_like(inputs["up"]), *inputs.values(), True, form, "")
+    *grads, again = (torch.empty_like(inputs["up"]) for _ in range(3))
+    native.geglu_backward(torch.ones_like(again), *inputs.values(), *grads, again, form, "")
     assert torch.equal(again, apart["output 0"])
 
 

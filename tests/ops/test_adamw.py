@@ -8,7 +8,7 @@ import torch
 
 import warpsmith as ws
 from warpsmith import reference
-from warpsmith.ops.adamw import adamw_op
+from warpsmith.optim.updates import adamw_op
 from warpsmith.reference.optimizer import adamw_inputs
 from warpsmith.selftest.compare import assert_close, assert_equal
 from warpsmith.selftest.layouts import LAYOUTS

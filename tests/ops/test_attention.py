@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
 from warpsmith import reference
-from warpsmith.ops.attention import attention_backward, attention_forward, is_tuned, key_bounds, prepare_mask
+from warpsmith._core.native import native
+from warpsmith.ops.attention import Attention, is_tuned, key_bounds, prepare_mask
 from warpsmith.selftest.checks.attention import assert_attends, draw_mask, heads
 from warpsmith.selftest.compare import assert_close, assert_identical, evaluate, relative_error, upstream_for
 from warpsmith.selftest.draw import Draw
@@ -123,9 +124,9 @@ def test_every_element_of_a_packed_gradient_is_written(device):
     )
     q, k, v = packed.split([4, 2, 2], 2)
     mask = prepare_mask(key_bounds(2, 131, device, **options), 131)
-    out, lse = attention_forward(q, k, v, mask, None, None, None)
+    out, lse = Attention(q, k, v).forward(mask)
     grad_out = upstream_for(out.transpose(1, 2), 0).transpose(1, 2)
-    attention_backward(grad_out, q, k, v, out, lse, mask, None, None, None, *gradient.split([4, 2, 2], 2))
+    Attention(q, k, v).backward(mask, (out, lse), grad_out, gradient.split([4, 2, 2], 2))
     expected = check({"q": q.transpose(1, 2), "k": k.transpose(1, 2), "v": v.transpose(1, 2)}, **options)
     assert torch.equal(gradient.transpose(1, 2), torch.cat([expected[f"gradient of {x}"] for x in "qkv"], 1))
     assert not gradient[1, 19:].any()
@@ -161,8 +162,8 @@ def test_offsets_past_32_bits(gpu, big):
     tokens = big(130, 1 << 25)
     q, k, v, grad_out, *gradients = tokens[None, :, : 7 * 128].view(1, 130, 7, 2, 64).unbind(2)
     mask = prepare_mask(key_bounds(1, 130, gpu, causal=True), 130)
-    out, lse = attention_forward(q, k, v, mask, None, None, None)
-    attention_backward(grad_out, q, k, v, out, lse, mask, None, None, None, *gradients)
+    out, lse = Attention(q, k, v).forward(mask)
+    Attention(q, k, v).backward(mask, (out, lse), grad_out, gradients)
     inputs = {name: x.transpose(1, 2).contiguous() for name, x in zip("qkv", (q, k, v), strict=True)}
     expected = evaluate(partial(ws.attention, causal=True), inputs, upstream=lambda *_: grad_out.transpose(1, 2))
     assert_identical(dict(zip(expected, (x.transpose(1, 2) for x in (out, *gradients)), strict=True)), expected)
@@ -263,10 +264,27 @@ def test_bad_arguments_are_named(message):
         BAD_CALLS[message](torch.randn(1, 4, 6, 8))
 
 
+@pytest.mark.parametrize("sizes", [(0, 5, 5), (3, 1, 1), (2, 129, 1), (2, 1, 129), (5, 70_001, 90_001)])
+def test_a_mask_has_room_for_its_plan(sizes):
+    batches, queries, keys = sizes
+    plan, needed = (
+        prepare_mask(key_bounds(batches, keys, "meta"), queries).plan,
+        native.attention_mask_bytes(*sizes),
+    )
+    assert needed <= plan.numel() <= 2 * needed + 16384
+
+
+def test_the_layouts_that_are_copied_for_the_tuned_kernels():
+    x = torch.empty(2, 6, 4, 24, dtype=BF16)
+    taken = x, x[..., 8:], x.transpose(1, 2), x[:, :, :1].expand(2, 6, 1, 24)
+    copied = x[..., 1:17], x[..., ::2], x[:1].expand_as(x), torch.empty(2, 6, 4, 20, dtype=BF16)
+    assert [native.attention_suits_tma(each) for each in (*taken, *copied)] == [True] * 4 + [False] * 4
+
+
 def test_fake_tensors_only_allocate():
     with FakeTensorMode():
         q, v = torch.empty(2, 5, 4, 8), torch.empty(2, 5, 4, 16)
-        out, lse = attention_forward(q, q, v, prepare_mask(key_bounds(2, 5, q.device), 5), None, None, None)
+        out, lse = Attention(q, q, v).forward(prepare_mask(key_bounds(2, 5, q.device), 5))
     assert (out.shape, lse.shape) == ((2, 5, 4, 16), (2, 4, 5))
 
 

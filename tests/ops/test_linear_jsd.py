@@ -99,7 +99,7 @@ def test_no_gradient_is_made_that_nobody_wants(device, ours, grad_mode, frozen):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             results = func(*args, **(kwargs or {}))
             if func.namespace == "warpsmith":
-                made.append([x is not None for x in results[3:]])
+                made.append([x is not None for x in results[2:6]])
             return results
 
     inputs = leaves(linear_jsd_inputs(20, 131, torch.float32, device))

@@ -92,21 +92,8 @@ def test_leading_axes_compiling_and_opcheck(device):
     actual = compiled(dataclasses.replace(x, shape=(2, 3, 256)), grad_y.view(2, 3, 128), row_scale)
     for ours, theirs in zip(actual, expected, strict=True):
         assert_same(ours, theirs)
-    arguments = (
-        grad_y,
-        row_scale,
-        ROWS.text,
-        COLUMNS.text,
-        ROWS.text,
-        *x.buffers(),
-        False,
-        1.0,
-        7.0,
-        0.0,
-        "silu",
-        1.0,
-        "",
-    )
+    glu = dataclasses.astuple(Glu(limit=7.0))
+    arguments = *glu, grad_y, *x.operands(), ROWS.text, COLUMNS.text, row_scale, ""
     assert set(torch.library.opcheck(torch.ops.warpsmith.glu_backward_quantize, arguments).values()) == {"SUCCESS"}
 
 
@@ -129,9 +116,9 @@ def test_what_is_not_fused_is_refused(change, message):
     x, _, grad_y, _ = inputs_of(2, width, "cpu", format)
     with pytest.raises(ValueError, match=message):
         quant.glu_backward(x, grad_y, rowwise, columnwise, glu=glu)
-    operands = rowwise.text, columnwise.text, format.text, *x.buffers(), *dataclasses.astuple(glu), ""
+    operands = *dataclasses.astuple(glu), grad_y, *x.operands(), rowwise.text, columnwise.text, None, ""
     with pytest.raises(ValueError, match=r"glu_backward_quantize: .*, expected"):
-        torch.ops.warpsmith.glu_backward_quantize(grad_y, None, *operands)
+        torch.ops.warpsmith.glu_backward_quantize(*operands)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ _KINDS = {
 }
 
 
-_SHARDED_LOSSES = ("warpsmith::cross_entropy_of_shard", "warpsmith::linear_cross_entropy")
+_SHARDED_LOSSES = ("warpsmith::cross_entropy", "warpsmith::linear_cross_entropy")
 
 
 def inside(mode, operator, args):

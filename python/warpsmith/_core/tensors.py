@@ -1,10 +1,13 @@
 """Small tensor helpers that the ops share."""
 
-from typing import overload
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+
+#: What a function returns is None only if what it was given is.
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -35,6 +38,14 @@ def dense_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
+def new_gradient(x: Tensor | None, is_needed: bool = True) -> Tensor | None:
+    return dense_like(x) if is_needed and x is not None else None
+
+
+def new_fp32(beside: Tensor, *shape: int) -> Tensor:
+    return beside.new_empty(shape, dtype=torch.float32)
+
+
 def new_workspace(beside: Tensor, size: int) -> Tensor:
     return beside.new_empty(size, dtype=torch.uint8)
 
@@ -59,26 +70,14 @@ def as_rows(x: Tensor | None) -> Tensor | None:
     return x.flatten(0, -3).view(x.shape)
 
 
-@overload
-def by_token(x: Tensor, axes: int) -> Tensor: ...
-
-
-@overload
-def by_token(x: Tensor | None, axes: int) -> Tensor | None: ...
-
-
-def by_token(x: Tensor | None, axes: int) -> Tensor | None:
+def by_token(x: MaybeTensor, axes: int) -> MaybeTensor:
     """`x` with one axis before its last `axes`. Copies only where no view will do."""
     if x is None or x.dim() == axes + 1:
         return x
     return x.unsqueeze(0) if x.dim() == axes else x.flatten(0, -axes - 1)
 
 
-@overload
-def autocast_operand(x: Tensor) -> Tensor: ...
-@overload
-def autocast_operand(x: Tensor | None) -> Tensor | None: ...
-def autocast_operand(x: Tensor | None) -> Tensor | None:
+def autocast_operand(x: MaybeTensor) -> MaybeTensor:
     """`x` as autocast would hand it to a matmul."""
     if x is None or not is_autocasting(x) or x.dtype == torch.float64 or not x.is_floating_point():
         return x
@@ -91,7 +90,7 @@ def weight_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:
 
 
 def is_autocasting(x: Tensor) -> bool:
-    return x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type)
+    return (x.is_cuda or x.is_cpu) and torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
 
 
 def product_dtype(x: Tensor) -> torch.dtype:

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_axes, require_shape
+from warpsmith._core.entries import bind
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
 from warpsmith._core.tensors import by_token, dense_like, new_workspace
 from warpsmith.engram.weights import fused_weight
 
 _OP = "engram_gate"
-_INPUTS = "Tensor x, Tensor k, Tensor v, Tensor weight"
-_NO_NORM_EPS = 0.0
+_NO_NORM: dict[str, Any] = {"inverse_rms": None, "norm_eps": 0.0}
 
 
 class GateStatistics(NamedTuple):
@@ -40,26 +39,16 @@ def gate_workspace(x: Tensor, backend: str) -> Tensor:
     return new_workspace(x, native.engram_gate_workspace_bytes(x, backend))
 
 
-def _launch_backward(gradients: tuple[Tensor, ...], grad_y: Tensor, x: Tensor, *rest: Any) -> None:
-    *inputs, statistics, clamp, add_x, backend = rest
-    tensors = *gradients, gate_workspace(x, backend), grad_y, x, *inputs, statistics.contiguous(), None, None
-    native.engram_gate_backward(*tensors, clamp, add_x, _NO_NORM_EPS, backend)
-
-
-_backward_op = define(
-    f"engram_gate_backward(Tensor grad_y, {_INPUTS}, Tensor statistics, float clamp, bool add_x, str backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda _grad_y, *inputs: tuple(dense_like(tensor) for tensor in inputs[:4]),
-    _launch_backward,
+_backward_op = bind(
+    "engram_gate_backward",
+    {"statistics": Tensor.contiguous},
+    gradients="x k v weight",
+    workspace=gate_workspace,
+    grad_normed=None,
+    **_NO_NORM,
 )
-
-
-_forward_op = define(
-    f"engram_gate({_INPUTS}, float eps, float clamp, bool add_x, str backend) -> (Tensor y, Tensor _statistics)",
-    lambda x, *_: (dense_like(x), empty_statistics(x)),
-    lambda outputs, *rest: native.engram_gate_forward(*outputs, None, *rest[:-1], _NO_NORM_EPS, rest[-1]),
-    "x k v weight _statistics clamp add_x backend",
-    lambda ctx, grad_y, _: tuple(_backward_op(grad_y, *ctx.saved_tensors, *ctx.options)),
+_forward_op = bind(
+    "engram_gate_forward", y=dense_like, statistics=empty_statistics, backward=_backward_op, **_NO_NORM
 )
 
 

@@ -1,24 +1,24 @@
 """From n-grams of token ids to rows of a table."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_rank
-from warpsmith._core.native import native
-from warpsmith._core.operator import define
+from warpsmith._core.entries import bind
+from warpsmith._core.operator import Operator
 
-
-def _allocate_hash(ids: Tensor, multipliers: Tensor, sizes: Tensor, *_: Any) -> Tensor:
-    shape = multipliers.shape[0], ids.shape[0], sizes.shape[1] * sizes.shape[2]
-    return ids.new_empty(shape, dtype=torch.int32)
-
-
-_hash_op = define(
-    "engram_hash(Tensor ids, Tensor multipliers, Tensor sizes, Tensor offsets, str backend) -> Tensor",
-    _allocate_hash,
-    native.engram_hash,
+_hash_op: Operator[Tensor] = bind(
+    "engram_hash",
+    rows=lambda ids, multipliers, sizes: ids.new_empty(
+        (multipliers.shape[0], ids.shape[0], sizes.shape[1] * sizes.shape[2]), dtype=torch.int32
+    ),
+)
+_rows_op = bind(
+    "engram_rows",
+    rows=lambda input_ids, sizes: input_ids.new_empty((input_ids.numel(), sizes.numel()), dtype=torch.int32),
+    depth=lambda rows: rows.new_empty(rows.shape[0]),
 )
 
 
@@ -40,24 +40,6 @@ def ngram_hash(
     for name, tensor, rank in (("ids", ids, 2), ("multipliers", multipliers, 2), ("sizes", sizes, 3)):
         require_rank("engram_hash", name, tensor, rank)
     return _hash_op(ids, multipliers, sizes, table_offsets(sizes) if offsets is None else offsets, backend or "")
-
-
-def _allocate_rows(
-    input_ids: Tensor, _position_ids: Tensor | None, _classes: Tensor, _multipliers: Tensor, sizes: Tensor, *_: Any
-) -> tuple[Tensor, Tensor]:
-    tokens = input_ids.numel()
-    return (
-        input_ids.new_empty((tokens, sizes.numel()), dtype=torch.int32),
-        input_ids.new_empty((tokens,), dtype=torch.int32),
-    )
-
-
-_rows_op = define(
-    "engram_rows(Tensor input_ids, Tensor? position_ids, Tensor classes, Tensor multipliers, Tensor sizes,"
-    " int pad_id, str backend) -> (Tensor, Tensor)",
-    _allocate_rows,
-    lambda outputs, *inputs: native.engram_rows(*outputs, *inputs),
-)
 
 
 class NgramRows(NamedTuple):

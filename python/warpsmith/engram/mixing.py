@@ -1,61 +1,58 @@
 """What follows the projection in an Engram layer: the gate, the norm, the short convolution and the residual."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_axes, require_shape
 from warpsmith._core.limits import MAX_TAPS
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
-from warpsmith._core.tensors import by_token, dense_like, new_workspace
+from warpsmith._core.operator import operator
+from warpsmith._core.tensors import by_token, dense_like, new_fp32, new_workspace
 from warpsmith.engram.gating import empty_statistics, gate_workspace
 
 _OP = "engram_conv"
-_INPUTS = "Tensor x, Tensor kv, Tensor weight, Tensor filter, Tensor depth"
-_OPTIONS = "int dilation, float clamp, float norm_eps, str backend"
 
 
-def _split(kv: Tensor) -> tuple[Tensor, Tensor]:
-    return kv[:, :-1], kv[:, -1]
+class _Call(NamedTuple):
+    x: Tensor
+    kv: Tensor
+    weight: Tensor
+    taps: Tensor
+    depth: Tensor
+    dilation: int
+    eps: float
+    clamp: float
+    norm_eps: float
+    backend: str
 
 
-def _launch_backward(gradients: tuple[Tensor, ...], grad_y: Tensor, *arguments: Any) -> None:
-    x, kv, weight, taps, depth, statistics, inverse_rms, dilation, clamp, norm_eps, backend = arguments
-    grad_x, grad_kv, grad_weight, grad_taps = gradients
-    (k, v), (grad_k, grad_v) = _split(kv), _split(grad_kv)
-    convolution = v, statistics, inverse_rms, taps, depth.contiguous(), dilation, backend
+@operator("engram_gated_conv_backward")
+def _backward(
+    grad_y: Tensor, call: _Call, statistics: Tensor, inverse_rms: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    grad_x, grad_kv, grad_weight, grad_taps = map(dense_like, call[:4])
+    yield grad_x, grad_kv, grad_weight, grad_taps
+    x, k, v, grad_k, grad_v = call.x, call.kv[:, :-1], call.kv[:, -1], grad_kv[:, :-1], grad_kv[:, -1]
+    convolution = v, statistics, inverse_rms, call.taps, call.depth.contiguous(), call.dilation, call.backend
     workspace = new_workspace(x, native.engram_conv_workspace_bytes(*convolution))
     # The gradient of the normed values waits in the place of k's.
     native.engram_conv_backward(grad_k, grad_taps, workspace, grad_y, *convolution)
-    outputs = grad_x, grad_k, grad_v, grad_weight, gate_workspace(x, backend)
-    inputs = grad_y, x, k, v, weight, statistics, inverse_rms, grad_k
-    native.engram_gate_backward(*outputs, *inputs, clamp, True, norm_eps, backend)
+    outputs = grad_x, grad_k, grad_v, grad_weight, gate_workspace(x, call.backend)
+    inputs = grad_y, x, k, v, call.weight, statistics, inverse_rms, grad_k
+    native.engram_gate_backward(*outputs, *inputs, call.clamp, True, call.norm_eps, call.backend)
 
 
-_backward_op = define(
-    f"engram_gated_conv_backward(Tensor grad_y, {_INPUTS}, Tensor statistics, Tensor inverse_rms, {_OPTIONS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda _grad_y, *inputs: tuple(dense_like(tensor) for tensor in inputs[:4]),
-    _launch_backward,
-)
-
-
-def _launch(outputs: tuple[Tensor, ...], *arguments: Any) -> None:
-    x, kv, weight, taps, depth, eps, dilation, clamp, norm_eps, backend = arguments
-    (y, *kept), (k, v) = outputs, _split(kv)
-    native.engram_gate_forward(None, *kept, x, k, v, weight, eps, clamp, True, norm_eps, backend)
+@operator("engram_gated_conv", "y statistics inverse_rms", _backward)
+def _forward(call: _Call) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    x, kv, weight, taps, depth, dilation, eps, clamp, norm_eps, backend = call
+    y, kept = dense_like(x), (empty_statistics(x), new_fp32(x, *x.shape[:2]))
+    yield y, *kept
+    native.engram_gate_forward(
+        None, *kept, x, kv[:, :-1], v := kv[:, -1], weight, eps, clamp, True, norm_eps, backend
+    )
     native.engram_conv_forward(y, x, v, *kept, taps, depth.contiguous(), dilation, backend)
-
-
-_forward_op = define(
-    f"engram_gated_conv({_INPUTS}, float eps, {_OPTIONS}) -> (Tensor y, Tensor _statistics, Tensor _inverse_rms)",
-    lambda x, *_: (dense_like(x), empty_statistics(x), x.new_empty(x.shape[:2], dtype=torch.float32)),
-    _launch,
-    "x kv weight filter depth _statistics _inverse_rms dilation clamp norm_eps backend",
-    lambda ctx, grad_y, *_: tuple(_backward_op(grad_y, *ctx.saved_tensors, *ctx.options)),
-)
 
 
 def gated_conv(
@@ -89,5 +86,4 @@ def gated_conv(
         raise ValueError(f"{_OP}: the filter's number of taps is {conv_weight.shape[2]}, expected 1 to {MAX_TAPS}")
     taps = (conv_weight.movedim(2, 0) * norm_weight.float()).contiguous()
     inputs = by_token(x, 2), by_token(kv, 2), weight, taps, by_token(depth, 0)
-    y: Tensor = _forward_op(*inputs, eps, dilation, clamp, norm_eps, backend or "")[0]
-    return y.view(x.shape)
+    return _forward(_Call(*inputs, dilation, eps, clamp, norm_eps, backend or ""))[0].view(x.shape)

@@ -1,6 +1,6 @@
 """Looking up rows of a large table, with a gradient that is summed in a fixed order."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from warpsmith._core.checks import require_rank
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
+from warpsmith._core.operator import operator
+from warpsmith._core.records import Written
 from warpsmith._core.tensors import dense_like, new_workspace
 from warpsmith.ops.main_grad import added_to_main_grad, main_grad_of
 
@@ -21,28 +22,18 @@ def _sum_rows(target: Tensor, grad: Tensor, rows: Tensor, compact: bool, backend
     return ascending
 
 
-def _launch_into(_outputs: None, main_grad: Tensor, grad: Tensor, rows: Tensor, backend: str) -> None:
+@operator("engram_lookup_backward_into")
+def _add_gradient(main_grad: Written, grad: Tensor, rows: Tensor, backend: str) -> Iterator[None]:
+    yield
     _sum_rows(main_grad, grad, rows, False, backend)
 
 
-_backward_into_op = define(
-    "engram_lookup_backward_into(Tensor(a!) main_grad, Tensor grad, Tensor rows, str backend) -> ()",
-    lambda *_: None,
-    _launch_into,
-)
-
-
-def _launch_dense(
-    dense: Tensor, grad: Tensor, rows: Tensor, _count: int, _dtype: torch.dtype, backend: str
-) -> None:
+@operator("engram_lookup_backward")
+def _dense_gradient(
+    grad: Tensor, rows: Tensor, table_rows: int, dtype: torch.dtype, backend: str
+) -> Iterator[Tensor]:
+    yield (dense := grad.new_empty((table_rows, grad.shape[1]), dtype=dtype))
     _sum_rows(dense.zero_(), grad, rows, False, backend)
-
-
-_dense_backward_op = define(
-    "engram_lookup_backward(Tensor grad, Tensor rows, SymInt table_rows, ScalarType dtype, str backend) -> Tensor",
-    lambda grad, _rows, table_rows, dtype, _: grad.new_empty((table_rows, grad.shape[1]), dtype=dtype),
-    _launch_dense,
-)
 
 
 def _sparse_gradient(grad: Tensor, rows: Tensor, table_rows: int, dtype: torch.dtype, backend: str) -> Tensor:
@@ -60,22 +51,22 @@ def _save(ctx: Any, _out: Tensor, table: Tensor, rows: Tensor, *options: Any) ->
     ctx.table = table
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor) -> Tensor | None:
+    (rows,), table = ctx.saved_tensors, ctx.table
     if ctx.main_grad is not None:
-        _backward_into_op(ctx.main_grad, grad, *ctx.saved_tensors, ctx.backend)
-        return (added_to_main_grad(ctx.table),)
-    gradient: Callable[..., Tensor] = _sparse_gradient if ctx.sparse else _dense_backward_op
-    return (gradient(grad, *ctx.saved_tensors, ctx.table.shape[0], ctx.table.dtype, ctx.backend),)
+        _add_gradient(ctx.main_grad, grad, rows, ctx.backend)
+        return added_to_main_grad(table)
+    return (_sparse_gradient if ctx.sparse else _dense_gradient)(
+        grad, rows, table.shape[0], table.dtype, ctx.backend
+    )
 
 
-_lookup_op = define(
-    "engram_lookup(Tensor table, Tensor rows, Tensor? main_grad, ScalarType dtype, bool sparse, str backend)"
-    " -> Tensor",
-    lambda table, rows, _main_grad, dtype, *_: table.new_empty((rows.shape[0], table.shape[1]), dtype=dtype),
-    lambda out, table, rows, *options: native.engram_lookup_forward(out, table, rows, options[-1]),
-    _save,
-    _backward,
-)
+@operator("engram_lookup", backward=_backward, save=_save)
+def _lookup_op(
+    table: Tensor, rows: Tensor, main_grad: Tensor | None, dtype: torch.dtype, sparse: bool, backend: str
+) -> Iterator[Tensor]:
+    yield (out := table.new_empty((rows.shape[0], table.shape[1]), dtype=dtype))
+    native.engram_lookup_forward(out, table, rows, backend)
 
 
 def lookup(

@@ -1,25 +1,24 @@
 """The product of the gate's two norm weights, and its gradient."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from warpsmith._core.entries import bind
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
+from warpsmith._core.operator import Gradients, operator
 from warpsmith._core.tensors import dense_like
 from warpsmith.ops.main_grad import added_to_main_grad, main_grad_of
 
-
-def _launch_reduce(_outputs: None, *arguments: Any) -> None:
-    native.engram_grad_w_reduce(*arguments[:-1], True, arguments[-1])
-
-
-_reduce_op = define(
-    "engram_grad_w_reduce(Tensor(a!)? grad_hidden, Tensor(b!)? grad_embed, Tensor partials, Tensor weight_hidden,"
-    " Tensor weight_embed, str backend) -> ()",
-    lambda *_: None,
-    _launch_reduce,
+_reduce_op = bind("engram_grad_w_reduce", writes="grad_hidden grad_embed", accumulate=True)
+_backward_op = bind(
+    "engram_grad_w_reduce",
+    name="engram_fused_weight_backward",
+    grad_hidden=lambda weight_hidden: dense_like(weight_hidden),
+    grad_embed=lambda weight_embed: dense_like(weight_embed),
+    accumulate=False,
 )
 
 
@@ -41,21 +40,13 @@ def grad_w_reduce(
         _reduce_op(grad_hidden, grad_embed, stacked, weight_hidden, weight_embed, backend or "")
 
 
-_backward_op = define(
-    "engram_fused_weight_backward(Tensor partials, Tensor weight_hidden, Tensor weight_embed, str backend)"
-    " -> (Tensor, Tensor)",
-    lambda _partials, hidden, embed, _: (dense_like(hidden), dense_like(embed)),
-    lambda gradients, *inputs: native.engram_grad_w_reduce(*gradients, *inputs[:-1], False, inputs[-1]),
-)
-
-
 def _save(ctx: Any, _product: Tensor, weight_hidden: Tensor, weight_embed: Tensor, *options: Any) -> None:
     ctx.save_for_backward(weight_hidden, weight_embed)
     ctx.parameters = weight_hidden, weight_embed  # Checkpointing hands back saved tensors without their attributes.
     *ctx.main_grads, ctx.backend = options
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor) -> Gradients:
     weights = ctx.saved_tensors
     if any(main_grad is not None for main_grad in ctx.main_grads):
         _reduce_op(*ctx.main_grads, grad[None], *weights, ctx.backend)
@@ -65,14 +56,12 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(own if main_grad is None else added_to_main_grad(weight) for own, weight, main_grad in fresh)
 
 
-_fuse_op = define(
-    "engram_fused_weight(Tensor weight_hidden, Tensor weight_embed, Tensor? main_grad_hidden,"
-    " Tensor? main_grad_embed, str backend) -> Tensor",
-    lambda weight_hidden, *_: dense_like(weight_hidden, torch.float32),
-    lambda product, hidden, embed, *options: native.engram_fused_weight(product, hidden, embed, options[-1]),
-    _save,
-    _backward,
-)
+@operator("engram_fused_weight", backward=_backward, save=_save)
+def _fuse_op(
+    hidden: Tensor, embed: Tensor, main_grad_hidden: Tensor | None, main_grad_embed: Tensor | None, backend: str
+) -> Iterator[Tensor]:
+    yield (product := dense_like(hidden, torch.float32))
+    native.engram_fused_weight(product, hidden, embed, backend)
 
 
 def fused_weight(weight_hidden: Tensor, weight_embed: Tensor, *, backend: str | None = None) -> Tensor:

@@ -90,7 +90,7 @@ class Heads(NamedTuple):
                 rows = self._norm_rows(grad), None, self._norm_rows(x)
                 place.copy_(self._heads(norm.gradients(*rows, weight, tape)[1]))
                 continue
-            grad_weight = _norm_rope_backward(place, grad, x, weight, *tables, *norm[1:])
+            grad_weight = _norm_rope_backward(grad, x, weight, *tables, place, *norm[1:])
             if norm.weight is not None and tape.wanted[norm.weight]:
                 tape.gradients[norm.weight] = grad_weight
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.layers.tape import Slot
-from warpsmith.ops.attention import Mask, attention_backward, attention_forward
+from warpsmith.ops.attention import Attention, Mask
 
 
 class Masked(NamedTuple):
@@ -22,13 +22,14 @@ class Masked(NamedTuple):
     def slots(self) -> tuple[Slot, ...]:
         return self.mask if self.sinks is None else (*self.mask, self.sinks)
 
-    def _options(self, own: Sequence[Tensor]) -> tuple[Mask, float | None, float | None, Tensor | None]:
-        return Mask(*own[: len(self.mask)]), self.scale, self.softcap, None if self.sinks is None else own[-1]
+    def _call(self, heads: Sequence[Tensor], own: Sequence[Tensor]) -> Attention:
+        return Attention(
+            heads[0], heads[1], heads[2], None if self.sinks is None else own[-1], self.scale, self.softcap
+        )
 
     def forward(self, heads: Sequence[Tensor], own: Sequence[Tensor]) -> Any:
         """From q, k and v, the result and its log-sum-exp."""
-        q, k, v = heads
-        return attention_forward(q, k, v, *self._options(own))
+        return self._call(heads, own).forward(Mask(*own[: len(self.mask)]))
 
     def backward(
         self,
@@ -39,8 +40,7 @@ class Masked(NamedTuple):
         places: Sequence[Tensor],
     ) -> Any:
         """Writes the gradients of q, k and v to their places, and returns that of the sinks."""
-        (q, k, v), (out, lse), (grad_q, grad_k, grad_v) = heads, results, places
-        return attention_backward(grad, q, k, v, out, lse, *self._options(own), grad_q, grad_k, grad_v)
+        return self._call(heads, own).backward(Mask(*own[: len(self.mask)]), results, grad, places)
 
 
 class Documents(NamedTuple):

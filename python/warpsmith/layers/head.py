@@ -6,7 +6,7 @@ statistics from an earlier pass.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ from torch import Tensor
 
 from warpsmith._core.checks import require_operand
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
+from warpsmith._core.operator import operator, unwrapped
+from warpsmith._core.records import Written
 from warpsmith._core.tensors import KERNEL_DTYPES, dense_like, is_fake, round_up
 from warpsmith.layers.head_products import Band, Chunk, Head
 from warpsmith.ops.matmul import Product, weight_gradient
@@ -122,16 +123,14 @@ def overlaid_bands(grad_head: Tensor, spare: Tensor) -> tuple[list[Band], list[B
     return [first, second] if split else [second], others
 
 
-def _scale(out: Tensor, source: Tensor | None, factor: Tensor) -> None:
+@operator("scale_into")
+def _scale_op(out: Written, source: Tensor | None, factor: Tensor) -> Iterator[None]:
     """`out = source * factor` with one rounding; in place where source is absent. Each row may have its factor."""
+    yield
     native.scale_gradient(out if source is None else source, factor, out)
 
 
-_scale_op = define(
-    "scale_into(Tensor(a!) out, Tensor? source, Tensor factor) -> ()",
-    lambda *_: None,
-    lambda _, *arguments: _scale(*arguments),
-)
+_scale = unwrapped(_scale_op)
 
 
 def _write_hidden_gradient(out: Tensor, head: Head, operands: list[Any], row_scale: Tensor | None) -> None:
@@ -231,6 +230,31 @@ def owns_results() -> bool:
     A dispatch mode may keep them: selective checkpointing hands them out again, and a tracer's graph reuses them.
     """
     return torch._C._len_torch_dispatch_stack() == 0
+
+
+class Ahead:
+    """Gradients that a forward pass has made, and the factor that they lack.
+
+    They are no saved tensors: the first backward pass takes them over, and frees them as it goes.
+    """
+
+    def __init__(self, gradients: Gradients, factor: Tensor, needs: Sequence[bool]) -> None:
+        self._unscaled, self._factor, self._needs, self._owns = (
+            list(gradients),
+            factor,
+            tuple(needs),
+            owns_results(),
+        )
+
+    def serve(self, needs: Sequence[bool]) -> bool:
+        """Whether they are still there, and are these. If not, they are dropped."""
+        if tuple(needs) != self._needs:
+            self._unscaled.clear()
+        return bool(self._unscaled)
+
+    def finish(self, upstream: Tensor | None, dtype: torch.dtype) -> tuple[Tensor | None, ...]:
+        factor = self._factor if upstream is None else self._factor * upstream
+        return finish_gradients(self._unscaled, factor, dtype, self._owns)
 
 
 def finish_gradients(

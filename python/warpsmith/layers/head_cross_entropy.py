@@ -6,7 +6,7 @@ loss under a frozen head. Any other backward pass runs the chunks again.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,70 +14,44 @@ from torch import Tensor
 
 from warpsmith._core.checks import require_operand
 from warpsmith._core.hooks import dtensor_rules
-from warpsmith._core.operator import define
-from warpsmith._core.tensors import any_dtensor, autocast_operand
+from warpsmith._core.operator import operator
+from warpsmith._core.records import crosses_as_text
+from warpsmith._core.tensors import any_dtensor, autocast_operand, new_fp32
 from warpsmith.backends import goes_to
 from warpsmith.layers import head as loop
-from warpsmith.layers.head import Gradients
+from warpsmith.layers.head import Ahead, Gradients
 from warpsmith.layers.head_products import Chunk, ExponentialHead, Head, QuantizedHead
 from warpsmith.layers.recipe import Recipe, parse, resolve
-from warpsmith.ops.batch_loss import (
-    BAND_SCHEMA,
-    LOSS_SCALE,
-    OPTIONS_SCHEMA,
-    TOTALS_SIZE,
-    Z_LOSS_SCALE,
-    BatchLoss,
-    CrossEntropyOutput,
-    Labels,
-    LossOptions,
-    Upstream,
-    allocate_moments,
-    allocate_results,
-    kernel_target,
-    public_results,
-)
+from warpsmith.ops import batch_loss
+from warpsmith.ops.batch_loss import BatchLoss, CrossEntropyOutput, Labels, LossOptions, Moments, Upstream
 from warpsmith.ops.matmul import suits_hopper
 
-_CALL_SCHEMA = (
-    "Tensor hidden, Tensor head, Tensor? bias, Tensor target, Tensor? weight, Tensor? divisor, Tensor? upstream,"
-    " Tensor? grad_entropy, bool needs_hidden, bool needs_head, bool needs_bias, ScalarType? accumulator,"
-    " int? chunk_tokens, str recipe"
-)
-# The places of the operator's outputs. The last is the factor that the gradients lack.
-_RESULTS, _MOMENTS, _GRADIENTS = slice(0, 4), slice(4, 7), slice(7, 11)
+crosses_as_text(Recipe, parse)
 
 #: The hidden states, the head's weight and its bias.
 Operands = tuple[Tensor, Tensor, Tensor | None]
 
 
 class _Call(NamedTuple):
-    """The operator's arguments before the `LossOptions`, in the order of _CALL_SCHEMA."""
-
     hidden: Tensor
     head: Tensor
     bias: Tensor | None
     target: Tensor
     weight: Tensor | None
     divisor: Tensor | None
-    upstream: Tensor | None
-    grad_entropy: Tensor | None
-    needs_hidden: bool
-    needs_head: bool
-    needs_bias: bool
     #: With none, all tokens are one chunk.
     accumulator: torch.dtype | None
     chunk_tokens: int | None
-    recipe: str
-
-    @property
-    def needs(self) -> tuple[bool, bool, bool]:
-        return self.needs_hidden, self.needs_head, self.needs_bias
+    recipe: Recipe | None
+    options: LossOptions
 
 
-def _parsed(arguments: Sequence[Any]) -> tuple[_Call, LossOptions]:
-    count = len(_Call._fields)
-    return _Call(*arguments[:count]), LossOptions(*arguments[count:])
+class _Outputs(NamedTuple):
+    results: CrossEntropyOutput
+    moments: Moments
+    gradients: Gradients
+    #: What the gradients lack.
+    factor: Tensor
 
 
 def exponentials_are_faster(hidden: Tensor, head: Tensor, backend: str) -> bool:
@@ -95,39 +69,28 @@ def _takes_exponentials(hidden: Tensor, head: Tensor, bias: Tensor | None, optio
     return goes_to("scale_gradient", hidden.device)  # A plug-in need not take a factor for each row.
 
 
-def _allocate(*arguments: Any) -> tuple[Any, ...]:
-    call, options = _parsed(arguments)
-    hidden, tokens = call.hidden, call.hidden.shape[0]
-    return (
-        *allocate_results(hidden, tokens, options),
-        *allocate_moments(hidden, tokens, options),
-        *Gradients.allocate(hidden, call.head, call.needs, call.accumulator, not call.recipe),
-        hidden.new_empty((), dtype=torch.float32),
-    )
-
-
-def _lifted(call: _Call, labels: Labels, factor: Tensor) -> Upstream:
+def _lifted(given: Upstream, labels: Labels, factor: Tensor) -> Upstream:
     """The upstream gradients times a power of two that lifts the logits' gradient clear of FP16's subnormals.
 
     A loss scaler would do that, but its factor arrives only with the backward pass. `factor` gets the reciprocal.
     """
-    totals, options = labels.totals, labels.options
-    peak = totals[LOSS_SCALE] if call.weight is None else totals[LOSS_SCALE] * call.weight.abs().max()
-    peak = peak + abs(options.z_loss) * 64 * totals[Z_LOSS_SCALE]
-    if call.upstream is not None and call.upstream.numel() > 0:
-        peak = peak * call.upstream.abs().max()
-        peak = peak if call.grad_entropy is None else peak + call.grad_entropy.abs().max()
+    (loss_scale, z_loss_scale), options = labels.scales, labels.options
+    peak = loss_scale if labels.weight is None else loss_scale * labels.weight.abs().max()
+    peak = peak + abs(options.z_loss) * 64 * z_loss_scale
+    if given.loss is not None and given.loss.numel() > 0:
+        peak = peak * given.loss.abs().max()
+        peak = peak if given.entropy is None else peak + given.entropy.abs().max()
     exponent = loop.FP16_PEAK_EXPONENT - torch.frexp((peak * options.logit_scale).nan_to_num(1.0, 1.0)).exponent
     boost = torch.exp2(exponent.clamp(-100, 100).float())
     torch.reciprocal(boost, out=factor)
-    grad_entropy = None if call.grad_entropy is None else call.grad_entropy * boost
-    return Upstream(boost if call.upstream is None else call.upstream * boost, grad_entropy)
+    grad_entropy = None if given.entropy is None else given.entropy * boost
+    return Upstream(boost if given.loss is None else given.loss * boost, grad_entropy)
 
 
-def _head(call: _Call, options: LossOptions, is_one_chunk: bool) -> Head:
+def _head(call: _Call, needs: Sequence[bool], is_one_chunk: bool) -> Head:
     if call.recipe:
-        return QuantizedHead(call.hidden, call.head, call.bias, parse(call.recipe), *call.needs[:2])
-    if is_one_chunk or _takes_exponentials(call.hidden, call.head, call.bias, options):
+        return QuantizedHead(call.hidden, call.head, call.bias, call.recipe, needs[0], needs[1])
+    if is_one_chunk or _takes_exponentials(call.hidden, call.head, call.bias, call.options):
         return ExponentialHead(call.hidden, call.head, call.target, is_one_chunk)
     return Head(call.hidden, call.head, call.bias)
 
@@ -143,41 +106,12 @@ def _chunks(call: _Call, gradients: Gradients, all_classes: int) -> Iterable[Chu
     return loop.token_chunks(hidden, call.head.shape[0], size)
 
 
-def _launch(outputs: tuple[Any, ...], *arguments: Any) -> None:
-    (call, options), gradients, factor = _parsed(arguments), Gradients(*outputs[_GRADIENTS]), outputs[-1]
-    labels = Labels(
-        call.target, call.weight, factor.new_empty(TOTALS_SIZE), options.classes or call.head.shape[0], options
-    )
-    batch = BatchLoss(outputs[_RESULTS], labels, outputs[_MOMENTS])
-    if call.divisor is not None:
-        labels.totals[LOSS_SCALE : Z_LOSS_SCALE + 1].div_(call.divisor)
-    if gradients.are_wanted and call.hidden.dtype == torch.float16 and call.accumulator == torch.float32:
-        upstream = _lifted(call, labels, factor)
-    else:
-        upstream = Upstream(call.upstream, call.grad_entropy)
-        factor.fill_(1.0)
-    head = _head(call, options, gradients.is_whole)
-
-    def loss(chunk: Chunk) -> Tensor | None:
-        rows, logits = chunk.rows, chunk.bands[0].logits
-        if isinstance(head, ExponentialHead):
-            return batch.add_exponentials(rows, head.take_exponentials(chunk), upstream.of(rows))
-        batch.add_rows(rows, logits, None, upstream.of(rows), logits if gradients.are_wanted else None)
-        return None
-
-    loop.sweep(head, _chunks(call, gradients, labels.classes), loss, gradients)
-    batch.finish()
-
-
-def _save(ctx: Any, outputs: tuple[Any, ...], *arguments: Any) -> None:
-    constants = *outputs[_RESULTS][1:], *outputs[_MOMENTS.start + 1 :]  # All but the loss and the entropy.
+def _save(ctx: Any, outputs: _Outputs, call: _Call, _upstream: Upstream, needs: Sequence[bool]) -> None:
+    constants = *outputs.results[1:], *outputs.moments[1:], *outputs.gradients, outputs.factor
     ctx.mark_non_differentiable(*(output for output in constants if output is not None))
-    call, ctx.options = _parsed(arguments)
-    ctx.save_for_backward(call.hidden, call.head, call.bias, call.target, call.weight, call.divisor)
-    ctx.dtype, ctx.made = call.hidden.dtype, call.needs
-    ctx.settings = call.accumulator, call.chunk_tokens, call.recipe
-    # Not saved tensors: the first backward pass takes them over and frees them as it goes.
-    ctx.gradients, ctx.factor, ctx.owns = list(outputs[_GRADIENTS]), outputs[-1], loop.owns_results()
+    ctx.save_for_backward(*call[:6])
+    ctx.settings, ctx.options, ctx.dtype = call[6:], call.options, call.hidden.dtype
+    ctx.ahead = Ahead(outputs.gradients, outputs.factor, needs)
 
 
 def _is_a_factor(needs: Sequence[bool], options: LossOptions, beside: Tensor) -> bool:
@@ -187,28 +121,43 @@ def _is_a_factor(needs: Sequence[bool], options: LossOptions, beside: Tensor) ->
     return not any(needs[1:]) and (torch.compiler.is_compiling() or goes_to("scale_gradient", beside.device))
 
 
-def _backward(ctx: Any, upstream: Any, *others: Tensor | None) -> tuple[Tensor | None, ...]:
-    needs, grad_entropy = tuple(ctx.needs_input_grad[:3]), others[_MOMENTS.start - 1]
-    gradients, factor, owns = ctx.gradients, ctx.factor, ctx.owns
-    if upstream is None:
-        upstream = torch.zeros_like(grad_entropy)  # type: ignore[arg-type]
-    scales = grad_entropy is None and _is_a_factor(needs, ctx.options, upstream)
-    if not (scales and gradients and needs == ctx.made):
-        gradients.clear()
-        given = (None, None) if scales else (upstream, grad_entropy)
-        outputs = _op(*ctx.saved_tensors, *given, *needs, *ctx.settings, *ctx.options)
-        gradients, factor, owns = list(outputs[_GRADIENTS]), outputs[-1], loop.owns_results()
-        del outputs
-    return loop.finish_gradients(gradients, factor * upstream if scales else factor, ctx.dtype, owns)
+def _backward(ctx: Any, grad_loss: Any, *others: Any) -> tuple[Tensor | None, ...]:
+    needs, grad_entropy, ahead = ctx.needs_input_grad[:3], others[3], ctx.ahead
+    grad_loss = torch.zeros_like(grad_entropy) if grad_loss is None else grad_loss
+    scales = grad_entropy is None and _is_a_factor(needs, ctx.options, grad_loss)
+    if not ahead.serve(needs if scales else ()):
+        upstream = Upstream() if scales else Upstream(grad_loss, grad_entropy)
+        ahead = Ahead(*_op(_Call(*ctx.saved_tensors, *ctx.settings), upstream, needs)[2:], needs)
+    gradients: tuple[Tensor | None, ...] = ahead.finish(grad_loss if scales else None, ctx.dtype)
+    return gradients
 
 
-_op = define(
-    f"linear_cross_entropy({_CALL_SCHEMA}, {OPTIONS_SCHEMA}, {BAND_SCHEMA}) -> (Tensor, {'Tensor?, ' * 10}Tensor)",
-    _allocate,
-    _launch,
-    _save,
-    _backward,
-)
+@operator("linear_cross_entropy", backward=_backward, save=_save)
+def _op(call: _Call, upstream: Upstream, needs: Sequence[bool]) -> Iterator[_Outputs]:
+    hidden, tokens, options = call.hidden, call.hidden.shape[0], call.options
+    results = batch_loss.allocate_results(hidden, tokens, options)
+    moments = batch_loss.allocate_moments(hidden, tokens, options)
+    gradients = Gradients.allocate(hidden, call.head, needs, call.accumulator, not call.recipe)
+    yield _Outputs(results, moments, gradients, factor := new_fp32(hidden))
+    totals, classes = factor.new_empty(batch_loss.TOTALS_SIZE), options.classes or call.head.shape[0]
+    batch = BatchLoss(results, labels := Labels(call.target, call.weight, totals, classes, options), moments)
+    if call.divisor is not None:
+        labels.scales.div_(call.divisor)
+    if gradients.are_wanted and hidden.dtype == torch.float16 and call.accumulator == torch.float32:
+        upstream = _lifted(upstream, labels, factor)
+    else:
+        factor.fill_(1.0)
+    head = _head(call, needs, gradients.is_whole)
+
+    def loss(chunk: Chunk) -> Tensor | None:
+        rows, logits = chunk.rows, chunk.bands[0].logits
+        if isinstance(head, ExponentialHead):
+            return batch.add_exponentials(rows, head.take_exponentials(chunk), upstream.of(rows))
+        batch.add_rows(rows, logits, None, upstream.of(rows), logits if gradients.are_wanted else None)
+        return None
+
+    loop.sweep(head, _chunks(call, gradients, classes), loss, gradients)
+    batch.finish()
 
 
 def checked_operands(op: str, hidden: Tensor, head: Tensor, bias: Tensor | None, target: Tensor) -> Operands:
@@ -257,10 +206,13 @@ def chunked_loss(
     is_short = not torch.compiler.is_compiling() and 0 < hidden.shape[0] <= 2 * hidden.shape[1]
     if is_default and is_short and _takes_exponentials(hidden, head, bias, options):
         accumulator = None
-    labels = kernel_target(target).reshape(-1), weight, _divisor_tensor(divisor, options.reduction, hidden)
-    settings = accumulator, chunk_tokens, "" if recipe is None else recipe.text
-    results = _op(hidden, head, bias, *labels, None, None, *needs, *settings, *options)[: _MOMENTS.stop]
-    return [x if x is None or x.dim() == 0 else x.view(target.shape) for x in results]
+    labels = (
+        batch_loss.kernel_target(target).reshape(-1),
+        weight,
+        _divisor_tensor(divisor, options.reduction, hidden),
+    )
+    outputs = _op(_Call(hidden, head, bias, *labels, accumulator, chunk_tokens, recipe, options), Upstream(), needs)
+    return [x if x is None or x.dim() == 0 else x.view(target.shape) for x in (*outputs.results, *outputs.moments)]
 
 
 def linear_cross_entropy(
@@ -316,4 +268,4 @@ def linear_cross_entropy(
         results = dtensor_rules().of_hidden("linear_cross_entropy", run, operands, target, weight, options)
     else:
         results = run(operands, target, weight, options)
-    return public_results(CrossEntropyOutput(*results[_RESULTS]), options, dtype)
+    return batch_loss.public_results(CrossEntropyOutput(*results[:4]), options, dtype)

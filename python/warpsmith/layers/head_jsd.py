@@ -6,8 +6,9 @@ To do without an accumulator for the head's, the backward pass makes that one in
 The teacher's gradients, where they are wanted, are the student's with the sides swapped.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,25 +17,18 @@ from torch import Tensor
 from warpsmith._core.checks import require_operand
 from warpsmith._core.hooks import dtensor_rules
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
-from warpsmith._core.tensors import any_dtensor, autocast_operand, dense_like
+from warpsmith._core.operator import operator
+from warpsmith._core.tensors import any_dtensor, autocast_operand, dense_like, new_fp32, new_gradient
 from warpsmith.layers import head as loop
-from warpsmith.layers.head import Gradients
+from warpsmith.layers.head import Ahead, Gradients
 from warpsmith.layers.head_products import Chunk, Head
 from warpsmith.ops.batch_loss import flat_labels
 
 _STATISTICS = 7  # kLogitJsdStatistics of include/warpsmith/divergence.hpp.
-_PROBLEM_SCHEMA = (
-    "Tensor hidden, Tensor head, Tensor? bias, Tensor teacher_hidden, Tensor teacher_head, Tensor? teacher_bias,"
-    " Tensor? labels, float beta, int ignore_index, float temperature, str backend, int? chunk_tokens,"
-    " bool low_memory, bool by_token"
-)
-_TENSORS = 7
+_TENSORS = 7  # The leading fields of a `_Problem`.
 
 
 class _Problem(NamedTuple):
-    """In the order of _PROBLEM_SCHEMA."""
-
     hidden: Tensor
     head: Tensor
     bias: Tensor | None
@@ -55,10 +49,15 @@ class _Problem(NamedTuple):
     def options(self) -> tuple[object, ...]:
         return self.beta, self.ignore_index, self.temperature, self.backend
 
-    def heads(self) -> tuple[Head, Head]:
-        return Head(self.hidden, self.head, self.bias), Head(
-            self.teacher_hidden, self.teacher_head, self.teacher_bias
-        )
+    def sweep(self, chunks: Callable[[], Iterable[Chunk]], loss: Callable[..., None], *gradients: Any) -> None:
+        """`loss(rows, student's logits, teacher's logits)` for each chunk. Each side has a buffer of its own."""
+        teacher, beside = Head(self.teacher_hidden, self.teacher_head, self.teacher_bias), iter(chunks())
+
+        def with_teacher(chunk: Chunk) -> None:
+            teacher.write_logits(other := next(beside))
+            loss(chunk.rows, chunk.bands[0].logits, other.bands[0].logits)
+
+        loop.sweep(Head(self.hidden, self.head, self.bias), chunks(), with_teacher, *gradients)
 
     def swapped(self) -> "_Problem":
         return _Problem._make((*self[3:6], *self[:3], self.labels, 1 - self.beta, *self[_TENSORS + 1 :]))
@@ -81,114 +80,81 @@ class _Problem(NamedTuple):
         return upstream / rest, rest
 
 
-def _launch_head_gradients(
-    outputs: tuple[Any, Any], statistics: Tensor, grad_loss: Tensor, *arguments: Any
-) -> None:
-    problem, (grad_head, grad_bias) = _Problem(*arguments[:-2]), outputs
-    upstream, factor = problem.split(grad_loss * problem.row_weight())
-    student, teacher = problem.heads()
-    chunks, teacher_chunks = (
-        loop.class_chunks(problem.hidden, len(problem.head), problem.chunk_tokens) for _ in range(2)
-    )
-    beside = iter(teacher_chunks)
+class _Outputs(NamedTuple):
+    loss: Tensor
+    statistics: Tensor
+    gradients: Gradients
+    #: What the gradients lack.
+    factor: Tensor
 
-    def write_gradient(chunk: Chunk) -> None:
-        teacher.write_logits(other := next(beside))
-        own, theirs = chunk.bands[0].logits, other.bands[0].logits
+
+@operator("linear_jsd_head_gradient")
+def _head_gradients(
+    problem: _Problem, statistics: Tensor, grad_loss: Tensor, needs: Sequence[bool]
+) -> Iterator[tuple[Tensor | None, Tensor | None]]:
+    yield (grad_head := new_gradient(problem.head, needs[1])), (grad_bias := new_gradient(problem.bias, needs[2]))
+    upstream, factor = problem.split(grad_loss * problem.row_weight())
+
+    def write_gradient(_rows: slice, own: Tensor, theirs: Tensor) -> None:
         native.linear_jsd_columns(own, theirs, problem.labels, statistics, upstream, own, *problem.options)
 
     bias_sums = None if grad_bias is None else dense_like(grad_bias, torch.float32)
     gradients, is_lifted = Gradients(head_rest=grad_head, bias=bias_sums), problem.hidden.dtype == torch.float16
-    loop.sweep(student, chunks, write_gradient, gradients, factor if is_lifted else None)
+    chunks = functools.partial(loop.class_chunks, problem.hidden, len(problem.head), problem.chunk_tokens)
+    problem.sweep(chunks, write_gradient, gradients, factor if is_lifted else None)
     if bias_sums is not None:
         native.scale_gradient(bias_sums, factor, grad_bias)
 
 
-def _allocate_head_gradients(_statistics: Tensor, _grad_loss: Tensor, *arguments: Any) -> tuple[Any, ...]:
-    parameters, needs = arguments[1:3], arguments[-2:]
-    return tuple(dense_like(x) if is_needed else None for x, is_needed in zip(parameters, needs, strict=True))
+def _save(ctx: Any, outputs: _Outputs, problem: _Problem, needs: Sequence[bool]) -> None:
+    constants = outputs.statistics, *outputs.gradients, outputs.factor
+    ctx.mark_non_differentiable(*(output for output in constants if output is not None))
+    ctx.save_for_backward(*problem[:_TENSORS])
+    ctx.settings, ctx.made = problem[_TENSORS:], (outputs.statistics, Ahead(*outputs[2:], needs))
 
 
-_head_gradients_op = define(
-    f"linear_jsd_head_gradient(Tensor statistics, Tensor grad_loss, {_PROBLEM_SCHEMA}, bool needs_head,"
-    " bool needs_bias) -> (Tensor?, Tensor?)",
-    _allocate_head_gradients,
-    _launch_head_gradients,
-)
-
-
-def _allocate(*arguments: Any) -> tuple[Any, ...]:
-    problem, needs = _Problem(*arguments[:-3]), arguments[-3:]
-    hidden, early = problem.hidden, (needs[0], False, False) if problem.low_memory else needs
-    return (
-        hidden.new_empty(hidden.shape[:1] if problem.by_token else (), dtype=torch.float32),
-        hidden.new_empty((hidden.shape[0], _STATISTICS), dtype=torch.float32),
-        hidden.new_empty((), dtype=torch.float32),
-        *Gradients.allocate(hidden, problem.head, early, torch.float32, True),
-    )
-
-
-def _launch(outputs: tuple[Any, ...], *arguments: Any) -> None:
-    problem, (loss, statistics, factor), gradients = _Problem(*arguments[:-3]), outputs[:3], Gradients(*outputs[3:])
-    hidden, classes, row_weight = problem.hidden, len(problem.head), problem.row_weight()
-    row_loss = loss if problem.by_token else loss.new_empty(len(hidden))
-    upstream, remaining = problem.split(row_weight)
-    factor.copy_(remaining)
-    row_bytes = 2 * classes * hidden.element_size()
-    size = problem.chunk_tokens or loop.default_chunk_tokens(len(hidden), row_bytes, hidden.is_cuda)
-    (student, teacher), beside = problem.heads(), loop.token_chunks(hidden, classes, size)
-
-    def divergence(chunk: Chunk) -> None:
-        teacher.write_logits(other := next(beside))
-        rows, own, theirs = chunk.rows, chunk.bands[0].logits, other.bands[0].logits
-        labels = None if problem.labels is None else problem.labels[rows]
-        tensors = own, theirs, labels, statistics[rows], upstream, own if gradients.are_wanted else None
-        native.linear_jsd_rows(*tensors, row_loss[rows], *problem.options)
-
-    loop.sweep(student, loop.token_chunks(hidden, classes, size), divergence, gradients)
-    if not problem.by_token:
-        loss.copy_(row_loss.sum(dtype=torch.float64) * row_weight)
-
-
-def _save(ctx: Any, outputs: tuple[Any, ...], *arguments: Any) -> None:
-    ctx.mark_non_differentiable(*(output for output in outputs[1:] if output is not None))
-    ctx.save_for_backward(*arguments[:_TENSORS])
-    ctx.settings, ctx.needs = arguments[_TENSORS:-3], arguments[-3:]
-    # Not saved tensors: the first backward pass takes them over and frees them as it goes.
-    ctx.made, ctx.owns = list(outputs[1:]), loop.owns_results()
-
-
-def _student_gradients(
-    problem: _Problem, needs: Sequence[bool], made: list[Any], owns: bool, grad_loss: Tensor
-) -> tuple[Tensor | None, ...]:
-    """Uses up `made`, which is what a forward pass returned after the loss, or empty."""
-    if not any(needs):
-        return None, None, None
-    owns = owns if made else loop.owns_results()
-    statistics, factor, *unscaled = made or _op(*problem, *needs)[1:]
-    made.clear()
-    gradients = loop.finish_gradients(unscaled, factor * grad_loss, problem.hidden.dtype, owns)
+def _student_gradients(problem: _Problem, needs: Sequence[bool], made: Any, grad_loss: Tensor) -> tuple[Any, ...]:
+    """`made` is the statistics and the gradients of a forward pass, or None."""
+    if made is None or not made[1].serve(needs):
+        if not any(needs):
+            return None, None, None
+        outputs = _op(problem, needs)
+        made = outputs.statistics, Ahead(*outputs[2:], needs)
+        del outputs
+    gradients: tuple[Any, ...] = made[1].finish(grad_loss, problem.hidden.dtype)
     if problem.low_memory and any(needs[1:]):
-        return gradients[0], *_head_gradients_op(statistics, grad_loss, *problem, *needs[1:])
+        return gradients[0], *_head_gradients(problem, made[0], grad_loss, needs)
     return gradients
 
 
 def _backward(ctx: Any, grad_loss: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    problem, needs = _Problem(*ctx.saved_tensors, *ctx.settings), tuple(ctx.needs_input_grad[:6])
-    if needs[:3] != ctx.needs:
-        ctx.made.clear()
-    student = _student_gradients(problem, needs[:3], ctx.made, ctx.owns, grad_loss)
-    return *student, *_student_gradients(problem.swapped(), needs[3:], [], False, grad_loss)
+    problem, needs = _Problem(*ctx.saved_tensors, *ctx.settings), ctx.needs_input_grad
+    student = _student_gradients(problem, needs[:3], ctx.made, grad_loss)
+    return *student, *_student_gradients(problem.swapped(), needs[3:6], None, grad_loss)
 
 
-_op = define(
-    f"linear_jsd({_PROBLEM_SCHEMA}, bool needs_hidden, bool needs_head, bool needs_bias)"
-    " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
-    _allocate,
-    _launch,
-    _save,
-    _backward,
-)
+@operator("linear_jsd", backward=_backward, save=_save)
+def _op(problem: _Problem, needs: Sequence[bool]) -> Iterator[_Outputs]:
+    hidden, tokens, classes = problem.hidden, problem.hidden.shape[0], problem.head.shape[0]
+    early = (needs[0], False, False) if problem.low_memory else needs
+    loss = new_fp32(hidden, tokens) if problem.by_token else new_fp32(hidden)
+    statistics, factor = new_fp32(hidden, tokens, _STATISTICS), new_fp32(hidden)
+    gradients = Gradients.allocate(hidden, problem.head, early, torch.float32, True)
+    yield _Outputs(loss, statistics, gradients, factor)
+    row_loss, row_weight = loss if problem.by_token else loss.new_empty(tokens), problem.row_weight()
+    upstream, remaining = problem.split(row_weight)
+    factor.copy_(remaining)
+    row_bytes = 2 * classes * hidden.element_size()
+    size = problem.chunk_tokens or loop.default_chunk_tokens(tokens, row_bytes, hidden.is_cuda)
+
+    def divergence(rows: slice, own: Tensor, theirs: Tensor) -> None:
+        labels = None if problem.labels is None else problem.labels[rows]
+        tensors = own, theirs, labels, statistics[rows], upstream, own if gradients.are_wanted else None
+        native.linear_jsd_rows(*tensors, row_loss[rows], *problem.options)
+
+    problem.sweep(lambda: loop.token_chunks(hidden, classes, size), divergence, gradients)
+    if not problem.by_token:
+        loss.copy_(row_loss.sum(dtype=torch.float64) * row_weight)
 
 
 def _run(problem: _Problem) -> tuple[Tensor, Tensor]:
@@ -211,8 +177,7 @@ def _run(problem: _Problem) -> tuple[Tensor, Tensor]:
     needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in (hidden, head, bias)]
     rows, teacher_rows = (torch.atleast_2d(x).flatten(0, -2) for x in (hidden, teacher_hidden))
     tensors = rows, head, bias, teacher_rows, teacher_head, teacher_bias, flat_labels(op, problem.labels, hidden)
-    loss, statistics = _op(*tensors, *problem[_TENSORS:], *needs)[:2]
-    return loss, statistics
+    return _op(_Problem._make((*tensors, *problem[_TENSORS:])), needs)[:2]
 
 
 def token_divergences(

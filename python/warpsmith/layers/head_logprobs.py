@@ -20,18 +20,8 @@ from warpsmith.layers.head import Gradients
 from warpsmith.layers.head_cross_entropy import Operands, checked_operands, chunked_loss
 from warpsmith.layers.head_products import Chunk, Head
 from warpsmith.layers.recipe import Recipe, resolve
-from warpsmith.ops.batch_loss import (
-    ALL,
-    SUMMARY_FLOATS,
-    TOTALS_SIZE,
-    BatchLoss,
-    Labels,
-    LossOptions,
-    Upstream,
-    allocate_moments,
-    allocate_results,
-    kernel_target,
-)
+from warpsmith.ops import batch_loss
+from warpsmith.ops.batch_loss import ALL, SUMMARY_FLOATS, TOTALS_SIZE, BatchLoss, Labels, LossOptions, Upstream
 
 # For each unit of the hidden size. With more, few logits could be kept and the bands would be narrow.
 _MOST_TOKENS = 16
@@ -53,7 +43,8 @@ class _KeptLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Tensor, bias: Tensor | None, target: Tensor, options: Any) -> Any:
         tokens, grad_head = len(hidden), dense_like(head)
-        results, moments = allocate_results(hidden, tokens, options), allocate_moments(hidden, tokens, options)
+        results = batch_loss.allocate_results(hidden, tokens, options)
+        moments = batch_loss.allocate_moments(hidden, tokens, options)
         labels = Labels(target, None, results.loss.new_empty(TOTALS_SIZE), len(head), options)
         batch, spare = BatchLoss(results, labels, moments), loop.spare_logits(grad_head, tokens)
         kept, others = loop.overlaid_bands(grad_head, spare)
@@ -122,7 +113,7 @@ def _local(
     if chunk_tokens is not None or recipe is not None or not _keeps_logits(hidden, head, options):
         return chunked_loss(operands, target, None, options, chunk_tokens=chunk_tokens, recipe=recipe)
     rows = hidden.reshape(target.numel(), hidden.shape[-1])
-    results = _KeptLogits.apply(rows, head, bias, kernel_target(target).reshape(-1), options)
+    results = _KeptLogits.apply(rows, head, bias, batch_loss.kernel_target(target).reshape(-1), options)
     return [None if x is None else x.view(target.shape) for x in results]
 
 

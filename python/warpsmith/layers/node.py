@@ -6,7 +6,7 @@ Those operators write none of their arguments, so any result of theirs may be ca
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,13 +14,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from warpsmith._core.operator import (
-    LIBRARY,
-    define_composite,
-    quick_apply,
-    refuse_double_backward,
-    refuse_forward_mode,
-)
+from warpsmith._core.operator import LIBRARY, operator, quick_apply, refuse_double_backward, refuse_forward_mode
 from warpsmith._core.tensors import PLAIN_TYPES, as_matrix, is_autocasting, product_dtype
 from warpsmith.layers import accumulation
 from warpsmith.layers.graphs import Graphs
@@ -195,27 +189,21 @@ def _unaliased(tensors: Iterable[Any], arguments: Iterable[Tensor | None]) -> li
     return results
 
 
-def _forward_kernel(inputs: list[Tensor], name: str) -> list[Tensor]:
-    traced = _TRACED[name]
+# Given fake tensors the steps only allocate, so all their work comes before the `yield`.
+@operator("layer_forward")
+def _forward_op(inputs: list[Tensor], program: str) -> Iterator[list[Tensor]]:
+    traced = _TRACED[program]
     results, traced.layout = _forward(traced.program, inputs, True)
-    return _unaliased(results, inputs)
+    yield _unaliased(results, inputs)
 
 
-def _backward_kernel(grads: list[Any], saved: list[Tensor], leading: list[int], name: str) -> list[Tensor]:
+@operator("layer_backward")
+def _backward_op(
+    grads: Sequence[Tensor | None], saved: list[Tensor], leading: list[int], name: str
+) -> Iterator[list[Tensor]]:
     program, layout = _TRACED[name].program, _TRACED[name].layout
     gradients = _backward(Tape(program, leading, True), program, _unpack(layout, saved), grads, layout.has_result)
-    return _unaliased(itertools.compress(gradients, program.wanted), (*grads, *saved))
-
-
-# The steps only allocate when their tensors are fake, so each kernel is its own fake one.
-_forward_op = define_composite(
-    "layer_forward(Tensor[] inputs, str program) -> Tensor[]", _forward_kernel, _forward_kernel
-)
-_backward_op = define_composite(
-    "layer_backward(Tensor?[] grads, Tensor[] saved, SymInt[] leading, str program) -> Tensor[]",
-    _backward_kernel,
-    _backward_kernel,
-)
+    yield _unaliased(itertools.compress(gradients, program.wanted), (*grads, *saved))
 
 
 def _resolved(tensors: Iterable[Any]) -> list[Any]:

@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from warpsmith._core.checks import require_axes, require_shape
+from warpsmith._core.entries import bind
 from warpsmith._core.limits import MAX_COUNT, MAX_STREAMS, require_at_most, require_extents
-from warpsmith._core.native import native
-from warpsmith._core.operator import define
-from warpsmith._core.tensors import by_token, dense_like
-from warpsmith.mhc.arguments import fp32, residual_sizes, workspace
+from warpsmith._core.operator import Operator
+from warpsmith._core.tensors import new_fp32
+from warpsmith.mhc.arguments import BY_TOKEN, residual_sizes, workspace
 from warpsmith.ops.main_grad import with_main_grad
-
-Optionals = tuple[Tensor | None, ...]
 
 
 class Coefficients(NamedTuple):
@@ -34,66 +32,43 @@ def require_repeat(op: str, repeat: int) -> None:
         raise ValueError(f"{op}: repeat is {repeat}, expected 1 or more, up to {MAX_COUNT}")
 
 
-def allocate_projection(residual: Tensor, fn: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    """The mixes and each token's reciprocal RMS."""
+def _new_mixes(residual: Tensor, fn: Tensor) -> Tensor:
     *tokens, streams, width = residual.shape
     require_extents("mhc_project", math.prod(tokens), streams * width)
-    return fp32(residual, *tokens, fn.shape[0]), fp32(residual, *tokens)
+    return new_fp32(residual, *tokens, fn.shape[0])
 
 
-def allocate_projection_gradients(residual: Tensor, fn: Tensor, needs_fn: bool, needs_norm: bool) -> Optionals:
-    return (
-        dense_like(residual),
-        fp32(residual, *fn.shape) if needs_fn else None,
-        fp32(residual, fn.shape[1]) if needs_norm else None,
-    )
+def projection_workspace(rows: Tensor, fn: Tensor, repeat: int, backward: bool) -> Tensor:
+    return workspace(rows, rows.shape[1], rows.shape[2], fn.shape[0], repeat, backward)
 
 
-def projection_views(
-    residual: Tensor,
-    fn: Tensor,
-    norm_weight: Tensor | None,
-    mixes: Tensor,
-    rstd: Tensor,
-    repeat: int,
-    backward: bool,
-) -> Optionals:
-    """The first arguments of each entry that projects."""
-    rows = by_token(residual, 2)
-    scratch = workspace(
-        rows, rows.shape[1], width=rows.shape[2], mixes=fn.shape[0], repeat=repeat, backward=backward
-    )
-    return rows, fn, norm_weight, by_token(mixes, 1), by_token(rstd, 0), scratch
+# What each step allocates in each pass, alone or within the pre step.
+PROJECTION: dict[str, Any] = {
+    "mixes": _new_mixes,
+    "rstd": lambda mixes: new_fp32(mixes, *mixes.shape[:-1]),
+    "workspace": lambda residual, fn: projection_workspace(residual, fn, 0, False),
+}
+PROJECTION_GRADIENTS: dict[str, Any] = {
+    "gradients": "residual",
+    "grad_fn": lambda fn, needs_fn: new_fp32(fn, *fn.shape) if needs_fn else None,
+    "grad_norm_weight": lambda fn, needs_norm_weight: new_fp32(fn, fn.shape[1]) if needs_norm_weight else None,
+}
+SPLIT: dict[str, Any] = {
+    "post": lambda mixes, pre: None if mixes.shape[-1] == pre.shape[-1] else pre.new_empty(pre.shape),
+    "comb": lambda post: None if post is None else post.new_empty((*post.shape, post.shape[-1])),
+}
+SPLIT_GRADIENTS: dict[str, Any] = {
+    "grad_scale": lambda scale: new_fp32(scale, *scale.shape),
+    "grad_base": lambda base: new_fp32(base, *base.shape),
+}
 
-
-def _launch_project_backward(outputs: Optionals, grad_mixes: Tensor, *arguments: Any) -> None:
-    residual, fn, norm_weight, mixes, rstd, *_, backend = arguments
-    projection = projection_views(residual, fn, norm_weight, mixes, rstd, 0, True)
-    native.mhc_project_backward(
-        *projection, by_token(grad_mixes, 1), by_token(outputs[0], 2), *outputs[1:], backend
-    )
-
-
-_project_backward_op = define(
-    "mhc_project_backward(Tensor grad_mixes, Tensor residual, Tensor fn, Tensor? norm_weight, Tensor mixes,"
-    " Tensor rstd, bool needs_fn, bool needs_norm_weight, str backend) -> (Tensor, Tensor?, Tensor?)",
-    lambda _grad, residual, fn, *rest: allocate_projection_gradients(residual, fn, *rest[3:5]),
-    _launch_project_backward,
+_project_backward_op = bind(
+    "mhc_project_backward",
+    BY_TOKEN,
+    workspace=lambda residual, fn: projection_workspace(residual, fn, 0, True),
+    **PROJECTION_GRADIENTS,
 )
-
-
-_project_op = define(
-    "mhc_project(Tensor residual, Tensor fn, Tensor? norm_weight, float rms_eps, str backend)"
-    " -> (Tensor mixes, Tensor _rstd)",
-    allocate_projection,
-    lambda outputs, residual, fn, norm_weight, *options: native.mhc_project_forward(
-        *projection_views(residual, fn, norm_weight, outputs[0], outputs[1], 0, False), *options
-    ),
-    "residual fn norm_weight mixes _rstd backend",
-    lambda ctx, grad, _: tuple(
-        _project_backward_op(grad, *ctx.saved_tensors, *ctx.needs_input_grad[1:3], *ctx.options)
-    ),
-)
+_project_op = bind("mhc_project_forward", BY_TOKEN, backward=_project_backward_op, **PROJECTION)
 
 
 def project(
@@ -114,46 +89,18 @@ def project(
     return mixes
 
 
-def allocate_coefficients(beside: Tensor, tokens: tuple[int, ...], streams: int, head: bool) -> Optionals:
-    if head:
-        return fp32(beside, *tokens, streams), None, None
-    return fp32(beside, *tokens, streams), fp32(beside, *tokens, streams), fp32(beside, *tokens, streams, streams)
+def _new_pre(mixes: Tensor, streams: int) -> Tensor:
+    return new_fp32(mixes, *mixes.shape[:-1], streams)
 
 
-def coefficient_views(pre: Tensor | None, post: Tensor | None, comb: Tensor | None) -> Optionals:
-    return by_token(pre, 1), by_token(post, 1), by_token(comb, 2)
+def _split_workspace(mixes: Tensor, streams: int) -> Tensor:
+    return workspace(mixes, streams, 0, mixes.shape[1], 0, True)
 
 
-def _launch_split_backward(outputs: Optionals, mixes: Tensor, scale: Tensor, base: Tensor, *arguments: Any) -> None:
-    *upstream, streams, post_mult, backend = arguments
-    rows = by_token(mixes, 1)
-    scratch = workspace(rows, streams, mixes=rows.shape[1], backward=True)
-    gradients = by_token(outputs[0], 1), *outputs[1:]
-    native.mhc_split_backward(
-        rows, scale, base, *coefficient_views(*upstream), *gradients, scratch, post_mult, backend
-    )
-
-
-_split_backward_op = define(
-    "mhc_split_backward(Tensor mixes, Tensor scale, Tensor base, Tensor? grad_pre, Tensor? grad_post,"
-    " Tensor? grad_comb, int streams, float post_mult, str backend) -> (Tensor, Tensor, Tensor)",
-    lambda mixes, scale, base, *_: (dense_like(mixes), fp32(mixes, *scale.shape), fp32(mixes, *base.shape)),
-    _launch_split_backward,
+_split_backward_op = bind(
+    "mhc_split_backward", BY_TOKEN, gradients="mixes", workspace=_split_workspace, **SPLIT_GRADIENTS
 )
-
-
-_split_op = define(
-    "mhc_split(Tensor mixes, Tensor scale, Tensor base, int streams, float pre_eps, float post_mult, str backend)"
-    " -> (Tensor, Tensor?, Tensor?)",
-    lambda mixes, _scale, _base, streams, *_: allocate_coefficients(
-        mixes, mixes.shape[:-1], streams, streams == mixes.shape[-1]
-    ),
-    lambda outputs, mixes, scale, base, _, *options: native.mhc_split_forward(
-        by_token(mixes, 1), scale, base, *coefficient_views(*outputs), *options
-    ),
-    "mixes scale base streams post_mult backend",
-    lambda ctx, *grads: tuple(_split_backward_op(*ctx.saved_tensors, *grads, *ctx.options)),
-)
+_split_op = bind("mhc_split_forward", BY_TOKEN, pre=_new_pre, backward=_split_backward_op, **SPLIT)
 
 
 def _split(mixes: Tensor, scale: Tensor, base: Tensor, head: bool, *options: Any) -> Any:
@@ -193,33 +140,17 @@ def head_mix(
     return pre
 
 
-def _launch_sinkhorn_backward(
-    out: Tensor, grad: Tensor, logits: Tensor, eps: float, repeat: int, backend: str
-) -> None:
-    rows = by_token(logits, 2)
-    scratch = workspace(rows, rows.shape[1], repeat=repeat, backward=True)
-    native.mhc_sinkhorn_backward(rows, by_token(grad, 2), by_token(out, 2), scratch, eps, repeat, backend)
-
-
-_sinkhorn_backward_op = define(
-    "mhc_sinkhorn_backward(Tensor grad_comb, Tensor logits, float eps, int repeat, str backend) -> Tensor",
-    lambda _grad, logits, *_: fp32(logits, *logits.shape),
-    _launch_sinkhorn_backward,
+_sinkhorn_backward_op = bind(
+    "mhc_sinkhorn_backward",
+    BY_TOKEN,
+    grad_logits=lambda logits: new_fp32(logits, *logits.shape),
+    workspace=lambda logits, repeat: workspace(logits, logits.shape[1], 0, 0, repeat, True),
 )
-
-
-def _allocate_sinkhorn(logits: Tensor, _eps: float, repeat: int, _backend: str) -> Tensor:
-    require_at_most("mhc_sinkhorn", "the number of streams", logits.shape[-1], MAX_STREAMS, 1)
-    require_repeat("mhc_sinkhorn", repeat)
-    return fp32(logits, *logits.shape)
-
-
-_sinkhorn_op = define(
-    "mhc_sinkhorn(Tensor logits, float eps, int repeat, str backend) -> Tensor",
-    _allocate_sinkhorn,
-    lambda out, logits, *options: native.mhc_sinkhorn_forward(by_token(logits, 2), by_token(out, 2), *options),
-    "logits eps repeat backend",
-    lambda ctx, grad: (_sinkhorn_backward_op(grad, *ctx.saved_tensors, *ctx.options),),
+_sinkhorn_op: Operator[Tensor] = bind(
+    "mhc_sinkhorn_forward",
+    BY_TOKEN,
+    comb=lambda logits: new_fp32(logits, *logits.shape),
+    backward=_sinkhorn_backward_op,
 )
 
 
@@ -231,4 +162,6 @@ def sinkhorn(logits: Tensor, *, repeat: int = 10, eps: float = 1e-6, backend: st
     """
     require_axes("mhc_sinkhorn", "logits", logits, "streams", "streams")
     require_shape("mhc_sinkhorn", "logits", logits.shape, (*logits.shape[:-1], logits.shape[-2]))
+    require_at_most("mhc_sinkhorn", "the number of streams", logits.shape[-1], MAX_STREAMS, 1)
+    require_repeat("mhc_sinkhorn", repeat)
     return _sinkhorn_op(logits, eps, repeat, backend or "")

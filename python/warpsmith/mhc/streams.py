@@ -1,34 +1,38 @@
 """The ops that mix streams by given coefficients."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_axes, require_shape
+from warpsmith._core.entries import bind
 from warpsmith._core.limits import MAX_STREAMS
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
+from warpsmith._core.operator import Operator, operator
 from warpsmith._core.tensors import by_token, dense_like
-from warpsmith.mhc.arguments import residual_sizes
+from warpsmith.mhc.arguments import BY_TOKEN, residual_sizes
 
 
-def one_stream(residual: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    return residual.new_empty((*residual.shape[:-2], residual.shape[-1]), dtype=dtype)
+def one_stream(residual: Tensor) -> Tensor:
+    return residual.new_empty((*residual.shape[:-2], residual.shape[-1]))
 
 
-_expand_backward_op = define(
-    "mhc_expand_backward(Tensor grad_residual, str backend) -> Tensor",
-    lambda grad, _: one_stream(grad),
-    lambda out, grad, backend: native.mhc_expand_backward(by_token(grad, 2), by_token(out, 1), backend),
+def _new_residual(x: Tensor, streams: int) -> Tensor:
+    return x.new_empty((*x.shape[:-1], streams, x.shape[-1]))
+
+
+_expand_backward = bind("mhc_expand_backward", BY_TOKEN, grad_x=lambda grad_residual: one_stream(grad_residual))
+_expand_op: Operator[Tensor] = bind(
+    "mhc_expand_forward", BY_TOKEN, residual=_new_residual, backward=_expand_backward
 )
-_expand_op = define(
-    "mhc_expand(Tensor x, int streams, str backend) -> Tensor",
-    lambda x, streams, _: x.new_empty((*x.shape[:-1], streams, x.shape[-1])),
-    lambda out, x, _, backend: native.mhc_expand_forward(by_token(x, 1), by_token(out, 2), backend),
-    "backend",
-    lambda ctx, grad: (_expand_backward_op(grad, *ctx.options),),
+_apply_backward = bind("mhc_apply_backward", BY_TOKEN, gradients="residual pre")
+_apply_op: Operator[Tensor] = bind("mhc_apply_forward", BY_TOKEN, layer_input=one_stream, backward=_apply_backward)
+_post_op: Operator[Tensor] = bind(
+    "mhc_post_forward",
+    BY_TOKEN,
+    out=lambda residual: dense_like(residual),
+    backward=bind("mhc_post_backward", BY_TOKEN, gradients="layer_output residual post comb"),
 )
 
 
@@ -37,30 +41,7 @@ def expand(x: Tensor, streams: int, *, backend: str | None = None) -> Tensor:
     require_axes("mhc_expand", "x", x, "width")
     if not 1 <= streams <= MAX_STREAMS:
         raise ValueError(f"mhc_expand: streams is {streams}, expected 1 to {MAX_STREAMS}")
-    residual: Tensor = _expand_op(x, streams, backend or "")
-    return residual
-
-
-def _apply_views(residual: Tensor, pre: Tensor) -> tuple[Tensor, Tensor]:
-    return by_token(residual, 2), by_token(pre, 1)
-
-
-_apply_backward_op = define(
-    "mhc_apply_backward(Tensor grad_layer_input, Tensor residual, Tensor pre, str backend) -> (Tensor, Tensor)",
-    lambda _grad, residual, pre, _: (dense_like(residual), dense_like(pre)),
-    lambda outputs, grad, residual, pre, backend: native.mhc_apply_backward(
-        *_apply_views(residual, pre), by_token(grad, 1), *_apply_views(*outputs), backend
-    ),
-)
-_apply_op = define(
-    "mhc_apply(Tensor residual, Tensor pre, str backend) -> Tensor",
-    lambda residual, *_: one_stream(residual),
-    lambda out, residual, pre, backend: native.mhc_apply_forward(
-        *_apply_views(residual, pre), by_token(out, 1), backend
-    ),
-    "residual pre backend",
-    lambda ctx, grad: tuple(_apply_backward_op(grad, *ctx.saved_tensors, *ctx.options)),
-)
+    return _expand_op(x, streams, backend or "")
 
 
 def apply(residual: Tensor, pre: Tensor, *, backend: str | None = None) -> Tensor:
@@ -68,27 +49,6 @@ def apply(residual: Tensor, pre: Tensor, *, backend: str | None = None) -> Tenso
     tokens, streams, _ = residual_sizes("mhc_apply", residual)
     require_shape("mhc_apply", "pre", pre.shape, (*tokens, streams))
     return _apply_op(residual, pre, backend or "")
-
-
-def _post_views(*tensors: Tensor) -> list[Tensor]:
-    return [by_token(x, axes) for x, axes in zip(tensors, (1, 2, 1, 2), strict=True)]
-
-
-_post_backward_op = define(
-    "mhc_post_backward(Tensor grad_out, Tensor layer_output, Tensor residual, Tensor post, Tensor comb,"
-    " str backend) -> (Tensor, Tensor, Tensor, Tensor)",
-    lambda _grad, *inputs: tuple(map(dense_like, inputs[:-1])),
-    lambda outputs, grad, *inputs: native.mhc_post_backward(
-        *_post_views(*inputs[:-1]), by_token(grad, 2), *_post_views(*outputs), inputs[-1]
-    ),
-)
-_post_op = define(
-    "mhc_post(Tensor layer_output, Tensor residual, Tensor post, Tensor comb, str backend) -> Tensor",
-    lambda _layer_output, residual, *_: dense_like(residual),
-    lambda out, *inputs: native.mhc_post_forward(*_post_views(*inputs[:-1]), by_token(out, 2), inputs[-1]),
-    "layer_output residual post comb backend",
-    lambda ctx, grad: tuple(_post_backward_op(grad, *ctx.saved_tensors, *ctx.options)),
-)
 
 
 def post(
@@ -108,24 +68,20 @@ class Recomputed(NamedTuple):
     residuals: list[Tensor]
 
 
-def _launch_recompute(outputs: tuple[list[Tensor], list[Tensor]], residual: Tensor, *arguments: Any) -> None:
-    *lists, backend = arguments
-    views = (
-        [by_token(x, axes) for x in tensors]
-        for tensors, axes in zip((*lists, *outputs), (1, 1, 1, 2, 1, 2), strict=True)
+@operator("mhc_recompute")
+def _recompute_op(
+    residual: Tensor,
+    pres: list[Tensor],
+    branches: list[Tensor],
+    posts: list[Tensor],
+    combs: list[Tensor],
+    backend: str,
+) -> Iterator[Recomputed]:
+    yield (outputs := Recomputed([one_stream(residual) for _ in pres], [dense_like(residual) for _ in branches]))
+    lists = zip((pres, branches, posts, combs, *outputs), (1, 1, 1, 2, 1, 2), strict=True)
+    native.mhc_recompute(
+        by_token(residual, 2), *([by_token(x, axes) for x in each] for each, axes in lists), backend
     )
-    native.mhc_recompute(by_token(residual, 2), *views, backend)
-
-
-_recompute_op = define(
-    "mhc_recompute(Tensor residual, Tensor[] pres, Tensor[] layer_outputs, Tensor[] posts, Tensor[] combs,"
-    " str backend) -> (Tensor[], Tensor[])",
-    lambda residual, pres, layer_outputs, *_: (
-        [one_stream(residual) for _ in pres],
-        [dense_like(residual) for _ in layer_outputs],
-    ),
-    _launch_recompute,
-)
 
 
 def recompute(
@@ -152,4 +108,4 @@ def recompute(
         for index, x in enumerate(tensors):
             require_shape("mhc_recompute", f"{name}[{index}]", x.shape, (*tokens, *shape))
         lists.append([x.detach() for x in tensors])
-    return Recomputed(*_recompute_op(residual.detach(), *lists, backend or ""))
+    return _recompute_op(residual.detach(), lists[0], lists[1], lists[2], lists[3], backend or "")

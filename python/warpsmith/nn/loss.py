@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from warpsmith.layers.head_cross_entropy import linear_cross_entropy
 from warpsmith.layers.head_jsd import linear_jsd
 from warpsmith.layers.recipe import Recipe, resolve
-from warpsmith.ops.cross_entropy import CrossEntropyOutput, cross_entropy
+from warpsmith.ops.batch_loss import CrossEntropyOutput
+from warpsmith.ops.cross_entropy import cross_entropy
 from warpsmith.ops.divergence import jsd, kl_div
 
 _CROSS_ENTROPY_OPTIONS = (

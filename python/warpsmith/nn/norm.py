@@ -5,9 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from warpsmith.ops.layer_norm import layer_norm
-from warpsmith.ops.norm import add_rms_norm, rms_norm
-from warpsmith.ops.softmax import softmax
+from warpsmith.ops.norm import add_rms_norm, layer_norm, rms_norm, softmax
 
 
 def _merged(module: nn.RMSNorm | nn.LayerNorm, name: str, x: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """Attention under one kind of mask: each key is seen by an interval of queries.
 
-`key_bounds`, `prepare_mask`, `attention_forward` and `attention_backward` call the library directly, for layers
-with their own autograd. Given fake or meta tensors they only allocate. `attention` is the operator built on them.
+`key_bounds`, `prepare_mask` and `Attention` call the library directly, for layers with their own autograd. Given
+fake or meta tensors they only allocate. `attention` is the operator built on them.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +12,16 @@ from torch import Tensor
 
 from warpsmith._core.checks import require_at_least, require_optional_tensors, require_rank, require_tensors
 from warpsmith._core.native import BackendError, native
-from warpsmith._core.operator import define_composite
-from warpsmith._core.tensors import autocast_operand, dense_like, is_fake, new_workspace
+from warpsmith._core.operator import operator
+from warpsmith._core.tensors import autocast_operand, dense_like, is_fake, new_fp32, new_gradient, new_workspace
 
 MAX_HEAD_SIZE = 256
 _FORWARD_WORKSPACE_BYTES = 16
+# A mask's size may be symbolic, so the library is asked only for that of a row's first tiles, and how it grows.
+_MANY = 1 << 20
+_ROW_BYTES: int = native.attention_mask_bytes(1, 1, 1)
+_QUERY_BYTES: int = native.attention_mask_bytes(1, _MANY, 0) // _MANY + 1
+_KEY_BYTES: int = native.attention_mask_bytes(1, 0, _MANY) // _MANY + 1
 
 
 class Mask(NamedTuple):
@@ -50,57 +56,42 @@ def prepare_mask(bounds: Tensor, queries: int) -> Mask:
     require_rank("attention", "bounds", bounds, 3)
     require_at_least("attention", "queries", queries, 0)
     batches, keys, _ = bounds.shape
-    # No less than attention_mask_bytes, in a form that takes symbolic sizes.
-    plan = new_workspace(bounds, batches * (9 * keys + queries + 2048) + 16)
+    plan = new_workspace(bounds, batches * (_QUERY_BYTES * queries + _KEY_BYTES * keys + _ROW_BYTES) + _ROW_BYTES)
     mask = Mask(plan, bounds.new_empty((batches, queries, keys, 0)))
     if not is_fake(bounds):
         native.attention_mask(bounds, *mask, "")
     return mask
 
 
-def attention_forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Mask,
-    scale: float | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-    backend: str = "",
-) -> tuple[Tensor, Tensor]:
-    """From strided `[B, T, H, d]` views, the contiguous `[B, T, H, dv]` output and its FP32 `[B, H, T]` LSE."""
-    batches, queries, heads, _ = q.shape
-    out = q.new_empty((batches, queries, heads, v.shape[-1]))
-    lse = q.new_empty((batches, heads, queries), dtype=torch.float32)
-    if not is_fake(q):
-        workspace = new_workspace(q, _FORWARD_WORKSPACE_BYTES)
-        native.attention_forward(q, k, v, *mask, sinks, out, lse, workspace, scale, softcap, backend)
-    return out, lse
+class Attention(NamedTuple):
+    """Its heads are strided `[B, T, H, d]` views."""
 
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    backend: str = ""
 
-def attention_backward(
-    grad_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    mask: Mask,
-    scale: float | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-    grad_q: Tensor,
-    grad_k: Tensor,
-    grad_v: Tensor,
-    backend: str = "",
-) -> Tensor | None:
-    """Writes all of `grad_q`, `grad_k` and `grad_v`, which may be strided. Returns the gradient of `sinks`."""
-    grad_sinks = None if sinks is None else dense_like(sinks)
-    if not is_fake(q):
-        workspace = new_workspace(q, native.attention_backward_workspace_bytes(*q.shape[:3]))
-        gradients = (grad_out, grad_q, grad_k, grad_v, grad_sinks)
-        native.attention_backward(q, k, v, *mask, sinks, out, lse, *gradients, workspace, scale, softcap, backend)
-    return grad_sinks
+    def forward(self, mask: Mask) -> tuple[Tensor, Tensor]:
+        """The contiguous `[B, T, H, dv]` output, and its FP32 `[B, H, T]` log-sum-exp."""
+        q, k, v, sinks, *options = self
+        batches, queries, heads, _ = q.shape
+        results = q.new_empty((batches, queries, heads, v.shape[-1])), new_fp32(q, batches, heads, queries)
+        if not is_fake(q):
+            workspace = new_workspace(q, _FORWARD_WORKSPACE_BYTES)
+            native.attention_forward(q, k, v, *mask, sinks, *results, workspace, *options)
+        return results
+
+    def backward(self, mask: Mask, results: Sequence[Tensor], grad_out: Tensor, places: Sequence[Tensor]) -> Any:
+        """Writes the gradients of q, k and v to their places, which may be strided. Returns that of the sinks."""
+        q, k, v, sinks, *options = self
+        gradients = grad_out, *places, new_gradient(sinks)
+        if not is_fake(q):
+            workspace = new_workspace(q, native.attention_backward_workspace_bytes(*q.shape[:3]))
+            native.attention_backward(q, k, v, *mask, sinks, *results, *gradients, workspace, *options)
+        return gradients[-1]
 
 
 def is_tuned(device: torch.device, dtype: torch.dtype, qk_head_dim: int, v_head_dim: int) -> bool:
@@ -116,84 +107,37 @@ def is_tuned(device: torch.device, dtype: torch.dtype, qk_head_dim: int, v_head_
 
 def _for_tma(x: Tensor) -> Tensor:
     """`x`, or a copy where its layout would keep it from the tuned kernels."""
-    if not x.is_cuda or is_fake(x):
-        return x
-    *outer, inner = x.stride()
-    suits = inner == 1 and x.data_ptr() % 16 == 0 and all(stride > 0 and stride % 8 == 0 for stride in outer)
+    suits = not x.is_cuda or is_fake(x) or native.attention_suits_tma(x)
     return x if suits else x.clone(memory_format=torch.contiguous_format)
 
 
+def _laid_out(call: Attention) -> Attention:
+    return Attention(_for_tma(call.q), _for_tma(call.k), _for_tma(call.v), *call[3:])
+
+
+@operator("attention_backward")
+def _backward(
+    grad_out: Tensor, call: Attention, out: Tensor, lse: Tensor, plan: Tensor, extent: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+    places = dense_like(call.q), dense_like(call.k), dense_like(call.v)
+    yield *places, _laid_out(call).backward(Mask(plan, extent), (out, lse), _for_tma(grad_out), places)
+
+
+@operator("attention", "out lse plan extent", _backward)
 def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
+    call: Attention,
     bounds: Tensor | None,
     cu_seqlens: Tensor | None,
     causal: bool,
     window: int | None,
     chunk: int | None,
-    scale: float | None,
-    softcap: float | None,
-    backend: str,
-) -> tuple[Tensor, ...]:
-    batches, queries = q.shape[:2]
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    batches, queries = call.q.shape[:2]
     if bounds is None:
         options: dict[str, Any] = {"causal": causal, "window": window, "chunk": chunk, "cu_seqlens": cu_seqlens}
-        bounds = key_bounds(batches, k.shape[1], q.device, queries=queries, **options)
+        bounds = key_bounds(batches, call.k.shape[1], call.q.device, queries=queries, **options)
     mask = prepare_mask(bounds, queries)
-    return *attention_forward(_for_tma(q), _for_tma(k), _for_tma(v), mask, scale, softcap, sinks, backend), *mask
-
-
-def _gradients(
-    grad_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sinks: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    plan: Tensor,
-    extent: Tensor,
-    scale: float | None,
-    softcap: float | None,
-    backend: str,
-) -> list[Tensor]:
-    grad_q, grad_k, grad_v = dense_like(q), dense_like(k), dense_like(v)
-    grad_out, q, k, v = map(_for_tma, (grad_out, q, k, v))
-    grad_sinks = attention_backward(
-        grad_out, q, k, v, out, lse, Mask(plan, extent), scale, softcap, sinks, grad_q, grad_k, grad_v, backend
-    )
-    return [grad_q, grad_k, grad_v] if grad_sinks is None else [grad_q, grad_k, grad_v, grad_sinks]
-
-
-_gradients_op = define_composite(
-    "attention_backward(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor out, Tensor lse,"
-    " Tensor plan, Tensor extent, float? scale, float? softcap, str backend) -> Tensor[]",
-    _gradients,
-    _gradients,
-)
-
-
-def _save(ctx: Any, outputs: tuple[Tensor, ...], *arguments: Any) -> None:
-    ctx.save_for_backward(*arguments[:4], *outputs)
-    ctx.mark_non_differentiable(*outputs[1:])
-    ctx.options = arguments[-3:]
-
-
-def _backward(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    return tuple(_gradients_op(grad_out, *ctx.saved_tensors, *ctx.options))
-
-
-_attention_op = define_composite(
-    "attention(Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bounds, Tensor? cu_seqlens, bool causal,"
-    " SymInt? window, SymInt? chunk, float? scale, float? softcap, str backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _forward,
-    _forward,
-    _save,
-    _backward,
-)
+    yield *_laid_out(call).forward(mask), *mask
 
 
 def attention(
@@ -233,6 +177,5 @@ def attention(
     if bounds is not None and (causal or window is not None or chunk is not None or cu_seqlens is not None):
         raise ValueError("attention: bounds came with causal, window, chunk or cu_seqlens, expected bounds alone")
     q, k, v = (autocast_operand(x).transpose(1, 2) for x in (q, k, v))
-    options = (causal, window, chunk, scale, softcap, backend or "")
-    out: Tensor = _attention_op(q, k, v, sinks, bounds, cu_seqlens, *options)[0]
-    return out.transpose(1, 2)
+    call = Attention(q, k, v, sinks, scale, softcap, backend or "")
+    return _forward(call, bounds, cu_seqlens, causal, window, chunk)[0].transpose(1, 2)

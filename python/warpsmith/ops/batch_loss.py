@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpsmith._core.checks import require_operand
 from warpsmith._core.native import native
-from warpsmith._core.tensors import new_workspace
+from warpsmith._core.tensors import new_fp32, new_workspace
 
 _WORKSPACE_BYTES: int = native.cross_entropy_workspace_bytes()
 
@@ -16,21 +16,10 @@ _WORKSPACE_BYTES: int = native.cross_entropy_workspace_bytes()
 LOSS_SCALE, Z_LOSS_SCALE, CLASS_WEIGHT_SUM, KEPT_ROWS, TOTALS_SIZE = range(5)
 SUMMARY_FLOATS = 9  # Its kRowSummaryFloats.
 ALL = slice(None)
-
-OPTIONS_SCHEMA = (
-    "int ignore_index, str reduction, float label_smoothing, float? softcap, float z_loss, bool token_scaling,"
-    " str backend, bool wants_z_loss, bool wants_accuracy, bool wants_predicted"
-)
-#: The rest of the options. The host pays for each argument, so plain cross-entropy goes without them.
-BAND_SCHEMA = (
-    "bool wants_moments, float logit_scale, str[] token_groups, str[] class_groups, int first_class, int? classes"
-)
-_PLAIN_OPTIONS = OPTIONS_SCHEMA.count(",") + 1
+_KERNEL_OPTIONS = 7  # The leading `LossOptions`, up to the backend.
 
 
 class LossOptions(NamedTuple):
-    """In the order of OPTIONS_SCHEMA and BAND_SCHEMA."""
-
     ignore_index: int
     reduction: str
     label_smoothing: float = 0.0
@@ -44,19 +33,11 @@ class LossOptions(NamedTuple):
     wants_moments: bool = False
     logit_scale: float = 1.0
     #: The names of the process groups that divide the tokens, and of those that divide the classes.
-    token_groups: Sequence[str] = ()
-    class_groups: Sequence[str] = ()
+    token_groups: Sequence[str] | None = None
+    class_groups: Sequence[str] | None = None
     #: Where classes are divided: this rank's first, and the number on all ranks.
     first_class: int = 0
     classes: int | None = None
-
-    @property
-    def for_kernels(self) -> tuple[object, ...]:
-        return self[:7]
-
-    @property
-    def plain(self) -> tuple[object, ...]:
-        return self[:_PLAIN_OPTIONS]
 
     @property
     def needs_summaries(self) -> bool:
@@ -73,6 +54,14 @@ class CrossEntropyOutput(NamedTuple):
     predicted_tokens: Tensor | None
 
 
+class Moments(NamedTuple):
+    """A `RowDistribution` of include/warpsmith/loss.hpp. Only the entropy has a gradient."""
+
+    entropy: Tensor | None = None
+    log_sum_squares: Tensor | None = None
+    mean_logit: Tensor | None = None
+
+
 class Upstream(NamedTuple):
     """The gradients of the loss, where None means 1, and of each row's entropy."""
 
@@ -84,20 +73,14 @@ class Upstream(NamedTuple):
 
 
 def allocate_results(like: Tensor, rows: int, options: LossOptions) -> CrossEntropyOutput:
-    def term() -> Tensor:
-        return like.new_empty((rows,) if options.reduction == "none" else (), dtype=torch.float32)
-
-    return CrossEntropyOutput(
-        term(),
-        term() if options.wants_z_loss else None,
-        term() if options.wants_accuracy else None,
-        like.new_empty(rows, dtype=torch.int64) if options.wants_predicted else None,
-    )
+    loss = like.new_empty((rows,) if options.reduction == "none" else (), dtype=torch.float32)
+    predicted = like.new_empty(rows, dtype=torch.int64) if options.wants_predicted else None
+    z_loss = torch.empty_like(loss) if options.wants_z_loss else None
+    return CrossEntropyOutput(loss, z_loss, torch.empty_like(loss) if options.wants_accuracy else None, predicted)
 
 
-def allocate_moments(like: Tensor, rows: int, options: LossOptions) -> list[Tensor | None]:
-    """The members of a `RowDistribution` of include/warpsmith/loss.hpp."""
-    return [like.new_empty(rows, dtype=torch.float32) if options.wants_moments else None for _ in range(3)]
+def allocate_moments(like: Tensor, rows: int, options: LossOptions) -> Moments:
+    return Moments(*[new_fp32(like, rows) for _ in Moments._fields if options.wants_moments])
 
 
 def kernel_target(target: Tensor) -> Tensor:
@@ -151,10 +134,15 @@ class Labels(NamedTuple):
     classes: int
     options: LossOptions
 
+    @property
+    def scales(self) -> Tensor:
+        """Those of each row's loss and z-loss, as a view of the totals."""
+        return self.totals[LOSS_SCALE : Z_LOSS_SCALE + 1]
+
     def of(self, rows: slice) -> tuple[Any, ...]:
         """The leading arguments of each kernel."""
         target = self.target if rows is ALL else self.target[rows]
-        return target, self.weight, self.totals, *self.options.for_kernels
+        return target, self.weight, self.totals, *self.options[:_KERNEL_OPTIONS]
 
     def band(self, rows: slice, logits: Tensor, start: int) -> tuple[Any, ...]:
         """Those of the kernels for a band, which begins at class `start` of this rank's."""
@@ -176,9 +164,7 @@ class BatchLoss:
     Means and sums are over all ranks' tokens.
     """
 
-    def __init__(
-        self, results: Sequence[Any], labels: Labels, moments: Sequence[Tensor | None] = (None,) * 3
-    ) -> None:
+    def __init__(self, results: Sequence[Any], labels: Labels, moments: Sequence[Any] = (None,) * 3) -> None:
         self._results, self.labels, options = results, labels, labels.options
         self._workspace = new_workspace(labels.totals, _WORKSPACE_BYTES)
         native.cross_entropy_totals(*labels.of(ALL), labels.classes, self._workspace)
@@ -186,15 +172,15 @@ class BatchLoss:
         if options.reduction != "none":
             self._by_row[:3] = [None if x is None else x.new_empty(labels.target.shape[0]) for x in results[:3]]
             if options.token_groups and (options.reduction == "mean" or options.wants_accuracy):
-                self._share_totals()
+                self._share_totals(options.token_groups)
 
-    def _share_totals(self) -> None:
+    def _share_totals(self, groups: Sequence[str]) -> None:
         totals, options = self.labels.totals, self.labels.options
         kept = totals[KEPT_ROWS]
-        sums = _summed(torch.stack((torch.where(kept > 0, 1 / totals[LOSS_SCALE], 0), kept)), options.token_groups)
+        sums = _summed(torch.stack((torch.where(kept > 0, 1 / totals[LOSS_SCALE], 0), kept)), groups)
         totals[KEPT_ROWS] = sums[1]
         if options.reduction == "mean":
-            totals[LOSS_SCALE : Z_LOSS_SCALE + 1] = torch.where(sums[1] > 0, 1 / sums, 0)
+            self.labels.scales.copy_(torch.where(sums[1] > 0, 1 / sums, 0))
 
     def _outputs(self, rows: slice) -> list[Tensor | None]:
         return self._by_row if rows is ALL else [None if x is None else x[rows] for x in self._by_row]
@@ -218,7 +204,7 @@ class BatchLoss:
             labels.summarise(rows, logits, 0, parts[0])
         else:  # The summary of no classes.
             native.cross_entropy_merge(*labels.of(rows), parts[:0], labels.classes, parts[0], *[None] * 7)
-        merged = self.add_summaries(rows, _gathered(parts, options.class_groups), statistics)
+        merged = self.add_summaries(rows, _gathered(parts, options.class_groups or ()), statistics)
         if grad_logits is not None:
             labels.write_gradient(rows, logits, 0, merged, upstream, grad_logits)
 

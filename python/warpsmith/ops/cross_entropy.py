@@ -1,6 +1,6 @@
 """Cross-entropy on logits that exist."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,90 +8,42 @@ from torch import Tensor
 
 from warpsmith._core.hooks import dtensor_rules
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
-from warpsmith._core.tensors import any_dtensor, dense_like, is_autocasting
-from warpsmith.ops.batch_loss import (
-    ALL,
-    BAND_SCHEMA,
-    OPTIONS_SCHEMA,
-    SUMMARY_FLOATS,
-    TOTALS_SIZE,
-    BatchLoss,
-    CrossEntropyOutput,
-    Labels,
-    LossOptions,
-    Upstream,
-    allocate_results,
-    kernel_target,
-    public_results,
-)
-
-__all__ = ["CrossEntropyOutput", "cross_entropy"]
+from warpsmith._core.operator import operator
+from warpsmith._core.tensors import any_dtensor, dense_like, is_autocasting, new_fp32
+from warpsmith.ops import batch_loss
+from warpsmith.ops.batch_loss import ALL, BatchLoss, CrossEntropyOutput, Labels, LossOptions, Upstream
 
 
-def _labels(logits: Tensor, target: Tensor, weight: Tensor | None, totals: Tensor, options: LossOptions) -> Labels:
-    return Labels(target, weight, totals, options.classes or logits.shape[1], options)
-
-
-def _launch_backward(
-    grad_logits: Tensor,
+@operator("cross_entropy_backward")
+def _backward(
+    grad_loss: Tensor,
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
     statistics: Tensor,
     totals: Tensor,
-    upstream: Tensor,
-    *options: Any,
-) -> None:
-    labels = _labels(logits, target, weight, totals, LossOptions(*options))
-    if labels.options.needs_summaries:
-        labels.write_gradient(ALL, logits, 0, statistics, Upstream(upstream), grad_logits)
+    options: LossOptions,
+) -> Iterator[Tensor]:
+    yield (grad_logits := dense_like(logits))
+    labels = Labels(target, weight, totals, options.classes or logits.shape[1], options)
+    if options.needs_summaries:
+        labels.write_gradient(ALL, logits, 0, statistics, Upstream(grad_loss), grad_logits)
     else:
-        native.cross_entropy_backward(*labels.of(ALL), logits, statistics, upstream, grad_logits)
+        native.cross_entropy_backward(*labels.of(ALL), logits, statistics, grad_loss, grad_logits)
 
 
-def _allocate(logits: Tensor, _target: Tensor, _weight: Tensor | None, *options: Any) -> tuple[Any, ...]:
+@operator("cross_entropy", "loss z_loss accuracy predicted statistics totals", _backward)
+def _forward(
+    logits: Tensor, target: Tensor, weight: Tensor | None, options: LossOptions
+) -> Iterator[tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor, Tensor]]:
     if logits.dim() != 2:
         raise ValueError(f"cross_entropy: logits has shape {list(logits.shape)}, expected [rows, classes]")
-    rows, given = logits.shape[0], LossOptions(*options)
-    statistics = logits.new_empty((rows, SUMMARY_FLOATS if given.needs_summaries else 2), dtype=torch.float32)
-    return *allocate_results(logits, rows, given), statistics, statistics.new_empty(TOTALS_SIZE)
-
-
-def _launch(outputs: tuple[Any, ...], logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> None:
-    *results, statistics, totals = outputs
-    batch = BatchLoss(results, _labels(logits, target, weight, totals, LossOptions(*options)))
+    results = batch_loss.allocate_results(logits, logits.shape[0], options)
+    statistics = new_fp32(logits, logits.shape[0], batch_loss.SUMMARY_FLOATS if options.needs_summaries else 2)
+    yield *results, statistics, (totals := statistics.new_empty(batch_loss.TOTALS_SIZE))
+    batch = BatchLoss(results, Labels(target, weight, totals, options.classes or logits.shape[1], options))
     batch.add_rows(ALL, logits, statistics)
     batch.finish()
-
-
-def _save(
-    ctx: Any, outputs: tuple[Any, ...], logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any
-) -> None:
-    ctx.mark_non_differentiable(*(output for output in outputs[1:] if output is not None))
-    ctx.save_for_backward(logits, target, weight, *outputs[-2:])
-    ctx.options = options
-
-
-def _operator(name: str, options: str) -> Callable[..., Any]:
-    backward_op = define(
-        f"{name}_backward(Tensor logits, Tensor target, Tensor? weight, Tensor statistics, Tensor totals,"
-        f" Tensor upstream, {options}) -> Tensor",
-        lambda logits, *_: dense_like(logits),
-        _launch_backward,
-    )
-    return define(
-        f"{name}(Tensor logits, Tensor target, Tensor? weight, {options})"
-        " -> (Tensor, Tensor?, Tensor?, Tensor?, Tensor, Tensor)",
-        _allocate,
-        _launch,
-        _save,
-        lambda ctx, upstream, *_: (backward_op(*ctx.saved_tensors, upstream, *ctx.options),),
-    )
-
-
-_op = _operator("cross_entropy", OPTIONS_SCHEMA)
-_shard_op = _operator("cross_entropy_of_shard", f"{OPTIONS_SCHEMA}, {BAND_SCHEMA}")
 
 
 def cross_entropy(
@@ -124,8 +76,8 @@ def cross_entropy(
         ignore_index, reduction, label_smoothing, softcap, z_loss, use_token_scaling, backend or "", *wants
     )
     if any_dtensor(logits, target, weight):
-        loss, *others = dtensor_rules().of_logits(_shard_op, logits, target, weight, options)
+        loss, *others = dtensor_rules().of_logits(_forward, logits, target, weight, options)
     else:
-        loss, *others = _op(logits, kernel_target(target), weight, *options.plain)[:4]
+        loss, *others = _forward(logits, batch_loss.kernel_target(target), weight, options)[:4]
     dtype = torch.float32 if is_autocasting(logits) else logits.dtype
-    return public_results(CrossEntropyOutput(loss.to(dtype), *others), options, dtype)
+    return batch_loss.public_results(CrossEntropyOutput(loss.to(dtype), *others), options, dtype)

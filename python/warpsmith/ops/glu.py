@@ -7,7 +7,6 @@ from typing import Literal
 from torch import Tensor
 
 from warpsmith._core.native import native
-from warpsmith._core.records import schema_of
 
 _GELU_FORMS = {"gelu": "none", "gelu_tanh": "tanh"}
 
@@ -55,9 +54,8 @@ class Glu:
 
 
 PLAIN_SWIGLU = Glu()
-GLU_SCHEMA = schema_of(Glu, "glu_")
 
 
 def glu_options(glu: Glu) -> tuple[bool, float, float, float, str, float]:
-    """As operators and the native functions take them."""
+    """As the binding's record `GluOptions`."""
     return glu.interleaved, glu.alpha, glu.limit, glu.up_offset, glu.activation, glu.gate_scale

@@ -1,16 +1,15 @@
 """The grouped weight gradient, into buffers that the caller keeps."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from warpsmith._core.operator import define
-from warpsmith._core.records import read
+from warpsmith._core.operator import operator
+from warpsmith._core.records import Written
 from warpsmith.ops.matmul import Groups, weight_gradient
-from warpsmith.scaled.operands import Operand, describe_groups, outer_arguments
-from warpsmith.scaled.operators import OUTER, OuterCall, launch_outer
+from warpsmith.scaled.operands import Operand, OuterCall, describe_groups, outer_call
 
 
 def _geometry(buffer: Tensor) -> str:
@@ -41,48 +40,29 @@ class ExpertBuffers:
         self.pointers = torch.tensor(self.addresses, dtype=torch.int64, device=self.buffers[0].device)
 
 
-def _current(outs: list[Tensor], pointers: Tensor | None, addresses: list[int]) -> Tensor | None:
-    """A compiler may have swapped the buffers for copies, and their owner may have given them new memory."""
-    if pointers is not None and [out.data_ptr() for out in outs] != addresses:
-        return ExpertBuffers(outs).pointers
-    return pointers
+class _Target(NamedTuple):
+    outs: list[Written]
+    pointers: Tensor | None
+    addresses: list[int]
+    accumulate: bool
+
+    def current_pointers(self) -> Tensor | None:
+        """A compiler may have swapped the buffers for copies, and their owner may have given them new memory."""
+        is_stale = self.pointers is not None and [out.data_ptr() for out in self.outs] != self.addresses
+        return ExpertBuffers(self.outs).pointers if is_stale else self.pointers
 
 
-def _launch(
-    _outputs: None,
-    outs: list[Tensor],
-    pointers: Tensor | None,
-    addresses: list[int],
-    a: Tensor,
-    b: Tensor,
-    accumulate: bool,
-    bounds: Tensor,
-    alignment: int,
-    masked: bool,
-    backend: str,
-) -> None:
-    pointers, groups = _current(outs, pointers, addresses), Groups(bounds, alignment, masked)
-    weight_gradient(outs[0], a, b, groups, backend, accumulate=accumulate, pointers=pointers)
-    torch.autograd.graph.increment_version(outs)
+@operator("grouped_weight_gradient")
+def _of_floats(target: _Target, a: Tensor, b: Tensor, groups: Groups, backend: str) -> Iterator[None]:
+    yield
+    pointers = target.current_pointers()
+    weight_gradient(target.outs[0], a, b, groups, backend, pointers=pointers, accumulate=target.accumulate)
 
 
-def _launch_scaled(
-    _outputs: None, outs: list[Tensor], pointers: Tensor | None, addresses: list[int], accumulate: bool, *outer: Any
-) -> None:
-    launch_outer(outs[0], _current(outs, pointers, addresses), accumulate, read(OuterCall, iter(outer)))
-    torch.autograd.graph.increment_version(outs)
-
-
-_TARGET = "Tensor(a!)[] outs, Tensor? pointers, int[] addresses"
-_weight_gradient_op = define(
-    f"grouped_weight_gradient({_TARGET}, Tensor a, Tensor b, bool accumulate, Tensor bounds, int alignment,"
-    " bool masked, str backend) -> ()",
-    lambda *_: None,
-    _launch,
-)
-_scaled_op = define(
-    f"scaled_weight_gradient({_TARGET}, bool accumulate, {OUTER}) -> ()", lambda *_: None, _launch_scaled
-)
+@operator("scaled_weight_gradient")
+def _of_casts(target: _Target, call: OuterCall) -> Iterator[None]:
+    yield
+    call.into(target.outs[0], pointers=target.current_pointers(), accumulate=target.accumulate)
 
 
 def grouped_weight_gradient(
@@ -111,16 +91,19 @@ def grouped_weight_gradient(
     groups = describe_groups(op, ends, counts, alignment)
     if not isinstance(out, (Tensor, ExpertBuffers)):
         raise TypeError(f"{op}: out is a {type(out).__name__}, expected a tensor or ExpertBuffers")
-    target = ([out], None, []) if isinstance(out, Tensor) else (out.buffers, out.pointers, out.addresses)
+    outs, pointers, addresses = (
+        ([out], None, []) if isinstance(out, Tensor) else (out.buffers, out.pointers, out.addresses)
+    )
+    target = _Target(outs, pointers, addresses, accumulate)
     with torch.no_grad():
         if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
             scales = _checked_pair(op, global_scales)
-            _scaled_op(*target, accumulate, *outer_arguments(op, a, b, groups, scales, scales_by_group, backend))
+            _of_casts(target, outer_call(op, a, b, groups, *scales, scales_by_group, backend or ""))
         elif global_scales is not None or scales_by_group:
             name = "scales_by_group" if global_scales is None else "global_scales"
             raise ValueError(f"{op}: {name} came with floats, expected it only with quantized operands")
         else:
-            _weight_gradient_op(*target, a, b, accumulate, *groups, backend or "")
+            _of_floats(target, a, b, groups, backend or "")
 
 
 def _checked_pair(op: str, scales: tuple[Tensor, Tensor] | None) -> tuple[Tensor | None, Tensor | None]:

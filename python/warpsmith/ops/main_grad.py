@@ -1,12 +1,12 @@
 """The `main_grad` convention of Megatron-style trainers: a buffer that collects a parameter's gradient."""
 
-from typing import Any, overload
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_operand
-from warpsmith._core.tensors import KERNEL_DTYPES
+from warpsmith._core.tensors import KERNEL_DTYPES, MaybeTensor
 
 _ADDED = "grad_added_to_main_grad"
 
@@ -48,11 +48,7 @@ class _Collect(torch.autograd.Function):
         return added_to_main_grad(ctx.weight), None
 
 
-@overload
-def with_main_grad(op: str, name: str, weight: Tensor) -> Tensor: ...
-@overload
-def with_main_grad(op: str, name: str, weight: Tensor | None) -> Tensor | None: ...
-def with_main_grad(op: str, name: str, weight: Tensor | None) -> Tensor | None:
+def with_main_grad(op: str, name: str, weight: MaybeTensor) -> MaybeTensor:
     """`weight`, or if it has a `main_grad`, its values in FP32, whose gradient goes there and not to autograd."""
     if weight is None or not torch.is_grad_enabled():
         return weight

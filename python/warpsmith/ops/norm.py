@@ -1,90 +1,59 @@
-"""RMS norm, alone or after a residual add."""
+"""RMS norm, alone or after a residual add, layer norm and softmax."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from warpsmith._core.entries import bind
 from warpsmith._core.hooks import dtensor_rules
 from warpsmith._core.native import native
-from warpsmith._core.operator import define, refuse_double_backward
-from warpsmith._core.tensors import DTENSOR_MARK, as_rows, dense_like, new_workspace
+from warpsmith._core.operator import Gradients, Operator, refuse_double_backward
+from warpsmith._core.tensors import DTENSOR_MARK, as_rows, dense_like, new_gradient, new_workspace
 
 _CASTING_CODES: dict[str | int, str] = {0: "llama", 1: "gemma", -1: "none"}
-_OPTIONS = "float eps, float offset, str casting, str backend"
-_Gradients = tuple[Tensor, Tensor | None, Tensor | None]
-
-
-def _allocate_gradients(
-    grad_y: Tensor, _grad_sum: Tensor | None, source: Tensor, weight: Tensor | None, needs_weight: bool, *_: Any
-) -> _Gradients:
-    return (
-        dense_like(grad_y),
-        dense_like(source) if source.dtype != grad_y.dtype else None,
-        dense_like(weight) if weight is not None and needs_weight else None,
-    )
-
-
-def _launch_backward(
-    outputs: _Gradients,
-    grad_y: Tensor,
-    grad_sum: Tensor | None,
-    source: Tensor,
-    weight: Tensor | None,
-    _needs_weight: bool,
-    *options: Any,
-) -> None:
-    tensors = (as_rows(grad_y), as_rows(grad_sum), as_rows(source), weight, *outputs)
-    workspace = new_workspace(source, native.rms_norm_workspace_bytes(*tensors, options[-1]))
-    native.rms_norm_backward(*tensors, workspace, *options)
-
+_ROWS = dict.fromkeys(("x", "residual", "input", "grad_y", "grad_sum"), as_rows)
 
 # The gradients of x, of a residual that is wider than x, and of the weight.
-rms_norm_backward_op = define(
-    "rms_norm_backward(Tensor grad_y, Tensor? grad_sum, Tensor source, Tensor? weight, bool needs_weight,"
-    f" {_OPTIONS}) -> (Tensor, Tensor?, Tensor?)",
-    _allocate_gradients,
-    _launch_backward,
+rms_norm_backward_op = bind(
+    "rms_norm_backward",
+    _ROWS,
+    gradients="weight",
+    grad_x=lambda grad_y: dense_like(grad_y),
+    grad_residual=lambda input, grad_y: new_gradient(input, input.dtype != grad_y.dtype),
+    workspace=lambda grad_y, grad_sum, input, weight, grad_x, grad_residual, grad_weight, backend: new_workspace(
+        input,
+        native.rms_norm_workspace_bytes(
+            grad_y, grad_sum, input, weight, grad_x, grad_residual, grad_weight, backend
+        ),
+    ),
 )
 
 
-def _backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x, _, grad_weight = rms_norm_backward_op(
-        grad_y, None, *ctx.saved_tensors, ctx.needs_input_grad[1], *ctx.options
-    )
+def _backward(grad_y: Tensor, x: Tensor, weight: Tensor | None, needs_weight: bool, *options: Any) -> Gradients:
+    grad_x, _, grad_weight = rms_norm_backward_op(grad_y, None, x, weight, needs_weight, *options)
     return grad_x, grad_weight
 
 
-rms_norm_op = define(
-    f"rms_norm(Tensor x, Tensor? weight, {_OPTIONS}) -> Tensor",
-    lambda x, *_: dense_like(x),
-    lambda y, x, weight, *options: native.rms_norm_forward(as_rows(x), None, weight, y, None, *options),
-    "x weight eps offset casting backend",
-    _backward,
-)
-
-
-def _launch_add(
-    outputs: tuple[Tensor, Tensor], x: Tensor, residual: Tensor, weight: Tensor | None, *options: Any
-) -> None:
-    native.rms_norm_forward(as_rows(x), as_rows(residual), weight, *outputs, *options)
-
-
-def _backward_add(ctx: Any, grad_y: Tensor | None, grad_sum: Tensor | None) -> tuple[Tensor | None, ...]:
+def _add_backward(
+    grad_y: Any, grad_sum: Any, sum: Tensor, weight: Any, needs_weight: bool, *options: Any
+) -> Gradients:
     if grad_y is None:
         return grad_sum, grad_sum
-    grad_x, grad_wide, grad_weight = rms_norm_backward_op(
-        grad_y, grad_sum, *ctx.saved_tensors, ctx.needs_input_grad[2], *ctx.options
-    )
+    grad_x, grad_wide, grad_weight = rms_norm_backward_op(grad_y, grad_sum, sum, weight, needs_weight, *options)
     return grad_x, grad_x if grad_wide is None else grad_wide, grad_weight
 
 
-add_rms_norm_op = define(
-    f"add_rms_norm(Tensor x, Tensor residual, Tensor? weight, {_OPTIONS}) -> (Tensor y, Tensor total)",
-    lambda x, residual, *_: (dense_like(x), dense_like(x, residual.dtype)),
-    _launch_add,
-    "total weight eps offset casting backend",
-    _backward_add,
+rms_norm_op: Operator[Tensor] = bind(
+    "rms_norm_forward", _ROWS, residual=None, y=dense_like, sum=None, backward=_backward
+)
+add_rms_norm_op: Operator[tuple[Tensor, Tensor]] = bind(
+    "rms_norm_forward",
+    _ROWS,
+    name="add_rms_norm",
+    y=dense_like,
+    sum=lambda x, residual: dense_like(x, residual.dtype),
+    backward=_add_backward,
 )
 
 
@@ -102,8 +71,8 @@ class NormAndResidual(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor, grad_residual: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        options = (ctx.needs_input_grad[1], *ctx.options)
-        grad_x, _, grad_weight = rms_norm_backward_op(grad_y, grad_residual, *ctx.saved_tensors, *options)
+        operands = *ctx.saved_tensors, ctx.needs_input_grad[1], *ctx.options
+        grad_x, _, grad_weight = rms_norm_backward_op(grad_y, grad_residual, *operands)
         return grad_x, grad_weight, None, None, None
 
 
@@ -152,5 +121,41 @@ def add_rms_norm(
         return dtensor_rules().rowwise(add_rms_norm, {"x": x, "residual": residual}, {"weight": weight}, **options)
     if residual.dtype != x.dtype and residual.dtype in (torch.bfloat16, torch.float16):
         residual = residual.float()
-    y, total = add_rms_norm_op(x, residual, weight, eps, offset, _casting_name(casting_mode), backend or "")
-    return y, total
+    return add_rms_norm_op(x, residual, weight, eps, offset, _casting_name(casting_mode), backend or "")
+
+
+_layer_norm_backward = bind(
+    "layer_norm_backward",
+    _ROWS,
+    gradients="x weight bias",
+    workspace=lambda grad_y, x, weight, grad_x, grad_weight, grad_bias, backend: new_workspace(
+        x, native.layer_norm_workspace_bytes(grad_y, x, weight, grad_x, grad_weight, grad_bias, backend)
+    ),
+)
+_layer_norm: Operator[Tensor] = bind("layer_norm_forward", _ROWS, y=dense_like, backward=_layer_norm_backward)
+
+
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias` over the last axis, rounded once to x's dtype."""
+    if hasattr(x, DTENSOR_MARK):
+        vectors = {"weight": weight, "bias": bias}
+        return dtensor_rules().rowwise(layer_norm, {"x": x}, vectors, eps=eps, backend=backend)
+    return _layer_norm(x, weight, bias, eps, backend or "")
+
+
+_softmax_backward = bind("softmax_backward", _ROWS | {"y": as_rows}, grad_x=lambda y: dense_like(y))
+_softmax: Operator[Tensor] = bind("softmax_forward", _ROWS, y=dense_like, backward=_softmax_backward)
+
+
+def softmax(x: Tensor, *, backend: str | None = None) -> Tensor:
+    """`torch.softmax(x, -1)`, in x's dtype. Only the result is kept for the backward pass."""
+    if hasattr(x, DTENSOR_MARK):
+        return dtensor_rules().rowwise(softmax, {"x": x}, {}, backend=backend)
+    return _softmax(x, backend or "")

@@ -1,12 +1,15 @@
 """Rotary position embedding."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
+from warpsmith._core.entries import bind
 from warpsmith._core.hooks import dtensor_rules
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
+from warpsmith._core.operator import Gradients, Operator, operator
+from warpsmith._core.records import Written
 from warpsmith._core.tensors import DTENSOR_MARK
 
 
@@ -17,51 +20,26 @@ def tokens_first(name: str, x: Tensor) -> Tensor:
     return x.new_empty_strided(x.shape, (tokens * heads * width, width, heads * width, 1))
 
 
-def _allocate(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return tokens_first("q", q), tokens_first("k", k)
-
-
-def _launch(outputs: tuple[Tensor, Tensor], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *options: Any) -> None:
-    native.rope(q, k, cos, sin, *outputs, *options)
-
-
-def _save(
-    ctx: Any, _outputs: Any, _q: Tensor, _k: Tensor, cos: Tensor, sin: Tensor, inverse: bool, backend: str
-) -> None:
-    ctx.save_for_backward(cos, sin)
-    ctx.options = (not inverse, backend)
-
-
-def _backward(ctx: Any, grad_q: Any, grad_k: Any) -> tuple[Tensor | None, ...]:
+def _backward(grad_q_out: Any, grad_k_out: Any, cos: Tensor, sin: Tensor, inverse: bool, backend: str) -> Gradients:
     # A missing gradient stands in as a tensor of no heads.
-    q = grad_k[:, :0] if grad_q is None else grad_q
-    k = grad_q[:, :0] if grad_k is None else grad_k
-    q, k = rope_op(q, k, *ctx.saved_tensors, *ctx.options)
-    return None if grad_q is None else q, None if grad_k is None else k
+    q = grad_k_out[:, :0] if grad_q_out is None else grad_q_out
+    k = grad_q_out[:, :0] if grad_k_out is None else grad_k_out
+    q, k = rope_op(q, k, cos, sin, not inverse, backend)
+    return None if grad_q_out is None else q, None if grad_k_out is None else k
 
 
-rope_op = define(
-    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin, bool inverse, str backend) -> (Tensor, Tensor)",
-    _allocate,
-    _launch,
-    _save,
-    _backward,
+rope_op: Operator[tuple[Tensor, Tensor]] = bind(
+    "rope", q_out=lambda q: tokens_first("q", q), k_out=lambda k: tokens_first("k", k), backward=_backward
 )
 
 
-def _launch_into(
-    _: None, q_out: Tensor, k_out: Tensor, q: Any, k: Any, cos: Tensor, sin: Tensor, inverse: bool
-) -> None:
+@operator("rope_into")
+def rope_into_op(
+    q_out: Written, k_out: Written, q: Tensor | None, k: Tensor | None, cos: Tensor, sin: Tensor, inverse: bool
+) -> Iterator[None]:
+    """Rotates q and k into the first two, or those two themselves where q and k are absent."""
+    yield
     native.rope(q_out if q is None else q, k_out if k is None else k, cos, sin, q_out, k_out, inverse, "")
-
-
-# Rotates q and k into the first two, or those two themselves where q and k are absent.
-rope_into_op = define(
-    "rope_into(Tensor(a!) q_out, Tensor(b!) k_out, Tensor? q, Tensor? k, Tensor cos, Tensor sin,"
-    " bool inverse) -> ()",
-    lambda *_: None,
-    _launch_into,
-)
 
 
 def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, backend: str | None = None) -> tuple[Tensor, Tensor]:
@@ -73,5 +51,4 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, backend: str | None 
     """
     if hasattr(q, DTENSOR_MARK):
         return dtensor_rules().rope(rope, q, k, cos, sin, backend=backend)
-    q, k = rope_op(q, k, cos, sin, False, backend or "")
-    return q, k
+    return rope_op(q, k, cos, sin, False, backend or "")

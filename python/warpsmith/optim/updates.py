@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw as stock_adamw
 
-from warpsmith.ops.adamw import adamw_op
+from warpsmith._core.entries import bind
+
+adamw_op = bind("adamw", writes="parameters exp_avgs exp_avg_sqs", backend="")
 
 #: A parameter or this rank's shard of it, its gradient, its two moments, its step count, and the key of the random
 #: numbers that round it.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from warpsmith._core.native import native
+from warpsmith._core.entries import ENTRIES
 
 
 class Entry(NamedTuple):
@@ -17,8 +17,4 @@ class Entry(NamedTuple):
 
 def entries() -> dict[str, Entry]:
     """Every entry, by name."""
-    found = {}
-    for line in str(native.list_entries()).splitlines():
-        name, _, parameters = line.removesuffix(")").partition("(")
-        found[name] = Entry(name, dict(parameter.split(": ") for parameter in parameters.split(", ")))
-    return found
+    return {name: Entry(name, dict(parameters)) for name, parameters in ENTRIES.items()}

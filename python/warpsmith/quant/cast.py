@@ -1,40 +1,46 @@
 """Casting to a block-scaled format."""
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_optional_tensors, require_rank, require_shape, require_type
 from warpsmith.quant import buffers
+from warpsmith.quant.casts import NO_SWIGLU, SwigluStep
 from warpsmith.quant.format import QuantFormat, parse, resolve
-from warpsmith.quant.operators import AMAX, CODES, SCALES, Arguments, quantize_into_op, quantize_op
+from warpsmith.quant.operators import AMAX, CODES, SCALES, Cast, quantize_into_op, quantize_op
 from warpsmith.quant.stochastic import fresh_state
-from warpsmith.quant.swiglu import Swiglu, checked_limit
 from warpsmith.quant.tensor import QuantizedTensor
 
-_NO_SWIGLU = (False, float("inf"), False, None, None, None)
+
+class Swiglu(NamedTuple):
+    """Casts `silu(gate) * up * weight` in place of `x = [gate | up]`."""
+
+    limit: float | None = None  # The gate is clamped to at most this, and `up` to this magnitude.
+    slots: Tensor | None = None  # int32 [M]: a flat index into `weights`, or negative for a weight of 0.
+    weights: Tensor | None = None  # float32 [T, K].
+    experts: Tensor | None = None  # int32 [M]. A row whose entry is negative is not read, and gives zeros.
+    clamp_counts: Tensor | None = None  # int64 [3]: gains the numbers of gate > limit, up > limit and up < -limit.
+    round_to_bfloat16: bool | None = None  # By default, if the first format's blocks run down the columns.
 
 
-def _source(op: str, x: Tensor | QuantizedTensor, backend: str | None) -> tuple[Any, ...]:
-    if isinstance(x, QuantizedTensor):
-        if not x.format.hadamard:
-            return x.operands()
-        x = x.dequantize(backend=backend)
-    require_type(op, "x", x, Tensor, "a tensor or a QuantizedTensor")
-    if x.dim() == 0:
-        raise ValueError(f"{op}: x has shape [], expected rank 1 or more")
-    return "", *buffers.as_matrix(x.shape), x, None, None
+def checked_limit(op: str, limit: float | None) -> float:
+    if limit is None:
+        return math.inf
+    require_type(op, "limit", limit, (int, float), "a number or None")
+    return limit
 
 
-def _step(op: str, swiglu: Swiglu, format: QuantFormat) -> tuple[Any, ...]:
+def _step(op: str, swiglu: Swiglu, format: QuantFormat) -> SwigluStep:
     require_type(op, "swiglu", swiglu, Swiglu, "a ws.quant.Swiglu or None")
     limit, slots, weights, experts, clamp_counts, rounds = swiglu
     require_optional_tensors(op, slots=slots, weights=weights, experts=experts, clamp_counts=clamp_counts)
     rounds = format.block[1] == 1 if rounds is None else bool(rounds)
-    return True, checked_limit(op, limit), rounds, slots, weights, experts
+    return SwigluStep(True, checked_limit(op, limit), rounds, slots, weights, experts)
 
 
 def _given_amax(op: str, amax: Tensor | None, format: QuantFormat) -> Tensor | None:
@@ -56,10 +62,15 @@ def _prepare(
     scales: Tensor | None = None,
     amax: Sequence[Tensor | None] = (None, None),
     random_state: Tensor | None = None,
-) -> tuple[tuple[int, ...], Arguments]:
-    """The shape of the result, and the operators' arguments."""
+) -> tuple[tuple[int, ...], Cast]:
+    """The shape of the result, and the call."""
     require_optional_tensors(op, gather=gather, scales=scales, random_state=random_state)
-    source, shape, step = _source(op, x, backend), tuple(x.shape), _NO_SWIGLU
+    require_type(op, "x", x, (Tensor, QuantizedTensor), "a tensor or a QuantizedTensor")
+    if isinstance(x, QuantizedTensor) and x.format.hadamard:
+        x = x.dequantize(backend=backend)
+    shape, step = tuple(x.shape), NO_SWIGLU
+    if not shape:
+        raise ValueError(f"{op}: x has shape [], expected rank 1 or more")
     if gather is not None:
         require_rank(op, "gather", gather, 1)
         shape = (gather.shape[0], shape[-1])
@@ -77,15 +88,14 @@ def _prepare(
         random_state = fresh_state(x.device)
     given = scales, _given_amax(op, amax[0], formats[0]), _given_amax(op, amax[1], formats[-1])
     texts = [format.text for format in formats]
-    arguments: tuple[Any, ...] = (*source, gather, *step, rows, columns, texts, *given, random_state, backend or "")
-    return shape, Arguments(*arguments)
+    return shape, Cast(x, gather, step, rows, columns, texts, *given, random_state, backend or "")
 
 
 def _cast(
     op: str,
     formats: Sequence[QuantFormat],
     shape: tuple[int, ...],
-    call: Arguments,
+    call: Cast,
     swiglu: Swiglu | None,
     out: Sequence[QuantizedTensor] | None,
     skip: Tensor | None,
@@ -95,7 +105,7 @@ def _cast(
         if skip is not None:
             raise ValueError(f"{op}: skip is given without out, expected an out to leave as it is")
         if clamp_counts is None:
-            made = quantize_op(CODES, *call)
+            made = quantize_op(call, CODES)
             split = 3 if formats[0].rule == "nvfp4" else 2
             parts = made[:split], made[split:]
             return [QuantizedTensor(format, shape, *parts[index]) for index, format in enumerate(formats)]
@@ -106,7 +116,7 @@ def _cast(
         require_shape(op, "out", target.shape, shape)
         if target.format.text != format.text:
             raise ValueError(f"{op}: out has format {target.format}, expected {format}")
-    quantize_into_op([buffer for target in out for buffer in target.buffers()], clamp_counts, skip, *call)
+    quantize_into_op(call, [buffer for target in out for buffer in target.buffers()], clamp_counts, skip)
     return out
 
 
@@ -180,11 +190,10 @@ def quantize_both(
     return results[0], results[1]
 
 
-def _statistics(op: str, first: int, call: Arguments, swiglu: Swiglu | None) -> list[Tensor]:
+def _statistics(op: str, first: int, call: Cast, swiglu: Swiglu | None) -> list[Tensor]:
     if swiglu is not None and swiglu.clamp_counts is not None:
         raise ValueError(f"{op}: clamp_counts is given, expected None, since the cast itself counts")
-    results: list[Tensor] = quantize_op(first, *call)
-    return results
+    return quantize_op(call, first)
 
 
 def _nearest(format: QuantFormat) -> QuantFormat:
@@ -208,19 +217,12 @@ def compute_scales(
     return buffers.view_scales(_statistics(op, SCALES, call, swiglu)[0], format, call.rows, call.columns)
 
 
-def _compute_amax(
-    op: str,
-    x: Tensor | QuantizedTensor,
-    formats: Sequence[QuantFormat],
-    gather: Tensor | None,
-    swiglu: Swiglu | None,
-    backend: str | None,
-) -> list[Tensor]:
+def _compute_amax(op: str, x: Any, formats: Sequence[QuantFormat], **options: Any) -> list[Tensor]:
     for format in formats:
         if format.rule != "nvfp4":
             raise ValueError(f"{op}: the rule is '{format.rule}', expected 'nvfp4', which alone has an amax")
-    _, call = _prepare(op, x, [_nearest(format) for format in formats], gather, swiglu, backend)
-    return _statistics(op, AMAX, call, swiglu)
+    _, call = _prepare(op, x, [_nearest(format) for format in formats], **options)
+    return _statistics(op, AMAX, call, options["swiglu"])
 
 
 def compute_amax(
@@ -233,7 +235,7 @@ def compute_amax(
 ) -> Tensor:
     """`quantize(...).amax` alone, to take the largest over ranks and then give to `quantize`."""
     op = "compute_amax"
-    return _compute_amax(op, x, (resolve(op, "format", format),), gather, swiglu, backend)[0]
+    return _compute_amax(op, x, (resolve(op, "format", format),), gather=gather, swiglu=swiglu, backend=backend)[0]
 
 
 def compute_amax_both(
@@ -247,5 +249,5 @@ def compute_amax_both(
 ) -> tuple[Tensor, Tensor]:
     """The `amax` of each result of `quantize_both`, from one read of `x`."""
     op = "compute_amax_both"
-    results = _compute_amax(op, x, _both(op, format, second), gather, swiglu, backend)
+    results = _compute_amax(op, x, _both(op, format, second), gather=gather, swiglu=swiglu, backend=backend)
     return results[0], results[1]

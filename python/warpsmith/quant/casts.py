@@ -22,17 +22,6 @@ from warpsmith.quant.tensor import QuantizedTensor
 ROW_DOT_COLUMNS: int = native.row_dot_columns()
 
 
-class Source(NamedTuple):
-    """What a cast reads: floats, or with a format's key, codes."""
-
-    x: Tensor
-    format: str | None = None
-    rows: int = 0
-    columns: int = 0
-    scales: Tensor | None = None
-    amax: Tensor | None = None
-
-
 class Target(NamedTuple):
     """What a cast writes. It is absent if it has no format's key."""
 
@@ -55,28 +44,32 @@ class SwigluStep(NamedTuple):
     slots: Tensor | None = None
     weights: Tensor | None = None
     experts: Tensor | None = None
-    clamp_counts: Tensor | None = None
 
 
-_NO_TARGET, _NO_SWIGLU = Target(), SwigluStep()
+_NO_TARGET, NO_SWIGLU = Target(), SwigluStep()
 
 
 def launch_cast(
-    source: Source,
+    x: Tensor | QuantizedTensor,
     shape: tuple[int, ...],
     first: Target,
     second: Target = _NO_TARGET,
     *,
     gather: Tensor | None = None,
-    swiglu: SwigluStep = _NO_SWIGLU,
+    swiglu: SwigluStep = NO_SWIGLU,
+    clamp_counts: Tensor | None = None,
     random_state: Tensor | None = None,
     skip: Tensor | None = None,
-    given_scales: bool = False,
-    given_amax: bool = False,
+    given: tuple[bool, bool] = (False, False),
     backend: str = "",
 ) -> None:
+    """Casts the matrix `x`. `given` says whether the targets' scales, and their amax, are to be read."""
+    if isinstance(x, Tensor):
+        source: Any = x, None, *x.shape, None, None
+    else:
+        source = x.codes, x.format.key, *x.shape, x.scale_buffer, x.amax
     native.quantize(
-        *source, gather, *swiglu, *shape, *first, *second, random_state, skip, given_scales, given_amax, backend
+        *source, gather, *swiglu, clamp_counts, *shape, *first, *second, random_state, skip, *given, backend
     )
 
 
@@ -109,12 +102,7 @@ def cast_into(
     if second is not None and (first.amax is None) != (second.amax is None):  # No one kernel makes both.
         cast_into(x, [second], gather, random_state)
         second = None
-    source = (
-        Source(x)
-        if isinstance(x, Tensor)
-        else Source(x.codes, x.format.key, x.shape[0], x.shape[1], x.scale_buffer, x.amax)
-    )
-    launch_cast(source, first.shape, Target.of(first), Target.of(second), gather=gather, random_state=random_state)
+    launch_cast(x, first.shape, Target.of(first), Target.of(second), gather=gather, random_state=random_state)
 
 
 def cast(

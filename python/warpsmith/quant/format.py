@@ -11,6 +11,7 @@ import torch
 
 from warpsmith._core.checks import require_type
 from warpsmith._core.native import native
+from warpsmith._core.records import crosses_as_text
 
 Side = int | Literal["whole"]
 
@@ -167,6 +168,9 @@ def resolve(op: str, name: str, format: str | QuantFormat) -> QuantFormat:
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> QuantFormat:
     return QuantFormat(*ast.literal_eval(text))
+
+
+crosses_as_text(QuantFormat, parse)
 
 
 @functools.lru_cache(maxsize=1024)

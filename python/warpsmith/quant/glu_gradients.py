@@ -1,17 +1,17 @@
 """The backward pass of a gated activation between FP8 matmuls: from a quantized input to quantized results."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_optional_tensors, require_shape, require_tensors, require_type
 from warpsmith._core.limits import MAX_EXTENT, require_at_most
-from warpsmith._core.operator import define
-from warpsmith.ops.glu import GLU_SCHEMA, PLAIN_SWIGLU, Glu, glu_options
-from warpsmith.quant.buffers import as_matrix, new_buffers
-from warpsmith.quant.casts import launch_glu_backward
-from warpsmith.quant.format import QuantFormat, parse, resolve
+from warpsmith._core.operator import operator
+from warpsmith._core.tensors import as_matrix
+from warpsmith.ops.glu import PLAIN_SWIGLU, Glu
+from warpsmith.quant import casts
+from warpsmith.quant.format import QuantFormat, resolve
 from warpsmith.quant.tensor import QuantizedTensor
 
 _BLOCK = 128
@@ -24,45 +24,23 @@ class GluGradients(NamedTuple):
     row_dots: Tensor | None
 
 
-def _allocate(grad_y: Tensor, row_scale: Tensor | None, rowwise: str, columnwise: str, *_: Any) -> list[Tensor]:
-    rows, width = grad_y.shape
-    for size in (rows, 2 * width):
-        require_at_most("glu_backward_quantize", "the length of an axis", size, MAX_EXTENT - 1)
-    outputs = [
-        *new_buffers(grad_y, parse(rowwise), rows, 2 * width),
-        *new_buffers(grad_y, parse(columnwise), rows, 2 * width),
-        *new_buffers(grad_y, parse(columnwise), rows, width),
-    ]
-    if row_scale is not None:
-        outputs.append(grad_y.new_empty((rows, width // _BLOCK), dtype=torch.float32))
-    return outputs
-
-
-def _launch(
-    outputs: list[Tensor],
+@operator("glu_backward_quantize")
+def _backward(
+    glu: Glu,
     grad_y: Tensor,
+    x: QuantizedTensor,
+    rowwise: QuantFormat,
+    columnwise: QuantFormat,
     row_scale: Tensor | None,
-    rowwise: str,
-    columnwise: str,
-    x_format: str,
-    x: Tensor,
-    x_scales: Tensor,
-    *options: Any,
-) -> None:
-    (rows, width), (*glu, backend) = grad_y.shape, options
-    preactivation = QuantizedTensor(parse(x_format), (rows, 2 * width), x, x_scales)
-    results = outputs[:6], None if row_scale is None else outputs[6]
-    launch_glu_backward(
-        Glu(*glu), grad_y, preactivation, (parse(rowwise), parse(columnwise)), row_scale, *results, backend
-    )
-
-
-glu_backward_op = define(
-    "glu_backward_quantize(Tensor grad_y, Tensor? row_scale, str rowwise, str columnwise, str x_format, Tensor x,"
-    f" Tensor x_scales, {GLU_SCHEMA}, str backend) -> Tensor[]",
-    _allocate,
-    _launch,
-)
+    backend: str,
+) -> Iterator[list[Tensor]]:
+    for size in x.shape:
+        require_at_most("glu_backward_quantize", "the length of an axis", size, MAX_EXTENT - 1)
+    results = (rowwise, x.shape), (columnwise, x.shape), (columnwise, tuple(grad_y.shape))
+    buffers = [buffer for format, shape in results for buffer in casts.empty(grad_y, format, shape).buffers()]
+    dots = None if row_scale is None else casts.new_row_dots(grad_y, *grad_y.shape)
+    yield buffers if dots is None else [*buffers, dots]
+    casts.launch_glu_backward(glu, grad_y, x, (rowwise, columnwise), row_scale, buffers, dots, backend)
 
 
 def _has_blocks(format: QuantFormat, down: bool) -> bool:
@@ -96,9 +74,8 @@ def fuses_glu_backward(
     """Whether `glu_backward` takes these formats, for a gate of `width` columns."""
     op = "fuses_glu_backward"
     x_format = resolve(op, "preactivation_format", preactivation_format)
-    return not _refusal(
-        x_format, resolve(op, "rowwise", rowwise), resolve(op, "columnwise", columnwise), width, glu
-    )
+    rowwise, columnwise = resolve(op, "rowwise", rowwise), resolve(op, "columnwise", columnwise)
+    return not _refusal(x_format, rowwise, columnwise, width, glu)
 
 
 def glu_backward(
@@ -128,17 +105,7 @@ def glu_backward(
         raise ValueError(f"{op}: {refusal}")
     y_shape = (*shape[:-1], shape[-1] // 2)
     require_shape(op, "grad_y", grad_y.shape, y_shape)
-    outputs = glu_backward_op(
-        grad_y if grad_y.dim() == 2 else grad_y.reshape(as_matrix(y_shape)),
-        row_scale,
-        rowwise.text,
-        columnwise.text,
-        preactivation.format.text,
-        preactivation.codes,
-        preactivation.scale_buffer,
-        *glu_options(glu),
-        backend or "",
-    )
+    outputs = _backward(glu, as_matrix(grad_y), preactivation, rowwise, columnwise, row_scale, backend or "")
     return GluGradients(
         QuantizedTensor(rowwise, shape, *outputs[0:2]),
         QuantizedTensor(columnwise, shape, *outputs[2:4]),

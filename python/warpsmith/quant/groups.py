@@ -1,27 +1,23 @@
 """Casting rows that are cut into groups, so that no block spans two of them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_dtype, require_rank, require_tensors, require_type
-from warpsmith._core.operator import define_composite
+from warpsmith._core.operator import operator
 from warpsmith.quant.cast import quantize
 from warpsmith.quant.format import QuantFormat, resolve
 from warpsmith.quant.tensor import QuantizedTensor
 
 
-def _padded_rows(ends: Tensor, rows: int, alignment: int) -> int:
-    """The most that groups of any sizes can need."""
-    return (rows + ends.shape[0] * (alignment - 1)) // alignment * alignment
-
-
-def _allocate(ends: Tensor, rows: int, alignment: int) -> tuple[Tensor, Tensor]:
-    return ends.new_empty(_padded_rows(ends, rows, alignment)), ends.new_empty(ends.shape)
-
-
-def _pad(ends: Tensor, rows: int, alignment: int) -> tuple[Tensor, Tensor]:
+@operator("pad_groups")
+def _pad(ends: Tensor, rows: int, alignment: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """The gather that pads the groups, which is long enough for groups of any sizes, and their new ends."""
+    length = (rows + ends.shape[0] * (alignment - 1)) // alignment * alignment
+    yield (gather := ends.new_empty(length)), (new_ends := ends.new_empty(ends.shape))
     # An empty group is added at the end, for the rows that the others leave over.
     bounds = torch.cat([ends.new_zeros(1), ends]).long()
     sizes = bounds.diff(append=bounds[-1:])
@@ -35,16 +31,11 @@ def _pad(ends: Tensor, rows: int, alignment: int) -> tuple[Tensor, Tensor]:
     sizes = sizes.masked_fill(any_bad, 0)
     padded_sizes = (sizes + (alignment - 1)) // alignment * alignment
     padded_ends = padded_sizes.cumsum(0)
-    positions = torch.arange(_padded_rows(ends, rows, alignment), device=ends.device)
+    positions = torch.arange(length, device=ends.device)
     groups = torch.searchsorted(padded_ends[:-1], positions, right=True)
     offsets = positions - (padded_ends - padded_sizes)[groups]
-    gather = torch.where(offsets < sizes[groups], bounds[groups] + offsets, -1)
-    return gather.int(), padded_ends[:-1].masked_fill(any_bad, -1).int()
-
-
-_pad_op = define_composite(
-    "pad_groups(Tensor ends, SymInt rows, int alignment) -> (Tensor, Tensor)", _allocate, _pad
-)
+    gather.copy_(torch.where(offsets < sizes[groups], bounds[groups] + offsets, -1))
+    new_ends.copy_(padded_ends[:-1].masked_fill(any_bad, -1))
 
 
 def quantize_groups(
@@ -67,5 +58,5 @@ def quantize_groups(
     require_type(op, "alignment", alignment, int, "an int or None")
     if alignment < 1 or alignment % height:
         raise ValueError(f"{op}: alignment is {alignment}, expected a positive multiple of {height}")
-    gather, padded_ends = _pad_op(ends, x.shape[0], alignment)
+    gather, padded_ends = _pad(ends, x.shape[0], alignment)
     return quantize(x, format, gather=gather, **options), padded_ends

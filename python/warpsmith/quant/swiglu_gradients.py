@@ -1,25 +1,19 @@
 """The backward pass of SwiGLU from a quantized input, with the gradient's cast."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from warpsmith._core.checks import (
-    require_optional_tensors,
-    require_result_dtype,
-    require_shape,
-    require_tensors,
-    require_type,
-)
+from warpsmith._core import checks
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
-from warpsmith._core.tensors import dense_like
-from warpsmith.quant.buffers import as_matrix, new_buffers
-from warpsmith.quant.cast import quantize
-from warpsmith.quant.format import QuantFormat, parse, resolve
-from warpsmith.quant.swiglu import checked_limit
-from warpsmith.quant.tensor import OPERANDS, QuantizedTensor
+from warpsmith._core.operator import operator
+from warpsmith._core.tensors import as_matrix, dense_like
+from warpsmith.quant.buffers import new_buffers
+from warpsmith.quant.cast import checked_limit, quantize
+from warpsmith.quant.format import QuantFormat, resolve
+from warpsmith.quant.tensor import QuantizedTensor
 
 
 class SwigluGradients(NamedTuple):
@@ -29,51 +23,25 @@ class SwigluGradients(NamedTuple):
     grad_weights: Tensor | None
 
 
-def _allocate(
-    dtype: torch.dtype,
-    grad_dtype: torch.dtype,
-    format: str,
-    grad_y: Tensor,
-    _slots: Tensor | None,
-    weights: Tensor | None,
-    _limit: float,
-    _x_format: str,
-    rows: int,
-    columns: int,
-    *_: Any,
-) -> list[Tensor]:
-    outputs = [grad_y.new_empty(grad_y.shape, dtype=dtype), grad_y.new_empty((rows, columns), dtype=grad_dtype)]
-    if format:
-        outputs += new_buffers(grad_y, parse(format), rows, columns)
-    return outputs if weights is None else [*outputs, dense_like(weights)]
-
-
-def _launch(
-    outputs: list[Tensor],
-    _dtype: torch.dtype,
-    _grad_dtype: torch.dtype,
-    format: str,
+@operator("swiglu_backward_quantize")
+def _backward(
+    x: QuantizedTensor,
     grad_y: Tensor,
     slots: Tensor | None,
     weights: Tensor | None,
     limit: float,
-    x_format: str,
-    *rest: Any,
-) -> None:
-    *x, backend = rest
-    cast = (parse(format).key, *outputs[2:4]) if format else (None, None, None)
-    grad_weights = None if weights is None else outputs[-1]
-    native.swiglu_backward_quantize(
-        parse(x_format).key, *x, grad_y, slots, weights, limit, *outputs[:2], *cast, grad_weights, backend
-    )
-
-
-swiglu_backward_op = define(
-    "swiglu_backward_quantize(ScalarType dtype, ScalarType grad_dtype, str format, Tensor grad_y, Tensor? slots,"
-    f" Tensor? weights, float limit, {OPERANDS}, str backend) -> Tensor[]",
-    _allocate,
-    _launch,
-)
+    dtype: torch.dtype,
+    grad_dtype: torch.dtype,
+    format: QuantFormat | None,
+    backend: str,
+) -> Iterator[list[Tensor]]:
+    floats = dense_like(grad_y, dtype), grad_y.new_empty(x.shape, dtype=grad_dtype)
+    cast = new_buffers(grad_y, format, *x.shape) if format else ()
+    grad_weights = None if weights is None else dense_like(weights)
+    yield [*floats, *cast] if grad_weights is None else [*floats, *cast, grad_weights]
+    inputs = x.format.key, *x.operands()[1:], grad_y, slots, weights, limit
+    target = (format.key, *cast) if format else (None, None, None)
+    native.swiglu_backward_quantize(*inputs, *floats, *target, grad_weights, backend)
 
 
 def _fuses(format: QuantFormat, width: int) -> bool:
@@ -99,26 +67,17 @@ def swiglu_backward(
     the gradient from before its rounding to `dtype`. No slot may be named twice.
     """
     op = "swiglu_backward"
-    require_type(op, "x", x, QuantizedTensor, "a QuantizedTensor")
-    require_tensors(op, grad_y=grad_y)
-    require_optional_tensors(op, slots=slots, weights=weights)
+    checks.require_type(op, "x", x, QuantizedTensor, "a QuantizedTensor")
+    checks.require_tensors(op, grad_y=grad_y)
+    checks.require_optional_tensors(op, slots=slots, weights=weights)
     if dtype is not None:
-        require_result_dtype(op, dtype)
+        checks.require_result_dtype(op, dtype)
     dtype, width = dtype or grad_y.dtype, x.shape[-1] // 2
-    require_shape(op, "grad_y", grad_y.shape, (*x.shape[:-1], width))
+    checks.require_shape(op, "grad_y", grad_y.shape, (*x.shape[:-1], width))
     format = None if format is None else resolve(op, "format", format)
-    fused = format.text if format is not None and _fuses(format, width) else ""
-    y, grad_x, *rest = swiglu_backward_op(
-        dtype,
-        dtype if fused or format is None else torch.float32,
-        fused,
-        grad_y.reshape(as_matrix(grad_y.shape)),
-        slots,
-        weights,
-        checked_limit(op, limit),
-        *x.operands(),
-        backend or "",
-    )
+    fused = format if format is not None and _fuses(format, width) else None
+    step, dtypes = (slots, weights, checked_limit(op, limit)), (dtype, dtype if fused is format else torch.float32)
+    y, grad_x, *rest = _backward(x, as_matrix(grad_y), *step, *dtypes, fused, backend or "")
     grad_x, cast = grad_x.view(x.shape), None
     if format is not None:
         cast = QuantizedTensor(format, x.shape, *rest[:2]) if fused else quantize(grad_x, format, backend=backend)

@@ -1,41 +1,20 @@
 """Values in a block-scaled format."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from warpsmith._core.checks import (
-    require_dtype,
-    require_optional_tensors,
-    require_result_dtype,
-    require_shape,
-    require_tensors,
-)
+from warpsmith._core import checks
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
+from warpsmith._core.operator import operator
+from warpsmith._core.records import crosses_as
 from warpsmith._core.tensors import round_up
 from warpsmith.quant import buffers, parts
 from warpsmith.quant.format import QuantFormat, parse, resolve
-
-
-def _allocate_decoded(dtype: torch.dtype, format: str, rows: int, columns: int, codes: Tensor, *_: Any) -> Tensor:
-    return codes.new_empty((columns, rows) if parse(format).transposed_data else (rows, columns), dtype=dtype)
-
-
-def _launch_decode(y: Tensor, _dtype: torch.dtype, format: str, *rest: Any) -> None:
-    native.dequantize(parse(format).key, *rest[:-1], y, rest[-1])
-
-
-# How a QuantizedTensor is spelled in an operator's schema. `QuantizedTensor.operands` has the values.
-OPERANDS = "str x_format, SymInt x_rows, SymInt x_columns, Tensor x, Tensor? x_scales, Tensor? x_amax"
-
-dequantize_op = define(
-    f"dequantize(ScalarType dtype, {OPERANDS}, str backend) -> Tensor", _allocate_decoded, _launch_decode
-)
 
 
 def checked_shape(op: str, shape: Sequence[int]) -> tuple[int, ...]:
@@ -87,10 +66,10 @@ class QuantizedTensor:
         """
         op = "QuantizedTensor.from_parts"
         format = resolve(op, "format", format)
-        require_tensors(op, data=data, scales=scales)
+        checks.require_tensors(op, data=data, scales=scales)
         outer = {"amax": amax, "tensor_scale": tensor_scale, "global_scale": global_scale}
-        require_optional_tensors(op, **outer)
-        require_dtype(op, "data", data, buffers.DATA_DTYPES[format.element], torch.uint8, torch.int8)
+        checks.require_optional_tensors(op, **outer)
+        checks.require_dtype(op, "data", data, buffers.DATA_DTYPES[format.element], torch.uint8, torch.int8)
         if data.dim() == 0:
             raise ValueError(f"{op}: data has shape [], expected rank 1 or more")
         data = parts.joined_blocks(data, scales, format)
@@ -101,7 +80,7 @@ class QuantizedTensor:
         shape = checked_shape(op, shape)
         rows, columns = buffers.as_matrix(shape)
         stored = buffers.data_shape(format, rows, columns)
-        require_shape(op, "data, as a matrix,", buffers.as_matrix(data.shape), stored)
+        checks.require_shape(op, "data, as a matrix,", buffers.as_matrix(data.shape), stored)
         for name, part in {"scales": scales, **outer}.items():
             if part is not None and part.device != data.device:
                 raise ValueError(f"{op}: {name} is on {part.device}, expected {data.device}, where data is")
@@ -172,12 +151,11 @@ class QuantizedTensor:
         self, dtype: torch.dtype = torch.float32, *, keep_hadamard: bool = False, backend: str | None = None
     ) -> Tensor:
         """The values, in `shape`. Their memory is transposed if the data's is."""
-        require_result_dtype("dequantize", dtype)
-        format, *rest = self.operands()
-        if keep_hadamard:
-            format = self.format.replace(hadamard=False).text
-        y: Tensor = dequantize_op(dtype, format, *rest, backend or "")
-        return (y.T if self.format.transposed_data else y).view(self.shape)
+        checks.require_result_dtype("dequantize", dtype)
+        x = replace(self, format=self.format.replace(hadamard=False)) if keep_hadamard else self
+        y = _decode(x, dtype, backend or "")
+        y = y.T if self.format.transposed_data else y
+        return y if len(self.shape) == 2 else y.view(self.shape)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "QuantizedTensor":
         if not isinstance(device, (torch.device, str, int)):
@@ -215,6 +193,27 @@ class QuantizedTranspose:
 
     def dequantize(self, dtype: torch.dtype = torch.float32, **options: Any) -> Tensor:
         return self.mT.dequantize(dtype, **options).mT
+
+
+def _operands(x: Tensor | QuantizedTensor) -> tuple[Any, ...]:
+    return ("", 0, 0, x, None, None) if isinstance(x, Tensor) else x.operands()
+
+
+def _from_operands(
+    format: str, rows: int, columns: int, data: Tensor, scales: Tensor | None, amax: Tensor | None
+) -> Any:
+    """An operator sees a quantized tensor as a matrix."""
+    return QuantizedTensor(parse(format), (rows, columns), data, scales, amax) if scales is not None else data
+
+
+crosses_as(QuantizedTensor, QuantizedTensor.operands, _from_operands)
+crosses_as(Tensor | QuantizedTensor, _operands, _from_operands)
+
+
+@operator("dequantize")
+def _decode(x: QuantizedTensor, dtype: torch.dtype, backend: str) -> Iterator[Tensor]:
+    yield (y := x.codes.new_empty(x.shape[::-1] if x.format.transposed_data else x.shape, dtype=dtype))
+    native.dequantize(x.format.key, *x.shape, x.codes, x.scale_buffer, x.amax, y, backend)
 
 
 def _flatten(x: QuantizedTensor) -> tuple[list[Tensor], tuple[str, tuple[int, ...]]]:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_at_least, require_rank
+from warpsmith._core.entries import bind
 from warpsmith._core.limits import MAX_GATED, require_at_most
 from warpsmith._core.native import native
-from warpsmith._core.operator import define
+from warpsmith._core.operator import Operator
 from warpsmith._core.tensors import KERNEL_DTYPES, dense_like, gpu_workspace
 
 
@@ -45,13 +46,11 @@ def _new_ids(op: str, name: str, scores: Tensor, k: int, shared: int = 0, groups
     return scores.new_empty((tokens, k + shared), dtype=torch.int64)
 
 
-topk_gate_op = define(
-    "topk_gate(Tensor scores, SymInt k, SymInt? groups, int summed, str backend) -> Tensor",
-    lambda scores, k, groups, *_: _new_ids(
-        "topk_gate" if groups is None else "group_topk", "scores", scores, k, 0, groups
-    ),
-    lambda ids, scores, k, *options: native.topk_gate(scores, ids, _workspace(scores, k), *options),
-)
+def _new_best(scores: Tensor, k: int, groups: int | None) -> Tensor:
+    return _new_ids("topk_gate" if groups is None else "group_topk", "scores", scores, k, 0, groups)
+
+
+topk_gate_op: Operator[Tensor] = bind("topk_gate", ids=_new_best, workspace=_workspace)
 
 
 def topk_gate(scores: Tensor, k: int, *, backend: str | None = None) -> Tensor:
@@ -65,64 +64,48 @@ def group_topk(scores: Tensor, k: int, *, summed: int = 2, backend: str | None =
     return topk_gate_op(scores.flatten(1), k, scores.shape[1], summed, backend or "")
 
 
-_WEIGHTING = "str scoring, bool normalize, float scale, str backend"
-
-
-def _launch_backward(
-    grad_logits: Tensor, grad_weights: Tensor, logits: Tensor, ids: Tensor, *weighting: Any
-) -> None:
-    native.gate_backward(grad_weights, logits, ids, grad_logits, _workspace(logits, ids.shape[-1]), *weighting)
-
-
-gate_backward_op = define(
-    f"gate_backward(Tensor grad_weights, Tensor logits, Tensor logical_ids, {_WEIGHTING}) -> Tensor",
-    lambda _grad_weights, logits, *_: dense_like(logits),
-    _launch_backward,
+gate_backward_op: Operator[Tensor] = bind(
+    "gate_backward",
+    gradients="logits",
+    workspace=lambda logits, logical_ids: _workspace(logits, logical_ids.shape[-1]),
 )
 
-# The weights, the ids, and the logical ids where they differ from the ids.
-_Outputs = tuple[Tensor, Tensor, Tensor | None]
 
-
-def _allocate(logits: Tensor, k: int, weight_dtype: torch.dtype, shared: int, placed: bool, *_: Any) -> _Outputs:
-    require_at_least("gate", "shared_experts", shared, 0)
-    require_at_most("gate", "shared_experts", shared, MAX_GATED)
+def _new_slots(logits: Tensor, k: int, weight_dtype: torch.dtype, shared_experts: int) -> Tensor:
+    require_at_least("gate", "shared_experts", shared_experts, 0)
+    require_at_most("gate", "shared_experts", shared_experts, MAX_GATED)
     if weight_dtype not in KERNEL_DTYPES:
         raise TypeError(f"gate: weight_dtype is {weight_dtype}, expected float32 or bfloat16 or float16")
-    ids = _new_ids("gate", "logits", logits, k, shared)
-    return dense_like(ids, weight_dtype), ids, _new_ids("gate", "logits", logits, k) if placed or shared else None
+    return _new_ids("gate", "logits", logits, k, shared_experts)
 
 
-def _launch(
-    outputs: _Outputs, logits: Tensor, k: int, _weight_dtype: torch.dtype, shared: int, _placed: bool, *rest: Any
-) -> None:
-    native.gate_forward(*outputs, _workspace(logits, k), logits, shared, *rest)
+def _new_logical_ids(logits: Tensor, k: int, is_placed: bool, shared_experts: int) -> Tensor | None:
+    """None where they are the ids."""
+    return _new_ids("gate", "logits", logits, k) if is_placed or shared_experts else None
 
 
-def _save(ctx: Any, outputs: _Outputs, logits: Tensor, *rest: Any) -> None:
+def _save(ctx: Any, outputs: tuple[Tensor, Tensor, Tensor | None], logits: Tensor, *rest: Any) -> None:
     _, ids, logical_ids = outputs
     ctx.save_for_backward(logits, ids if logical_ids is None else logical_ids)
     ctx.weighting = rest[-4:]
 
 
-def _backward(ctx: Any, grad_weights: Tensor, *_: None) -> tuple[Tensor]:
+def _backward(ctx: Any, grad_weights: Tensor, *_: None) -> Tensor:
     logits, ids = ctx.saved_tensors
     if grad_weights.shape != ids.shape:
         grad_weights = grad_weights[:, : ids.shape[1]]
-    return (gate_backward_op(grad_weights, logits, ids, *ctx.weighting),)
+    return gate_backward_op(grad_weights, logits, ids, *ctx.weighting)
 
 
-gate_op = define(
-    "gate(Tensor logits, SymInt k, ScalarType weight_dtype, int shared_experts, bool placed, Tensor? bias,"
-    " Tensor? mask, Tensor? fixed_ids, Tensor? fixed_mask, int groups, int top_groups, int ep_rank, int ep_size,"
-    f" int tp_rank, int tp_size, Tensor? to_physical_map, Tensor? logical_count, {_WEIGHTING})"
-    " -> (Tensor, Tensor, Tensor?)",
-    _allocate,
-    _launch,
-    _save,
-    _backward,
+gate_op = bind(
+    "gate_forward",
+    ids=_new_slots,
+    weights=lambda ids, weight_dtype: dense_like(ids, weight_dtype),
+    logical_ids=_new_logical_ids,
+    workspace=lambda logits, k: _workspace(logits, k),
+    backward=_backward,
+    save=_save,
 )
-
 _ONE_RANK = Placement()
 
 
@@ -157,19 +140,9 @@ def gate(
     - `placement` turns the ids into those of replicas on this rank, or -1. `logical_ids_out` receives them as they
       were before.
     """
-    tables = (bias, mask, fixed_ids, fixed_mask)
-    options = (
-        groups,
-        top_groups,
-        *(_ONE_RANK if placement is None else placement),
-        scoring,
-        normalize,
-        scale,
-        backend or "",
-    )
-    weights, ids, logical_ids = gate_op(
-        logits, k, weight_dtype, shared_experts, placement is not None, *tables, *options
-    )
+    sizes = k, weight_dtype, placement is not None, shared_experts
+    choice = bias, mask, fixed_ids, fixed_mask, groups, top_groups, *(placement or _ONE_RANK)
+    weights, ids, logical_ids = gate_op(logits, *sizes, *choice, scoring, normalize, scale, backend or "")
     if logical_ids_out is not None:
         _copy_ids(logical_ids_out, ids if logical_ids is None else logical_ids)
     return Routes(ids, weights)

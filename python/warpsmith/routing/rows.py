@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_at_least, require_movable, require_rank
+from warpsmith._core.entries import bind
 from warpsmith._core.limits import MAX_COUNT, require_at_most
-from warpsmith._core.native import native
-from warpsmith._core.operator import define
-from warpsmith._core.tensors import as_bits, dense_like
+from warpsmith._core.operator import Gradients, Operator
+from warpsmith._core.tensors import as_bits
 
 
-def _allocate_expanded(x: Tensor, _positions: Tensor, pos_to_expert: Tensor, column_major: bool, *_: Any) -> Tensor:
+def _new_expanded(x: Tensor, pos_to_expert: Tensor, column_major: bool) -> Tensor:
     require_rank("expand", "x", x, 2)
     require_movable("expand", "x", x)
     shape = (pos_to_expert.numel(), x.shape[1])
@@ -20,23 +20,12 @@ def _allocate_expanded(x: Tensor, _positions: Tensor, pos_to_expert: Tensor, col
     return x.new_empty_strided(shape, (1, (shape[0] + 3) // 4 * 4)) if column_major else x.new_empty(shape)
 
 
-def _launch_expand(
-    y: Tensor, x: Tensor, positions: Tensor, pos_to_expert: Tensor, _column_major: bool, backend: str
-) -> None:
-    native.expand(as_bits(x), positions, pos_to_expert, as_bits(y), backend)
+def _expand_backward(grad_y: Tensor, token_topk_to_pos: Tensor, backend: str) -> Tensor:
+    return reduce(grad_y, token_topk_to_pos, backend=backend)
 
 
-def _expand_backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor]:
-    return (reduce(grad_y, *ctx.saved_tensors, backend=ctx.options[0]),)
-
-
-expand_op = define(
-    "expand_rows(Tensor x, Tensor token_topk_to_pos, Tensor pos_to_expert, bool column_major, str backend)"
-    " -> Tensor",
-    _allocate_expanded,
-    _launch_expand,
-    "token_topk_to_pos backend",
-    _expand_backward,
+expand_op: Operator[Tensor] = bind(
+    "expand", {"x": as_bits, "y": as_bits}, y=_new_expanded, backward=_expand_backward
 )
 
 
@@ -75,75 +64,36 @@ def expand_with_scales(
     )
 
 
-_REDUCE_INPUTS = (
-    "Tensor x, Tensor token_topk_to_pos, Tensor? weights, Tensor? row_scales, Tensor? scale, str backend"
-)
-_Gradients = tuple[Tensor | None, Tensor | None]
-
-
-def _allocate_gradients(
-    _grad_y: Tensor, wants_x: bool, wants_weights: bool, x: Tensor, _positions: Tensor, weights: Tensor, *_: Any
-) -> _Gradients:
-    return dense_like(x) if wants_x else None, dense_like(weights) if wants_weights else None
-
-
-def _launch_gradients(
-    gradients: _Gradients, grad_y: Tensor, _wants_x: bool, _wants_weights: bool, x: Tensor, *rest: Any
-) -> None:
-    native.reduce_backward(grad_y, x.new_empty(x.shape[0], dtype=torch.int32), *gradients, x, *rest)
-
-
-reduce_backward_op = define(
-    f"reduce_rows_backward(Tensor grad_y, bool wants_x, bool wants_weights, {_REDUCE_INPUTS})"
-    " -> (Tensor?, Tensor?)",
-    _allocate_gradients,
-    _launch_gradients,
-)
-
-
-def _allocate_reduced(dtype: torch.dtype, x: Tensor, positions: Tensor, *_: Any) -> Tensor:
+def _new_reduced(x: Tensor, token_topk_to_pos: Tensor, dtype: torch.dtype) -> Tensor:
     require_rank("reduce", "x", x, 2)
-    require_rank("reduce", "token_topk_to_pos", positions, 2)
+    require_rank("reduce", "token_topk_to_pos", token_topk_to_pos, 2)
     if dtype not in (x.dtype, torch.float8_e4m3fn):
         raise TypeError(f"reduce: out_dtype is {dtype}, expected {x.dtype} or torch.float8_e4m3fn")
-    rows, width = x.shape
-    require_at_most("reduce", "the number of rows of x", rows, MAX_COUNT)
-    return x.new_empty((positions.shape[0], width), dtype=dtype)
+    require_at_most("reduce", "the number of rows of x", x.shape[0], MAX_COUNT)
+    return x.new_empty((token_topk_to_pos.shape[0], x.shape[1]), dtype=dtype)
 
 
-def _save_reduce(
-    ctx: Any, y: Tensor, dtype: torch.dtype, x: Tensor, positions: Tensor, weights: Tensor | None, *rest: Any
-) -> None:
+def _save_reduce(ctx: Any, y: Tensor, x: Tensor, *rest: Any) -> None:
+    *others, dtype, ctx.backend = rest
     if dtype != x.dtype:
         ctx.mark_non_differentiable(y)
-    *scales, ctx.backend = rest
-    ctx.wants = (x.requires_grad, weights is not None and weights.requires_grad)
     ctx.x_shape = x.shape
-    ctx.save_for_backward(x if ctx.wants[1] else None, positions, weights, *scales)
+    ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, *others)
 
 
-def _reduce_backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-    x, *rest = ctx.saved_tensors
+def _reduce_backward(ctx: Any, grad_y: Tensor) -> Gradients:
+    (x, *others), (needs_x, _, needs_weights, *_) = ctx.saved_tensors, ctx.needs_input_grad
     if x is None:  # Only its shape is needed.
         x = grad_y.new_empty(ctx.x_shape[1]).expand(ctx.x_shape)
-    grad_x, grad_weights = reduce_backward_op(grad_y, *ctx.wants, x, *rest, ctx.backend)
-    return None, grad_x, None, grad_weights
+    grad_x, grad_weights = _reduce_gradients(grad_y, x, *others, needs_x, needs_weights, ctx.backend)
+    return grad_x, None, grad_weights
 
 
-reduce_op = define(
-    f"reduce_rows(ScalarType dtype, {_REDUCE_INPUTS}) -> Tensor",
-    _allocate_reduced,
-    lambda y, _dtype, *inputs: native.reduce_forward(y, *inputs),
-    _save_reduce,
-    _reduce_backward,
+_reduce_gradients = bind(
+    "reduce_backward", gradients="x weights", scratch="uses", uses=lambda x: x.new_empty(len(x), dtype=torch.int32)
 )
-
-
-reduce_into_op = define(
-    f"reduce_rows_into(Tensor(a!) out, {_REDUCE_INPUTS}) -> ()",
-    lambda *_: None,
-    lambda _, *arguments: native.reduce_forward(*arguments),
-)
+_reduce: Operator[Tensor] = bind("reduce_forward", y=_new_reduced, backward=_reduce_backward, save=_save_reduce)
+_reduce_into = bind("reduce_forward", name="reduce_into", writes="y")
 
 
 def reduce(
@@ -162,13 +112,12 @@ def reduce(
     The sum is taken in FP32, in the order of `k`. `row_scales` `[P]` and `scale` `[1]` are float32 constants.
     `out_dtype` may be `torch.float8_e4m3fn`; that result, like one written to `out`, has no gradient.
     """
-    inputs = (x, token_topk_to_pos, weights, row_scales, scale, backend or "")
+    inputs = x, token_topk_to_pos, weights, row_scales, scale
     if out is None:
-        y: Tensor = reduce_op(out_dtype or x.dtype, *inputs)
-        return y
+        return _reduce(*inputs, out_dtype or x.dtype, backend or "")
     if out_dtype not in (None, out.dtype):
         raise TypeError(f"reduce: out has dtype {out.dtype}, expected out_dtype, which is {out_dtype}")
     if torch.is_grad_enabled() and any(isinstance(t, Tensor) and t.requires_grad for t in (out, *inputs)):
         raise ValueError("reduce: out is given and a tensor requires grad, expected one or the other")
-    reduce_into_op(out, *inputs)
+    _reduce_into(out, *inputs, backend or "")
     return out

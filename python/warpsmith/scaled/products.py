@@ -1,66 +1,60 @@
 """The public products of quantized operands. None has a gradient."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_optional_tensors, require_result_dtype, require_tensors, require_type
-from warpsmith.ops.glu import PLAIN_SWIGLU, Glu, glu_options
-from warpsmith.ops.matmul import Groups
-from warpsmith.quant.buffers import as_matrix
+from warpsmith._core.limits import require_extents
+from warpsmith._core.operator import operator
+from warpsmith._core.records import Written
+from warpsmith._core.tensors import as_matrix
+from warpsmith.ops.glu import PLAIN_SWIGLU, Glu
+from warpsmith.quant import casts
 from warpsmith.quant.format import QuantFormat, resolve
 from warpsmith.quant.tensor import QuantizedTensor, QuantizedTranspose
-from warpsmith.scaled import operators
-from warpsmith.scaled.operands import (
-    Operand,
-    Quantized,
-    describe_groups,
-    outer_arguments,
-    product_arguments,
-    refuse_gradients,
-    require_quantized,
-)
-
-
-def _groups(op: str, ends: Tensor | None, counts: Tensor | None, alignment: int) -> Groups:
-    return Groups() if ends is None and counts is None else describe_groups(op, ends, counts, alignment)
+from warpsmith.scaled import operands
+from warpsmith.scaled.operands import Operand, OuterCall, ProductCall, Quantized, product_call, refuse_gradients
 
 
 def _shaped(rows: Tensor, leading: tuple[int, ...]) -> Tensor:
     return rows if len(leading) == 1 else rows.view(*leading, rows.shape[1])
 
 
-def multiply(
-    op: str,
-    a: Operand,
-    b: Operand,
-    groups: Groups,
-    dtype: torch.dtype,
-    gather: Tensor | None,
-    bias: Tensor | None,
-    alpha: Tensor | None,
-    backend: str | None,
-) -> Tensor:
+@operator("scaled_mm")
+def _product(call: ProductCall, dtype: torch.dtype) -> Iterator[Tensor]:
+    yield call.product().floats(dtype)
+
+
+@operator("scaled_outer")
+def _outer(call: OuterCall, dtype: torch.dtype) -> Iterator[Tensor]:
+    shape = 1 if call.groups.bounds is None else call.groups.bounds.numel(), call.a.shape[1], call.b.shape[1]
+    require_extents("scaled_mm", *shape)
+    yield call.into(call.b.codes.new_empty(shape, dtype=dtype))
+
+
+def multiply(op: str, a: Any, b: Operand, ends: Tensor | None, dtype: torch.dtype, **options: Any) -> Tensor:
     """`matmul`, under the name `op`."""
+    groups, alpha = operands.optional_groups(op, ends, options["counts"], options["alignment"]), options["alpha"]
     require_result_dtype(op, dtype)
-    require_quantized(op, "b", b)
-    plain, dense = gather is None and bias is None, groups.bounds is None
+    operands.require_quantized(op, "b", b)
+    plain, dense = options.get("gather") is None and options["bias"] is None, groups.bounds is None
     # A dense product sums over rows where the operands were cast that way, so that a Hadamard transform cancels.
     if len(b.shape) != 2 or (dense and not (plain and isinstance(a, QuantizedTranspose))):
-        leading, product = product_arguments(op, a, b, groups, dtype, gather, bias, alpha, backend)
-        return _shaped(operators.product_op(dtype, *product), leading)
+        leading, call = product_call(op, a, b, ends, dtype, **options)
+        return _shaped(_product(call, dtype), leading)
     if not plain:
-        name = "gather" if bias is None else "bias"
+        name = "gather" if options["bias"] is None else "bias"
         raise ValueError(f"{op}: a {name} came with two matrices, expected one only with b of [E, K, N]")
-    require_quantized(op, "a", a)
+    operands.require_quantized(op, "a", a)
     require_optional_tensors(op, alpha=alpha)
     refuse_gradients(op, alpha=alpha)
     if len(a.shape) != 2 or a.shape[1] != b.shape[0]:
-        raise ValueError(
-            f"{op}: a and b have shapes {list(a.shape)} and {list(b.shape)}, expected [M, R] and [R, N]"
-        )
-    sums: Tensor = operators.outer_op(dtype, *outer_arguments(op, a.mT, b, groups, (alpha, None), False, backend))
+        shapes = f"{list(a.shape)} and {list(b.shape)}"
+        raise ValueError(f"{op}: a and b have shapes {shapes}, expected [M, R] and [R, N]")
+    sums = _outer(operands.outer_call(op, a.mT, b, groups, alpha, None, False, options["backend"] or ""), dtype)
     return sums[0] if dense else sums
 
 
@@ -83,33 +77,16 @@ def matmul(
     groups. `gather` is int32, and gives zeros where `a` has no such row. `alpha` is float32, and `bias` has
     `out_dtype`.
     """
-    op = "scaled.matmul"
-    return multiply(op, a, b, _groups(op, ends, counts, alignment), out_dtype, gather, bias, alpha, backend)
+    steps = {"gather": gather, "bias": bias, "alpha": alpha}
+    return multiply(
+        "scaled.matmul", a, b, ends, out_dtype, alignment=alignment, counts=counts, backend=backend, **steps
+    )
 
 
-def _prepare(
-    op: str,
-    a: Operand,
-    b: Quantized,
-    ends: Tensor | None,
-    dtype: torch.dtype,
-    *,
-    alignment: int = 1,
-    counts: Tensor | None = None,
-    gather: Tensor | None = None,
-    bias: Tensor | None = None,
-    alpha: Tensor | None = None,
-    backend: str | None = None,
-    **unknown: Any,
-) -> tuple[tuple[int, ...], tuple[Any, ...]]:
-    if unknown:
-        raise TypeError(f"{op}: {', '.join(unknown)} came, expected no such keyword")
-    return product_arguments(op, a, b, _groups(op, ends, counts, alignment), dtype, gather, bias, alpha, backend)
-
-
-def _activation(op: str, glu: Glu) -> tuple[Any, ...]:
-    require_type(op, "glu", glu, Glu, "a ws.Glu")
-    return glu_options(glu)
+@operator("scaled_mm_scatter")
+def _scatter(call: ProductCall, out: Written, targets: Tensor, row_scale: Tensor | None) -> Iterator[None]:
+    yield
+    call.product().scatter(out, targets, row_scale)
 
 
 def scatter(
@@ -131,13 +108,23 @@ def scatter(
     require_optional_tensors(op, row_scale=row_scale)
     refuse_gradients(op, out=out, row_scale=row_scale)
     dtype = torch.bfloat16 if out.dtype == torch.float32 else out.dtype
-    operators.scatter_op(out, targets, row_scale, *_prepare(op, a, b, ends, dtype, **options)[1])
+    _scatter(product_call(op, a, b, ends, dtype, **options)[1], out, targets, row_scale)
     return out
 
 
 class GluOutput(NamedTuple):
     y: Any
     preactivation: Any  # The product, if it was asked for. Otherwise None.
+
+
+def _checked(op: str, glu: Glu) -> Glu:
+    require_type(op, "glu", glu, Glu, "a ws.Glu")
+    return glu
+
+
+@operator("scaled_mm_glu")
+def _glu(call: ProductCall, glu: Glu, dtype: torch.dtype, keeps: bool) -> Iterator[list[Tensor]]:
+    yield [result for result in call.product().glu(glu, dtype, keeps) if result is not None]
 
 
 def glu(
@@ -153,9 +140,20 @@ def glu(
     """The gated activation of `matmul(a, b, ends, out_dtype=out_dtype, **options)`."""
     op = "scaled.glu"
     require_result_dtype(op, out_dtype)
-    leading, product = _prepare(op, a, b, ends, out_dtype, **options)
-    y, *kept = operators.glu_op(out_dtype, keep_preactivation, *_activation(op, glu), *product)
+    leading, call = product_call(op, a, b, ends, out_dtype, **options)
+    y, *kept = _glu(call, _checked(op, glu), out_dtype, keep_preactivation)
     return GluOutput(_shaped(y, leading), _shaped(kept[0], leading) if kept else None)
+
+
+@operator("scaled_mm_glu_quantize")
+def _glu_quantize(
+    call: ProductCall, glu: Glu, format: QuantFormat, keeps: QuantFormat | None
+) -> Iterator[list[Tensor]]:
+    product = call.product()
+    y = casts.empty(product.beside, format, (product.rows, product.outputs // 2))
+    kept = None if keeps is None else casts.empty(product.beside, keeps, (product.rows, product.outputs))
+    yield y.buffers() + (kept.buffers() if kept else [])
+    product.glu_quantize(glu, y, kept)
 
 
 def glu_quantize(
@@ -170,20 +168,26 @@ def glu_quantize(
 ) -> GluOutput:
     """`ws.quantize` of each result of `glu`, which has the bias's dtype or without a bias bfloat16."""
     op = "scaled.glu_quantize"
-    formats = [resolve(op, "format", format)]
-    if preactivation_format is not None:
-        formats.append(resolve(op, "preactivation_format", preactivation_format))
-    leading, product = _prepare(op, a, b, ends, torch.bfloat16, **options)
-    made = operators.glu_quantize_op([format.text for format in formats], *_activation(op, glu), *product)
-    split, width = 3 if formats[0].rule == "nvfp4" else 2, b.shape[-1]
-    kept = QuantizedTensor(formats[1], (*leading, width), *made[split:]) if len(formats) > 1 else None
-    return GluOutput(QuantizedTensor(formats[0], (*leading, width // 2), *made[:split]), kept)
+    format = resolve(op, "format", format)
+    keeps = None if preactivation_format is None else resolve(op, "preactivation_format", preactivation_format)
+    leading, call = product_call(op, a, b, ends, torch.bfloat16, **options)
+    made = _glu_quantize(call, _checked(op, glu), format, keeps)
+    split, width = 3 if format.rule == "nvfp4" else 2, b.shape[-1]
+    kept = None if keeps is None else QuantizedTensor(keeps, (*leading, width), *made[split:])
+    return GluOutput(QuantizedTensor(format, (*leading, width // 2), *made[:split]), kept)
 
 
 class GluGradients(NamedTuple):
     grad_preactivation: Tensor
     scaled_y: Tensor  # The forward result again, which is an operand of the next weight gradient.
     grad_row_scale: Tensor
+
+
+@operator("scaled_mm_glu_backward")
+def _glu_backward(
+    call: ProductCall, glu: Glu, preactivation: Tensor, row_scale: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    yield call.product().glu_backward(glu, preactivation, row_scale)  # type: ignore[misc]
 
 
 def glu_backward(
@@ -203,8 +207,8 @@ def glu_backward(
     op = "scaled.glu_backward"
     require_tensors(op, preactivation=preactivation, row_scale=row_scale)
     refuse_gradients(op, preactivation=preactivation, row_scale=row_scale)
-    leading, product = _prepare(op, a, b, ends, preactivation.dtype, **options)
+    leading, call = product_call(op, a, b, ends, preactivation.dtype, **options)
     if len(leading) != 1 and preactivation.dim() == len(leading) + 1:
-        preactivation, row_scale = preactivation.reshape(as_matrix(preactivation.shape)), row_scale.flatten()
-    grad, scaled_y, dots = operators.glu_backward_op(preactivation, row_scale, *_activation(op, glu), *product)
+        preactivation, row_scale = as_matrix(preactivation), row_scale.flatten()
+    grad, scaled_y, dots = _glu_backward(call, _checked(op, glu), preactivation, row_scale)
     return GluGradients(_shaped(grad, leading), _shaped(scaled_y, leading), dots.sum(1).view(leading))

@@ -43,7 +43,7 @@ def of_logits(
     if logits.dim() != 2:
         raise ValueError(f"cross_entropy: logits has shape {list(logits.shape)}, expected [rows, classes]")
     split, local = divide("cross_entropy", {"logits": (logits, _TOKENS + _CLASSES)}, _labels(target, weight))
-    return _whole(split, function(*local, *_of_shard(options, split, logits.shape[1]))[:4], target)
+    return _whole(split, function(*local, _of_shard(options, split, logits.shape[1]))[:4], target)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -8,7 +8,7 @@ from warpsmith._core.tensors import is_autocasting
 from warpsmith.hf import guards, steps
 from warpsmith.hf.guards import Obstacle
 from warpsmith.hf.sites import Site
-from warpsmith.ops.layer_norm import layer_norm as layer_norm_of
+from warpsmith.ops.norm import layer_norm as layer_norm_of
 from warpsmith.ops.norm import rms_norm_op
 
 

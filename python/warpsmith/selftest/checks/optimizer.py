@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from warpsmith import reference
-from warpsmith.ops.adamw import adamw_op
+from warpsmith.optim.updates import adamw_op
 from warpsmith.reference.optimizer import adamw_inputs
 from warpsmith.selftest.checks.drawn_case import Checks
 from warpsmith.selftest.compare import assert_close
