@@ -29,7 +29,7 @@ BASES = {
 
 def adapted(folder, device, options, quantization=None, dtype=torch.float32):
     """PEFT on the floats, and on the checkpoint, with the same adapters."""
-    stock = write_quantized(folder, config=quantization, **options).to(device, dtype)
+    stock = write_quantized(folder, config=quantization, dtype=dtype, **options).to(device)
     ours = ws.load_quantized(folder, dtype=dtype, device_map=str(device)).train()
     targets = ON_EXPERTS if hasattr(stock.config, "num_experts_per_tok") else {}
     stock, ours = (peft.get_peft_model(model, config(**targets)) for model in (stock, ours))

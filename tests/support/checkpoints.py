@@ -36,14 +36,14 @@ def _in_fp8(name, weight):
     return {name: codes, f"{name}_scale_inv": scales}, codes.float() * each
 
 
-def write_quantized(folder, family, config=None, **options):
+def write_quantized(folder, family, config=None, dtype=torch.float32, **options):
     """GPT-OSS in MXFP4, or any other family in FP8. Returns a stock model with the same values as floats."""
     method, folder = "mxfp4" if family == "gpt_oss" else "fp8", Path(folder)
     write_model(folder, family, **options)
     file, encode = folder / "model.safetensors", _in_mxfp4 if method == "mxfp4" else _in_fp8
     encoded = {name: encode(name, weight) for name, weight in load_file(file).items()}
     save_file({name: values for name, (_, values) in encoded.items()}, file, {"format": "pt"})
-    stock = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
     file.unlink()  # The model may have mapped it.
     save_file({name: x for parts, _ in encoded.values() for name, x in parts.items()}, file, {"format": "pt"})
     whole = json.loads((folder / "config.json").read_text())

@@ -129,7 +129,7 @@ def _joined(inputs: Inputs, names: Sequence[str], modules: Sequence[Any], recipe
         except Obstacle as obstacle:
             raise Obstacle(f"{name} {obstacle.args[0]}") from None
         is_encoded = not isinstance(weight, Tensor)
-        size, *traits = *weight.shape, None if is_encoded else weight.dtype
+        size, traits = weight.shape[0], (weight.shape[1], None if is_encoded else weight.dtype)
         if traits != (first := first or traits):
             raise Obstacle(f"{name} differs from {names[0]} in dtype or inputs")
         if is_encoded and recipe is not None and not weight.takes(recipe):

@@ -86,7 +86,7 @@ def operand(
     """The weights of a product. All parts must take the recipe, if there is one."""
     if recipe is None:
         return Parts((decoded(parts, tensors, dtype),), transposed)
-    codes, scales = (each[0] if len(each) == 1 else torch.cat(each) for each in (tensors[::2], tensors[1::2]))
+    codes, scales = (each[0] if len(each) == 1 else torch.cat([*each]) for each in (tensors[::2], tensors[1::2]))
     scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
     codes = codes.flatten(0, -2).contiguous()
     values = QuantizedTensor(recipe.weights[0], tuple(codes.shape), codes, scales.contiguous().view(-1))

@@ -75,7 +75,9 @@ class Projection(NamedTuple):
     def _floats(self, stored: Sequence[Tensor], tape: Tape) -> Sequence[Tensor]:
         if not self.encoded:
             return stored
-        return encoded.decoded(self.encoded, stored, tape.dtype).split([part.shape[-2] for part in self.encoded])
+        return encoded.decoded(self.encoded, stored, tape.dtype).split_with_sizes(
+            [part.shape[-2] for part in self.encoded]
+        )
 
     def _forward_weights(self, tape: Tape, for_input: bool, runs: bool) -> tuple[Any, Sequence[Any]]:
         """The forward product's operand, and what the input's gradient makes its own from."""
@@ -171,7 +173,7 @@ class Projection(NamedTuple):
             return product, None
         product = lora.with_input_gradient(self.adapters, low, product)
         if stored:
-            operands = self._floats(stored, tape), excess, floats, low.random_state
+            operands: Any = self._floats(stored, tape), excess, floats, low.random_state
             product = dora.with_dropped_terms(*options, *operands, product)
         return product, low
 

@@ -55,7 +55,8 @@ class Weight(NamedTuple):
         If it `shares`, they may be those of other passes. `shared_copies` says what `is_training` means for that.
         """
         shares = shares and self.recipe.keeps_weights and not is_fake(parts[0])
-        with shared_copies(parts, self.pitch, is_training) if shares else nullcontext({}) as made:
+        sharing: Any = shared_copies(parts, self.pitch, is_training) if shares else nullcontext({})
+        with sharing as made:
             copies = self.copies(parts, (False, True)[: 1 + for_backward], made)
         return self.stack(copies[0]), copies[1] if for_backward else None
 

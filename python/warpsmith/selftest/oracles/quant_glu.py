@@ -1,5 +1,7 @@
 """The backward pass of a gated activation from FP8 to FP8. Past a gate of 18 every `exp` gives the same bits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -57,7 +59,12 @@ def check(
     expected = expected_casts(grad, scaled_y, rowwise, columnwise)
     for cast, wanted in zip(casts, expected, strict=True):
         assert_cast(cast, wanted)
-    wants = {"columnwise": (False, False), "floats": (True, True), "dots": False, "may_overwrite": False}
+    wants: dict[str, Any] = {
+        "columnwise": (False, False),
+        "floats": (True, True),
+        "dots": False,
+        "may_overwrite": False,
+    }
     by_rows, _, floats, _ = glu_backward_cast(glu, grad_y, x, (rowwise, columnwise), row_scale, **wants)
     assert_cast(by_rows, expected[0])
     for actual, exact in zip(floats, (grad, scaled_y), strict=True):
