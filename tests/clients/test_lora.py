@@ -168,9 +168,13 @@ def test_fp8_casts_the_base_once_and_follows_a_merge(device, monkeypatch):
 
 
 @pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
-@pytest.mark.parametrize("precision", ["bf16", FINE], ids=["bf16", "fine"])
-def test_dropout_with_a_known_mask(precision, use_dora, device):
-    stock, patched = pair(small_model("llama", device), precision, lora_dropout=0.3, use_dora=use_dora)
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("bf16", 1e-5), (FINE, 0.05), ("fp8", 0.3)], ids=["bf16", "fine", "fp8"]
+)
+def test_dropout_with_a_known_mask(precision, tolerance, use_dora, device):
+    stock, patched = pair(
+        small_model("llama", device, intermediate_size=128), precision, lora_dropout=0.3, use_dora=use_dora
+    )
     batch = small_batch(device) | {"use_cache": False}
     with layer_runs() as runs:
         actual = step(patched, batch)
@@ -182,7 +186,7 @@ def test_dropout_with_a_known_mask(precision, use_dora, device):
             assert 0.2 < (mask == 0).float().mean() < 0.4
             module = stock.get_submodule(owners[a.data_ptr()]).lora_dropout.default
             module.forward = lambda x, mask=mask: x * mask
-    assert overall_error(actual, step(stock, batch)) < (1e-5 if precision == "bf16" else 0.05)
+    assert overall_error(actual, step(stock, batch)) < tolerance
 
 
 @pytest.mark.parametrize("hooked", [False, True], ids=["replayed", "checkpointed"])

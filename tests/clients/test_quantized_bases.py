@@ -83,6 +83,15 @@ def test_trainers_take_it_while_it_is_patched(base, tmp_path):
         make_trainer(ws.unpatch(models[1]), tmp_path / "run")
 
 
+@pytest.mark.parametrize("base", ["mxfp4", "fp8"])
+def test_a_compiled_graph_takes_it(base, tmp_path):
+    _, ours = adapted(tmp_path, "cpu", BASES[base][0] | {"num_hidden_layers": 1})
+    batch = padded_batch()
+    del batch["attention_mask"]
+    compiled = torch.compile(ours.forward, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(**batch).loss, ours(**batch).loss)
+
+
 def test_patch_takes_the_fp8_model_that_transformers_loads_on_a_gpu(device, tmp_path, monkeypatch):
     stock = write_quantized(tmp_path, "qwen3_moe").to(device)
     if device.type == "cpu":  # There it would decode.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from warpsmith._core.operator import is_transformed
-from warpsmith._core.tensors import KERNEL_DTYPES, PLAIN_TYPES, is_autocasting
+from warpsmith._core.tensors import KERNEL_DTYPES, PLAIN_TYPES
 from warpsmith.hf.binding import PatchedForward
 
 #: The attribute of a module that `patch` was asked to leave.
@@ -76,13 +76,6 @@ def tensor_obstacle(x: Tensor) -> str | None:
     if not (x.is_cuda or x.is_cpu):
         return f"is on {x.device}"
     return "is under a forward-mode derivative or torch.func" if is_transformed() else None
-
-
-def quantizes(x: Tensor, *linears: Any) -> bool:
-    """Whether a recipe may take `x`. What the stock matmul would refuse is left for it to refuse."""
-    if tensor_obstacle(x) or x.shape[-1:] != linears[0].weight.shape[1:]:
-        return False
-    return is_autocasting(x) or all(linear.weight.dtype == x.dtype for linear in linears)
 
 
 def skip_obstacle(module: nn.Module, is_called: bool = False) -> str | None:

@@ -28,6 +28,8 @@ _BY_VALUE: tuple[Result, ...] = ("attention", "mlp", "qkv", "attended")
 _WITH_DORA: tuple[Result, ...] = ("attention", "unscaled")
 #: Of the device's memory, left to the allocator's fragments and to whatever else runs in a step.
 _SPARE_SHARE = 0.1
+#: The least on a GPU, where the pool of the small layers' graphs counts as free and is not.
+_SPARE_BYTES = 1 << 30
 #: A layer's passes take about this many times the bytes of all of its results.
 _WORKING_LAYERS = 4
 #: A layer that is not fused whole is taken to keep this many times its input, until one has been measured.
@@ -74,7 +76,8 @@ class FreeMemory(Budget):
         head = embedding.numel() * (10 if embedding.requires_grad else 2)
         head += min(x.shape[:-1].numel() * embedding.shape[0] * 4, _MOST_LOGIT_BYTES)
         coming = sum([each.nbytes for each in trained]) + head + layers * x.nbytes
-        super().__init__(free - total * _SPARE_SHARE - coming - (bytes_to_cast(weights) if casts else 0), layers)
+        spare = max(total * _SPARE_SHARE, _SPARE_BYTES if x.is_cuda else 0)
+        super().__init__(free - spare - coming - (bytes_to_cast(weights) if casts else 0), layers)
         # Without checkpointing, a layer keeps the copies that autocast or a recipe makes of its weights.
         copied = (each.numel() for each in weights if each.element_size() > 2 or (casts and each.requires_grad))
         self._copies, self._largest = 2 * sum(copied) / layers, 0.0

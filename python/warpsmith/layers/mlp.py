@@ -93,6 +93,8 @@ class Mlp(NamedTuple):
         columnwise = self.gate_up.trains_weights(tape), self.down.trains_weights(tape)
         floats = bool(self.gate_up.adapters) or tape.wants(*self.gate_up.biases), self.down.trains_adapters(tape)
         if self._casts_as_it_goes(product.b.outputs):
+            if product.residual is not None:  # The terms of adapters with dropout.
+                product = product._replace(residual=product.residual.bfloat16())
             operands = self.glu, product.floats(torch.bfloat16), preactivation, recipe.gradients, scale
             del product
             rowwise, pair, (inner, y), dots = casts.glu_backward_cast(

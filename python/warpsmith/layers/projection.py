@@ -173,7 +173,7 @@ class Projection(NamedTuple):
             return product, None
         product = lora.with_input_gradient(self.adapters, low, product)
         if stored:
-            operands: Any = self._floats(stored, tape), excess, floats, low.random_state
+            operands: tuple[Any, Any, Any, Any] = self._floats(stored, tape), excess, floats, low.random_state
             product = dora.with_dropped_terms(*options, *operands, product)
         return product, low
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from warpsmith.hf import guards, steps
+from warpsmith.hf import guards, steps, stored
 from warpsmith.hf.checkpointing import checkpointed, stock_forward
 from warpsmith.hf.forwards.attention import cached
 from warpsmith.hf.forwards.sparse import show_routing
@@ -26,10 +26,14 @@ from warpsmith.ops.norm import NormAndResidual, add_rms_norm
 
 def projection(self: Any, recipe: Recipe, input: Tensor) -> Any:
     """An `nn.Linear` in a recipe, where the module round it calls it."""
-    is_plain = type(self) is nn.Linear and guards.is_stock_class(self) and not guards.weight_obstacle(self)
-    if not (is_plain and guards.quantizes(input, self)):
+    try:  # What the stock matmul would refuse is left for it to refuse.
+        stored.require_plain_linear(self)
+        weight = stored.floats(steps.inputs_for(input), self)
+    except Obstacle:
         return type(self).forward(self, input)
-    return linear(input, self.weight, self.bias, precision=precision_for(self, recipe))
+    if not guards.is_stock_class(self) or input.shape[-1:] != weight.shape[1:]:
+        return type(self).forward(self, input)
+    return linear(input, weight, self.bias, precision=precision_for(self, recipe))
 
 
 def _separate_mlp(self: Any, site: Site, glu: Glu, x: Tensor) -> Any:
