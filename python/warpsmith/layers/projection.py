@@ -106,8 +106,8 @@ class Projection(NamedTuple):
         return weight.stack(weight.copies(kept, [True], {})[0])
 
     def _bias(self, tape: Tape) -> Tensor | None:
-        parts = [tape.inputs[slot] for slot in self.biases]
-        return None if not parts else (parts[0] if len(parts) == 1 else torch.cat(parts)).to(tape.dtype)
+        parts = [tape.inputs[slot].to(tape.dtype) for slot in self.biases]
+        return None if not parts else parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def product_of(self, x: Tensor, rows: Rows, tape: Tape, runs: bool) -> Any:
         """As `product`, from floats. It keeps what the parameters' gradients need of them for `kept_input`."""

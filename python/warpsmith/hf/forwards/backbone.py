@@ -94,14 +94,13 @@ class _Pass(Planner):
             return layer(x, *args, **arguments)
         site = site_of(layer) if guards.is_patched(layer) and guards.is_stock_class(layer) else None
         may_be_whole = site and type(site.kind) is parts.Layer and "self_attn" in layer._modules and not args
-        stock = layer.forward
+        stock, budget = layer.forward, self._budget(x)
 
         def plain(*args: Any, **arguments: Any) -> Any:
             with checkpointing.unchecked(layer, stock):
                 return stock(*args, **arguments)
 
         def forward(x: Tensor, *args: Any, **arguments: Any) -> Any:
-            budget = self._budget(x)
             if site and may_be_whole and (y := whole_layer(layer, site, x, arguments, budget)) is not None:
                 return y
             with budget.other_layer(x) as fits:
