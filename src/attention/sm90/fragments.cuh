@@ -6,6 +6,7 @@
 
 #include "attention/sm90/block.cuh"
 #include "device/packet.cuh"
+#include "device/quad.cuh"
 #include "device/sm90/wgmma.cuh"
 
 namespace warpsmith::attention {
@@ -79,14 +80,6 @@ __device__ __forceinline__ Fragments<2 * Count> weighted(const cuda::std::array<
   return result;
 }
 
-/// Exchanges `high` of the lanes without this bit for `low` of those with it.
-__device__ __forceinline__ void exchange(std::uint32_t& low, std::uint32_t& high, int lane_bit) {
-  const bool upper = (lane_index() & lane_bit) != 0;
-  const std::uint32_t received = __shfl_xor_sync(kWholeWarp, upper ? low : high, lane_bit);
-  low = upper ? received : low;
-  high = upper ? high : received;
-}
-
 /// Stores the rows that lie within `tokens`, each times its factor. The four lanes of a row first trade columns, so
 /// that each writes 16 bytes at a time.
 template <class T, std::size_t Count>
@@ -106,10 +99,7 @@ __device__ __forceinline__ void store_rows(const cuda::std::array<float, Count>&
         const int i = (column / 2) + (4 * word) + (2 * half);
         words[word] = pack<T>(values[i] * factors[half], values[i + 1] * factors[half]);
       }
-      exchange(words[0], words[1], 1);
-      exchange(words[2], words[3], 1);
-      exchange(words[0], words[2], 2);
-      exchange(words[1], words[3], 2);
+      transpose_in_quad(words);
       if (column < room) *reinterpret_cast<uint4*>(row + column) = {words[0], words[1], words[2], words[3]};
     }
   }

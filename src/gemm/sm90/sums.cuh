@@ -3,6 +3,7 @@
 // What happens to a warp's sums before they are rounded. The tile's row is the warp's first.
 
 #include "device/cache_hints.cuh"
+#include "device/quad.cuh"
 #include "gemm/sm90/piece.cuh"
 
 namespace warpsmith::sm90 {
@@ -42,29 +43,38 @@ __device__ __forceinline__ void prefetch_residual(const GemmCall& call, const Ti
   const int row = tile.row + (lane_index() / 2);
   if (!call.residual || row >= tile.live) return;
 #pragma unroll 1
-  for (int column = lane_index() % 2 * 32; column < Columns; column += kPanel) {
+  for (int column = lane_index() % 2 * 16; column < Columns; column += 32) {
     const auto [first, left] = call.source(tile.column + column);
     if (left > 0) prefetch_to_l2(call.residual.at<const std::uint16_t>(tile.start + row, first));
   }
 }
 
+/// The tensor cores wait for this, so a row's loads are wide and all start before the first is used.
 template <class T, std::size_t Count>
 __device__ __forceinline__ void add_residual(const GemmCall& call, WarpSums<Count>& sums, const Tile& tile) {
   if (!call.residual) return;
+  constexpr int kLoads = int{Count} / 16;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = tile.row + (8 * half) + (lane_index() / 4);
+    const T* const values = call.residual.at<const T>(tile.start + row, 0);
+    cuda::std::array<uint4, kLoads> runs{};
 #pragma unroll
-    for (int panel = 0; panel < 2 * int{Count} / kPanel; ++panel) {
-      const auto [first, left] = call.source(tile.column + (panel * kPanel));
-      const auto* pairs =
-          reinterpret_cast<const std::uint32_t*>(call.residual.at<const T>(tile.start + row, first));
-      const int room = row < tile.live ? left : 0;
+    for (int i = 0; i < kLoads; ++i) {
+      const auto [first, left] = call.source(tile.column + (i / 2 * kPanel));
+      const int column = (i % 2 * 32) + (lane_index() % 4 * 8);
+      if (row < tile.live && column < left)
+        runs[i] = __ldcs(reinterpret_cast<const uint4*>(values + first + column));
+    }
 #pragma unroll
-      for (int run = 0; run < 8; ++run) {
-        const float2 pair = unpack<T>(8 * run < room ? __ldg(&pairs[(4 * run) + (lane_index() % 4)]) : 0U);
-        sums[(32 * panel) + (4 * run) + (2 * half)] += pair.x;
-        sums[(32 * panel) + (4 * run) + (2 * half) + 1] += pair.y;
+    for (int i = 0; i < kLoads; ++i) {
+      Words<4> pairs{runs[i].x, runs[i].y, runs[i].z, runs[i].w};
+      transpose_in_quad(pairs);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float2 pair = unpack<T>(pairs[j]);
+        sums[(16 * i) + (4 * j) + (2 * half)] += pair.x;
+        sums[(16 * i) + (4 * j) + (2 * half) + 1] += pair.y;
       }
     }
   }
