@@ -10,6 +10,11 @@ namespace warpsmith {
 namespace {
 
 constexpr int kThreads = 512;
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ / 100 == 9 || __CUDA_ARCH__ / 100 == 10
+constexpr int kThreadsPerSm = 2048;
+#else
+constexpr int kThreadsPerSm = 1536;
+#endif
 constexpr int kMaxBands = 64;
 constexpr int kRowsPerThread = 8;
 // From here on a thread takes a packet of columns, so that the grid is one wave.
@@ -43,7 +48,7 @@ __device__ __forceinline__ Floats<Lanes> band_sum(const float* columns, Index ro
 
 // A block is `bands` bands of threads, each summing every bands-th row of the block's columns.
 template <int Lanes>
-__global__ void __launch_bounds__(kThreads, Lanes == 1 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, Lanes == 1 ? kThreadsPerSm / kThreads : 2)
     column_sum_kernel(const float* partials, Index rows, Index width, int bands, Index split, Vector first_out,
                       Vector second_out) {
   __shared__ cuda::std::array<Floats<Lanes>, kThreads> sums;
