@@ -1,7 +1,10 @@
 // The portable kernel: any strides and alignment, with mma.sync for 16-bit operands and FMAs for float32.
+//
+// A block of eight warps takes tiles of 128 x 128. Operands pass through a ring of stages in shared memory, filled
+// by cp.async where their 16-byte pieces are whole and aligned. The accumulators then go through the same memory,
+// so that the epilogue reads and writes whole rows.
 
 #include <cuda_pipeline_primitives.h>
-#include <mma.h>
 
 #include <cuda/std/array>
 
@@ -15,11 +18,10 @@
 namespace warpsmith {
 namespace {
 
-namespace wmma = nvcuda::wmma;
-
 constexpr int kThreads = 256;
-constexpr int kSide = RowEpilogue::kColumns;
-constexpr int kStages = 3;
+constexpr int kSide = RowEpilogue<>::kColumns;
+constexpr int kStages = 4;
+constexpr int kStepBlocks = 3;
 constexpr int kSumsPitch = kSide + 4;
 constexpr int kOperandBytes = kSide * (64 + 16);
 constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kSide * kSumsPitch * 4);
@@ -32,75 +34,156 @@ struct Staged {
   static constexpr int kLength = AlongDepth ? kDepth : kSide;
   static constexpr int kPitch = kLength + kPiece;
 
+  static constexpr int kPasses = kSide * kDepth / kPiece / kThreads;
+
   T* data;
 
   [[nodiscard]] __device__ __forceinline__ T* at(int side, int k) const {
     return data + (AlongDepth ? (side * kPitch) + k : (k * kPitch) + side);
   }
 
+  /// Calls `body(pass, side, k)` for each piece that this thread copies.
+  template <class Body>
+  __device__ __forceinline__ static void for_own_pieces(const Body& body) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const unsigned index = ((pass * kThreads) + threadIdx.x) * kPiece;
+      const auto line = static_cast<int>(index / kLength);
+      const auto along = static_cast<int>(index % kLength);
+      body(pass, AlongDepth ? line : along, AlongDepth ? along : line);
+    }
+  }
+
+  __device__ __forceinline__ static bool is_whole(const Run<T>& run) {
+    return run.count >= kPiece && run.stride == 1 && reinterpret_cast<std::uintptr_t>(run.data) % 16 == 0;
+  }
+
+  /// A whole piece, or zeros.
+  __device__ __forceinline__ void copy(int side, int k, const T* from, bool is_present) const {
+    if (is_present) {
+      __pipeline_memcpy_async(at(side, k), from, 16);
+    } else {
+      *reinterpret_cast<uint4*>(at(side, k)) = {};
+    }
+  }
+
   /// `run_at(side, k)` is the run that starts there.
   template <class RunAt>
   __device__ __forceinline__ void fill(const RunAt& run_at) const {
-#pragma unroll
-    for (int pass = 0; pass < kSide * kDepth / kPiece / kThreads; ++pass) {
-      const int index = ((pass * kThreads) + static_cast<int>(threadIdx.x)) * kPiece;
-      const int side = AlongDepth ? index / kLength : index % kLength;
-      const int k = AlongDepth ? index % kLength : index / kLength;
+    for_own_pieces([&](int /*pass*/, int side, int k) {
       const Run<T> run = run_at(side, k);
-      T* const piece = at(side, k);
-      if (run.count >= kPiece && run.stride == 1 && reinterpret_cast<std::uintptr_t>(run.data) % 16 == 0) {
-        __pipeline_memcpy_async(piece, run.data, 16);
-      } else {
+      if (run.count <= 0 || is_whole(run)) return copy(side, k, run.data, run.count > 0);
 #pragma unroll
-        for (int i = 0; i < kPiece; ++i) piece[i] = i < run.count ? run.data[i * run.stride] : T{};
-      }
+      for (int i = 0; i < kPiece; ++i) at(side, k)[i] = i < run.count ? run.data[i * run.stride] : T{};
+    });
+  }
+
+  /// The 16 x 16 elements from (side, k) on: as mma's first operand, or as two of its second operands.
+  template <bool IsFirst>
+  [[nodiscard]] __device__ __forceinline__ Words<4> fragment(int side, int k) const {
+    const unsigned lane = threadIdx.x % kWarpSize;
+    const unsigned down = (IsFirst ? lane & 8U : lane / 16 * 8) + (AlongDepth ? lane % 8 : 0);
+    const unsigned along = (IsFirst ? lane / 16 * 8 : lane & 8U) + (AlongDepth ? 0 : lane % 8);
+    const T* const line = at(side + static_cast<int>(down), k + static_cast<int>(along));
+    const auto address = static_cast<unsigned>(__cvta_generic_to_shared(line));
+    Words<4> words;
+    if constexpr (AlongDepth) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(address)
+                   : "memory");
+    } else {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "r"(address)
+                   : "memory");
     }
+    return words;
   }
 };
 
-/// Each warp holds 32 by 64 of the tile's sums.
+/// Where a thread's pieces of a tile's first step are. If all are whole or absent, later steps need no tests.
+template <class T, bool AlongDepth>
+class Feed {
+ public:
+  using Stage = Staged<T, AlongDepth>;
+
+  template <class RunAt>
+  __device__ __forceinline__ Feed(const RunAt& run_at, Index depth_stride)
+      : is_regular_(AlongDepth || depth_stride % Stage::kPiece == 0), depth_stride_(AlongDepth ? 1 : depth_stride) {
+    Stage::for_own_pieces([&](int pass, int side, int k) {
+      const Run<T> run = run_at(side, k);
+      is_regular_ &= run.count <= 0 || Stage::is_whole(run);
+      first_[pass] = run.count > 0 ? run.data : nullptr;
+    });
+  }
+
+  [[nodiscard]] __device__ __forceinline__ bool is_regular() const { return is_regular_; }
+
+  /// `depth_of(pass)` is how far a piece lies from its first along the depth, or negative for zeros.
+  template <class DepthOf>
+  __device__ __forceinline__ void fill(Stage stage, const DepthOf& depth_of) const {
+    Stage::for_own_pieces([&](int pass, int side, int k) {
+      const int depth = depth_of(pass);
+      stage.copy(side, k, first_[pass] + (depth * depth_stride_), first_[pass] != nullptr && depth >= 0);
+    });
+  }
+
+ private:
+  bool is_regular_;
+  Index depth_stride_;
+  array<const T*, Stage::kPasses> first_;
+};
+
+/// Each warp holds 32 by 64 of the tile's accumulators, as 2 by 8 of mma's results.
 template <class T>
 class Sums {
  public:
-  __device__ __forceinline__ Sums() {
-    for (auto& fragment : fragments_) wmma::fill_fragment(fragment, 0.0F);
-  }
-
   template <bool AlongA, bool AlongB>
   __device__ __forceinline__ void add(Staged<T, AlongA> a, Staged<T, AlongB> b) {
-    using Half = std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat16, __half>;
-    using LayoutA = std::conditional_t<AlongA, wmma::row_major, wmma::col_major>;
-    using LayoutB = std::conditional_t<AlongB, wmma::col_major, wmma::row_major>;
 #pragma unroll
     for (int k = 0; k < a.kDepth; k += 16) {
-      cuda::std::array<wmma::fragment<wmma::matrix_a, 16, 16, 16, Half, LayoutA>, 2> left;
-      for (int i = 0; i < 2; ++i)
-        wmma::load_matrix_sync(left[i], reinterpret_cast<Half*>(a.at(row(i), k)), a.kPitch);
+      const array<Words<4>, 2> left{a.template fragment<true>(top(), k), a.template fragment<true>(top() + 16, k)};
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        wmma::fragment<wmma::matrix_b, 16, 16, 16, Half, LayoutB> right;
-        wmma::load_matrix_sync(right, reinterpret_cast<Half*>(b.at(column(j), k)), b.kPitch);
-        for (int i = 0; i < 2; ++i)
-          wmma::mma_sync(fragments_[(4 * i) + j], left[i], right, fragments_[(4 * i) + j]);
+      for (int j = 0; j < 8; j += 2) {
+        const Words<4> right = b.template fragment<false>(leftmost() + (8 * j), k);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          mma(values_[(i / 2 * 8) + j + (i % 2)], left[i / 2], right[i % 2 * 2], right[(i % 2 * 2) + 1]);
       }
     }
   }
 
-  __device__ __forceinline__ void store(float* sums) const {
+  /// Calls `body(row, column, value)` for each of this thread's accumulators.
+  template <class Body>
+  __device__ __forceinline__ void for_each(const Body& body) const {
+    const int lane = lane_index();
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int corner = (row(i / 4) * kSumsPitch) + column(i % 4);
-      wmma::store_matrix_sync(sums + corner, fragments_[i], kSumsPitch, wmma::mem_row_major);
+    for (int i = 0; i < 64; ++i) {
+      const int row = top() + (i / 32 * 16) + (i % 4 / 2 * 8) + (lane / 4);
+      body(row, leftmost() + (i / 4 % 8 * 8) + (lane % 4 * 2) + (i % 2), values_[i / 4][i % 4]);
     }
   }
 
  private:
-  __device__ __forceinline__ static int row(int i) { return (static_cast<int>(threadIdx.x) / 64 * 32) + (16 * i); }
-  __device__ __forceinline__ static int column(int j) {
-    return (static_cast<int>(threadIdx.x) / 32 % 2 * 64) + (16 * j);
+  __device__ __forceinline__ static int top() { return static_cast<int>(threadIdx.x / 64 * 32); }
+  __device__ __forceinline__ static int leftmost() { return static_cast<int>(threadIdx.x / 32 % 2 * 64); }
+
+  __device__ __forceinline__ static void mma(Floats<4>& c, const Words<4>& a, std::uint32_t b0, std::uint32_t b1) {
+#define WS_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      WS_MMA("bf16");
+    } else {
+      WS_MMA("f16");
+    }
+#undef WS_MMA
   }
 
-  cuda::std::array<wmma::fragment<wmma::accumulator, 16, 16, 16, float>, 8> fragments_;
+  array<Floats<4>, 16> values_{};
 };
 
 /// Each thread holds every sixteenth row and column.
@@ -123,9 +206,10 @@ class Sums<float> {
     }
   }
 
-  __device__ __forceinline__ void store(float* sums) const {
+  template <class Body>
+  __device__ __forceinline__ void for_each(const Body& body) const {
 #pragma unroll
-    for (int i = 0; i < 64; ++i) sums[(row(i) * kSumsPitch) + column(i)] = values_[i];
+    for (int i = 0; i < 64; ++i) body(row(i), column(i), values_[i]);
   }
 
  private:
@@ -135,73 +219,167 @@ class Sums<float> {
   cuda::std::array<float, 64> values_{};
 };
 
+/// How a call's tiles are finished.
+struct Finish {
+  /// A weight gradient whose result is stored by columns is finished as its transpose, which this then describes.
+  GemmCall call;
+  bool transposes;
+  bool is_wide;
+};
+
+/// Leaves the tile's accumulators in `shared`.
 template <class T, bool AlongA, bool AlongB, bool Segmented>
-__device__ __forceinline__ void multiply_tile(const GemmCall& call, const Tile& tile, char* shared) {
-  constexpr int kDepth = Staged<T, AlongA>::kDepth;
-  const auto slot = [&](int step, int operand) {
-    const int offset = ((step % kStages * 2) + operand) * kOperandBytes;
+__device__ __forceinline__ void multiply_tile(const GemmCall& call, const Tile& tile, bool transposes,
+                                              char* shared) {
+  using A = Staged<T, AlongA>;
+  using B = Staged<T, AlongB>;
+  constexpr bool kSumsRows = !AlongA;
+  const auto slot = [&](unsigned step, int operand) {
+    const unsigned offset = ((step % kStages * 2) + operand) * kOperandBytes;
     return reinterpret_cast<T*>(shared + offset);
   };
-  const int steps = (tile.depth + kDepth - 1) / kDepth;
+  const auto first_of_a = [&](int m, int k) -> Run<T> {
+    if (!kSumsRows) return run_of_a<T, Segmented>(call, tile, m, k);
+    return {call.a.at<const T>(0, tile.row + m), call.a.column_stride, call.a.columns - tile.row - m};
+  };
+  const Feed<T, AlongA> a(first_of_a, call.a.row_stride);
+  const Feed<T, AlongB> b([&](int n, int k) { return run_of_b<T, Segmented>(call, tile, k, n, AlongB); },
+                          call.b.row_stride);
+  // Whole steps of the operands proper. Parts may each have strides of their own.
+  const bool is_regular =
+      a.is_regular() && b.is_regular() && !(Segmented && call.parts.count > 0 && (call.parts.along_k || !AlongB));
+  const int regular_steps =
+      !is_regular ? 0 : lesser(tile.depth, kSumsRows ? tile.depth : call.a.columns) / A::kDepth;
+
+  array<int, A::kPasses> rows{};  // Of `a`, in a weight gradient. A gather is read a step before it is needed.
+  const auto find_rows = [&](int step) {
+    if (!kSumsRows || step >= regular_steps) return;
+    A::for_own_pieces([&](int pass, int /*m*/, int k) {
+      const int row = tile.start + (step * A::kDepth) + k;
+      rows[pass] = call.gather ? call.gather.at<std::int32_t>(row) : row;
+    });
+  };
+  find_rows(0);
+
+  const int steps = (tile.depth + A::kDepth - 1) / A::kDepth;
   Sums<T> sums;
   for (int step = 1 - kStages; step < steps; ++step) {
     __pipeline_wait_prior(kStages - 2);
-    __syncthreads();
-    if (const int ahead = step + kStages - 1; ahead < steps) {
-      const int k0 = ahead * kDepth;
-      Staged<T, AlongA>{slot(ahead, 0)}.fill(
-          [&](int m, int k) { return run_of_a<T, Segmented>(call, tile, m, k0 + k); });
-      Staged<T, AlongB>{slot(ahead, 1)}.fill(
-          [&](int n, int k) { return run_of_b<T, Segmented>(call, tile, k0 + k, n, AlongB); });
+    __syncthreads();  // The stage of `step` is full, and every warp has left the one that is filled next.
+    const int ahead = step + kStages - 1;
+    const int k0 = ahead * A::kDepth;
+    if (ahead < regular_steps) {
+      a.fill({slot(ahead, 0)}, [&](int pass) {
+        return !kSumsRows ? k0 : rows[pass] < call.a.rows ? rows[pass] : -1;
+      });
+      b.fill({slot(ahead, 1)}, [&](int /*pass*/) { return k0; });
+      find_rows(ahead + 1);
+    } else if (ahead < steps) {
+      A{slot(ahead, 0)}.fill([&](int m, int k) { return run_of_a<T, Segmented>(call, tile, m, k0 + k); });
+      B{slot(ahead, 1)}.fill([&](int n, int k) { return run_of_b<T, Segmented>(call, tile, k0 + k, n, AlongB); });
     }
     __pipeline_commit();
-    if (step >= 0) sums.add(Staged<T, AlongA>{slot(step, 0)}, Staged<T, AlongB>{slot(step, 1)});
+    if (step >= 0) sums.add(A{slot(step, 0)}, B{slot(step, 1)});
   }
   __syncthreads();
-  sums.store(reinterpret_cast<float*>(shared));
+  auto* const out = reinterpret_cast<float*>(shared);
+  if (kSumsRows && transposes) {
+    sums.for_each([&](int m, int n, float value) { out[(n * kSumsPitch) + m] = value; });
+  } else {
+    sums.for_each([&](int m, int n, float value) { out[(m * kSumsPitch) + n] = value; });
+  }
   __syncthreads();
 }
 
-__device__ __noinline__ void finish_tile(const GemmCall& call, const Tile tile, const float* sums) {
-  const int lane = lane_index();
-  for (int m = warp_index(); m < lesser(kSide, tile.extent - tile.row); m += kThreads / 32) {
-    const RowEpilogue epilogue(call, tile, m, sums + (Index{m} * kSumsPitch));
-    float dot = epilogue.finish(lane, 32);
+template <int Width>
+__device__ __forceinline__ void finish_tile(const GemmCall& call, const Tile& tile, const float* sums, int pitch) {
+  constexpr int kLanes = lesser(kSide / Width, kWarpSize);
+  const int lane = lane_index() % kLanes;
+  const int height = lesser(kSide, tile.extent - tile.row);
+#pragma unroll 1
+  for (int first = 0; first < height; first += kThreads / kLanes) {
+    const int m = first + static_cast<int>(threadIdx.x / kLanes);
+    const RowEpilogue<Width> epilogue(call, tile, m, sums + (Index{m} * pitch));
+    float dot = m < height ? epilogue.finish(lane, kLanes) : 0.0F;
     if (!call.row_dots) continue;
-    dot = LaneGroup<kWarpSize>{}.sum(dot);
-    if (lane == 0) epilogue.store_dot(dot);
+    dot = LaneGroup<kLanes>{}.sum(dot);
+    if (lane == 0 && m < height) epilogue.store_dot(dot);
+  }
+}
+
+__device__ __noinline__ void finish_tile(const Finish& finish, Tile tile, const float* sums) {
+  __builtin_assume(__isShared(sums));
+  if (finish.transposes) {
+    cuda::std::swap(tile.row, tile.column);
+    tile.extent = finish.call.out.rows;
+    tile.live = tile.live > 0 ? tile.extent : 0;
+  }
+  if (finish.is_wide) {
+    finish_tile<kWideEpilogue>(finish.call, tile, sums, kSumsPitch);
+  } else {
+    finish_tile<1>(finish.call, tile, sums, kSumsPitch);
   }
 }
 
 template <class T, bool AlongA, bool AlongB, bool Segmented>
 __global__ void __launch_bounds__(kThreads, 2)
-    portable_gemm(const __grid_constant__ GemmCall call, const __grid_constant__ TileSchedule schedule) {
+    portable_gemm(const __grid_constant__ GemmCall call, const __grid_constant__ TileSchedule schedule,
+                  const __grid_constant__ Finish finish) {
   extern __shared__ __align__(128) char shared[];  // NOLINT(modernize-avoid-c-arrays)
   TileCursor cursor(schedule);
   for (auto unit = static_cast<int>(blockIdx.x);; unit += static_cast<int>(gridDim.x)) {
     const Tile tile = cursor.find(unit, 0);
     if (tile.group < 0) return;
-    multiply_tile<T, AlongA, AlongB, Segmented>(call, tile, shared);
-    finish_tile(call, tile, reinterpret_cast<const float*>(shared));
+    multiply_tile<T, AlongA, AlongB, Segmented>(call, tile, finish.transposes, shared);
+    finish_tile(finish, tile, reinterpret_cast<const float*>(shared));
   }
+}
+
+/// For a call with nothing to sum, which is an output step on its residual. It waits for memory alone, so it runs
+/// more blocks on an SM.
+__global__ void __launch_bounds__(kThreads, kStepBlocks)
+    output_step(const __grid_constant__ GemmCall call, const __grid_constant__ TileSchedule schedule) {
+  __shared__ AlignedArray<float, kSide> zeros;
+  if (threadIdx.x < kSide) zeros[threadIdx.x] = 0;
+  __syncthreads();
+  TileCursor cursor(schedule);
+  for (auto unit = static_cast<int>(blockIdx.x);; unit += static_cast<int>(gridDim.x)) {
+    const Tile tile = cursor.find(unit, 0);
+    if (tile.group < 0) return;
+    finish_tile<kWideEpilogue>(call, tile, zeros.data(), 0);
+  }
+}
+
+Finish finish_of(GemmCall call) {
+  const bool transposes = call.sums_rows && call.out.column_major();
+  if (transposes) {
+    call.out = call.out.transposed();
+    call.b.columns = call.out.columns;
+  }
+  return {call, transposes, suits_wide_epilogue(call)};
 }
 
 void multiply(const GemmCall& call, const Target& target) {
   const TileSchedule schedule = call.schedule(kSide, kSide);
   const Index resident = resident_blocks(target.device, kSharedBytes);
   const LaunchShape shape{std::min(most_units(schedule), resident), kThreads, kSharedBytes};
+  const Finish finish = finish_of(call);
+  if (!call.sums_rows && schedule.depth == 0 && finish.is_wide) {
+    const Index blocks = std::min(most_units(schedule), Index{target.device.sm_count} * kStepBlocks);
+    return launch<output_step>(target, {blocks, kThreads}, call, schedule);
+  }
   with_float_type(call.a.dtype, [&]<class T>(T) {
     const bool segmented = call.parts.count > 0 || call.has_tail();
     if (call.sums_rows) {
-      launch<portable_gemm<T, false, false, false>>(target, shape, call, schedule);
+      launch<portable_gemm<T, false, false, false>>(target, shape, call, schedule, finish);
     } else if (call.b.column_major() && segmented) {
-      launch<portable_gemm<T, true, true, true>>(target, shape, call, schedule);
+      launch<portable_gemm<T, true, true, true>>(target, shape, call, schedule, finish);
     } else if (call.b.column_major()) {
-      launch<portable_gemm<T, true, true, false>>(target, shape, call, schedule);
+      launch<portable_gemm<T, true, true, false>>(target, shape, call, schedule, finish);
     } else if (segmented) {
-      launch<portable_gemm<T, true, false, true>>(target, shape, call, schedule);
+      launch<portable_gemm<T, true, false, true>>(target, shape, call, schedule, finish);
     } else {
-      launch<portable_gemm<T, true, false, false>>(target, shape, call, schedule);
+      launch<portable_gemm<T, true, false, false>>(target, shape, call, schedule, finish);
     }
   });
 }

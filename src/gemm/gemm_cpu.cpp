@@ -10,7 +10,7 @@ namespace warpsmith {
 namespace {
 
 constexpr int kRows = 128;
-constexpr int kColumns = RowEpilogue::kColumns;
+constexpr int kColumns = RowEpilogue<>::kColumns;
 constexpr int kDepth = 64;
 
 /// A tile's sums, and one step of its operands widened to float.

@@ -9,7 +9,7 @@
 
 namespace warpsmith::scaled::few {
 
-static_assert(kTileColumns == RowEpilogue::kColumns && kTileColumns == 4 * kWarpSize);
+static_assert(kTileColumns == RowEpilogue<>::kColumns && kTileColumns == 4 * kWarpSize);
 
 /// `call` is a copy, which no store can change, so that what is the same for all elements is worked out once.
 template <Epilogue Kind>
