@@ -1,7 +1,7 @@
-"""Compiles the portable kernels for other cards, and checks each kernel against the card's shared memory.
+"""Checks the portable kernels for other cards: each kernel's shared memory, and the conversion instructions.
 
-Given a library, it assembles the PTX that is in it, as a driver would; that needs cuobjdump. Given .cu files, it
-compiles them for each card, unoptimised, which also reaches the code that is for those cards alone.
+Given .cu files, it compiles them for each card, unoptimised. Given a library, it assembles the PTX that is in it,
+as a driver would, or with --machine-code reads the code that it has for each card. Those two need cuobjdump.
 """
 
 import argparse
@@ -16,10 +16,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-CUTLASS = Path(find_spec("cutlass_library").origin).parent / "source/include"
 KIB = 1024
 #: The most shared memory that a block may have.
-LIMITS = {80: 163 * KIB, 89: 99 * KIB, 100: 227 * KIB, 120: 99 * KIB}
+LIMITS = {80: 163 * KIB, 89: 99 * KIB, 90: 227 * KIB, 100: 227 * KIB, 120: 99 * KIB}
+#: What the wheel is compiled for. Code for a family, such as 100f, runs on sm_103 too.
+TARGETS = {80: "80", 89: "89", 90: "90a", 100: "100f", 120: "120f"}
+#: Each element that machine code must convert in hardware, from which card on.
+CONVERSIONS = {"E4M3": 89, "E5M2": 89, "E2M1": 100}
 
 
 def most_dynamic(limit: int) -> dict[str, int]:
@@ -32,7 +35,7 @@ def most_dynamic(limit: int) -> dict[str, int]:
         "glu_backward_kernel": 96 * KIB,
         "few_rows_gemm": 91 * KIB,
         "transpose_kernel": 68 * KIB,
-        "portable_gemm": 66 * KIB,
+        "portable_gemm": 80 * KIB,
         "tile_kernel": 64 * KIB,
         "gate_kernel": 48 * KIB,
     }
@@ -48,31 +51,38 @@ def run(*command: object, cwd: str | None = None) -> str:
     done = subprocess.run([str(word) for word in command], cwd=cwd, text=True, capture_output=True)
     if done.returncode:
         sys.exit(f"{' '.join(done.args)} failed:\n{done.stderr}")
-    return done.stderr
+    return done.stdout + done.stderr
+
+
+def launch_bytes(kernel: str, card: int) -> int | None:
+    sizes = most_dynamic(LIMITS[card]).items()
+    return next((size for words, size in sizes if all(word in kernel for word in words.split())), None)
 
 
 def dynamic_bytes(ptx: str, kernel: str, card: int) -> int:
     body = ptx[ptx.rindex(f".entry {kernel}") :].partition("\n}\n")[0]
     if not any(array in body for array in re.findall(r"^\.extern \.shared .* (\w+)\[\]", ptx, re.MULTILINE)):
         return 0
-    for words, size in most_dynamic(LIMITS[card]).items():
-        if all(word in kernel for word in words.split()):
-            return size
-    sys.exit(f"{kernel} takes dynamic shared memory: add it to most_dynamic in {__file__}")
+    return launch_bytes(kernel, card) or sys.exit(f"{kernel} takes dynamic shared memory: add it to most_dynamic")
 
 
 def compile_for(card: int, source: Path) -> list[Kernel]:
     with tempfile.TemporaryDirectory() as folder:
-        ptx, quick = source, []
+        ptx, quick, target = source, [], f"-arch=sm_{card}"
         if source.suffix == ".cu":
-            ptx, quick = Path(folder, "kernels.ptx"), ["--Ofast-compile=max"]
+            ptx, quick, target = Path(folder, "kernels.ptx"), ["--Ofast-compile=max"], f"-arch=sm_{TARGETS[card]}"
             flags = ["-std=c++20", "-DNDEBUG", f"-I{ROOT}/include", f"-I{ROOT}/src", "-Werror=all-warnings"]
-            flags += [f"-isystem={CUTLASS}", "--expt-relaxed-constexpr"]
-            run("nvcc", *flags, *quick, "--ptx", f"-arch=sm_{card}", source, "-o", ptx)
-        log = run("ptxas", "--verbose", *quick, f"-arch=sm_{card}", ptx, "-o", Path(folder, "kernels.cubin"))
+            flags += [
+                f"-isystem={Path(find_spec('cutlass_library').origin).parent}/source/include",
+                "--expt-relaxed-constexpr",
+            ]
+            run("nvcc", *flags, *quick, "--ptx", target, source, "-o", ptx)
+        log = run("ptxas", "--verbose", *quick, target, ptx, "-o", Path(folder, "kernels.cubin"))
         text = ptx.read_text()
-    for warning in re.findall(r"ptxas warning.*", log):
-        print(f"sm_{card}: {warning}")
+    if warnings := re.findall(r"ptxas warning.*", log):
+        if source.suffix == ".cu":
+            sys.exit(f"sm_{card}: {warnings[0]}")
+        print(*(f"sm_{card}: {warning}" for warning in warnings), sep="\n")  # The PTX is meant for sm_80.
     kernels = []
     for report in log.split("Compiling entry function '")[1:]:
         name, static = report.partition("'")[0], re.search(r"(\d+) bytes smem", report)
@@ -81,11 +91,33 @@ def compile_for(card: int, source: Path) -> list[Kernel]:
     return kernels
 
 
-def check(card: int, sources: list[Path]) -> bool:
+def compiled(card: int, sources: list[Path]) -> list[Kernel]:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        kernels = [kernel for found in pool.map(lambda path: compile_for(card, path), sources) for kernel in found]
+        return [kernel for found in pool.map(lambda path: compile_for(card, path), sources) for kernel in found]
+
+
+def machine_code(card: int, library: Path) -> list[Kernel]:
+    with tempfile.TemporaryDirectory() as folder:
+        run("cuobjdump", "--extract-elf", "all", library.resolve(), cwd=folder)
+        cubins = [path for path in Path(folder).iterdir() if re.search(rf"\.sm_{card}[af]?\.", path.name)]
+        usage = "".join(run("cuobjdump", "--dump-resource-usage", cubin) for cubin in cubins)
+        casts = [cubin for cubin in cubins if b"5quant" in cubin.read_bytes()]
+        instructions = set(re.findall(r"F2FP\S*", "".join(run("cuobjdump", "-sass", cubin) for cubin in casts)))
+    for element, first in CONVERSIONS.items():
+        for wanted in (f"F2FP.SATFINITE.{element}", f"F2FP.F16.{element}") if card >= first else ():
+            if not any(found.startswith(wanted) for found in instructions):
+                sys.exit(f"the machine code for sm_{card} has no {wanted}")
+            print(f"sm_{card}: has {wanted}")
+    # From sm_90 on, the figure of a kernel that uses any counts the KiB that the driver keeps.
+    return [
+        Kernel(name, max(int(shared) - KIB * (card >= 90), 0) + (launch_bytes(name, card) or 0), int(stack) > 0)
+        for name, stack, shared in re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) SHARED:(\d+)", usage)
+    ]
+
+
+def check(card: int, kernels: list[Kernel]) -> bool:
     if not kernels:
-        sys.exit("there are no kernels, or the library keeps no PTX")
+        sys.exit(f"there are no kernels for sm_{card}")
     most, spilling = max(kernel.shared for kernel in kernels), sum(kernel.spills for kernel in kernels)
     print(f"sm_{card}: {len(kernels)} kernels, {spilling} spill; at most {most} of {LIMITS[card]} shared bytes")
     for kernel in kernels:
@@ -98,13 +130,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="libwarpsmith.so, or .cu files")
     parser.add_argument("--cards", nargs="+", type=int, choices=LIMITS, default=list(LIMITS))
+    parser.add_argument("--machine-code", action="store_true", help="check the library's own, not its PTX")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         sources = arguments.files
-        if sources[0].suffix == ".so":
+        if sources[0].suffix == ".so" and not arguments.machine_code:
             run("cuobjdump", "--extract-ptx", "all", sources[0].resolve(), cwd=folder)
             sources = sorted(Path(folder).glob("*.ptx"))
-        fits = [check(card, sources) for card in arguments.cards]
+        fits = [
+            check(card, machine_code(card, sources[0]) if arguments.machine_code else compiled(card, sources))
+            for card in arguments.cards
+        ]
     sys.exit(0 if all(fits) else 1)
 
 
