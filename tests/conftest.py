@@ -37,6 +37,7 @@ gc.set_threshold(50_000)
 
 def pytest_addoption(parser):
     parser.addoption("--host-matmuls", action="store_true", help="run PyTorch's matmuls on the CPU, for sanitizers")
+    parser.addoption("--torch-products", action="store_true", help="let `cuda` hand products to PyTorch's kernels")
     parser.addoption("--plugin", metavar="FILE", help="test the backend that this file or module registers")
 
 
@@ -83,6 +84,9 @@ def _use_backend(request):
     if name not in ws.available_backends(device):
         pytest.skip(f"{name} does not run on this {'CPU' if device.type == 'cpu' else 'GPU'}")
     ws.set_backend(name)
+    if name == "cuda" and not request.config.getoption("--torch-products"):
+        for op in ("GROUPED_MM", "SCALED_MM"):
+            request.getfixturevalue("monkeypatch").setenv(f"WARPSMITH_BACKEND_{op}", name)
     with warnings.catch_warnings():
         if trial:
             trial.filter_warnings()

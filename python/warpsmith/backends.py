@@ -7,6 +7,8 @@ import torch
 from warpsmith._core.native import BackendError, native
 
 BUILT_IN = "cpu", "cuda", "sm90"
+#: The ops whose latest product did not go through the registry, with what ran it.
+handed_over: dict[str, str] = {}
 
 
 class BackendChoice(NamedTuple):
@@ -74,8 +76,11 @@ def set_backend(name: str | None) -> None:
 
 
 def last_backend(op: str) -> str | None:
-    """The backend that ran the latest call of `op` in this process, forward or backward."""
-    return str(native.last_backend(op)) or None
+    """The backend that ran the latest call of `op` in this process, forward or backward.
+
+    It is "torch" where `cuda` handed a product to one of PyTorch's kernels.
+    """
+    return handed_over.get(op) or str(native.last_backend(op)) or None
 
 
 def explain_backend(op: str, device: torch.device | str) -> BackendChoice:

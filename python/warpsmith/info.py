@@ -10,6 +10,7 @@ import torch
 
 import warpsmith
 from warpsmith import backends, plugins
+from warpsmith.ops import matmul_routes
 from warpsmith.usage import UsageError
 
 
@@ -61,6 +62,20 @@ def backend_names(device: torch.device) -> str:
     return ", ".join(backends.available_backends(device)) or "none"
 
 
+def route_faults(device: torch.device) -> dict[str, str | None]:
+    """Tries each product that PyTorch has on this GPU."""
+    card = matmul_routes.capability(device) if device.type == "cuda" and torch.cuda.is_available() else 0
+    routes = [route for route, cards in matmul_routes.CARDS.items() if card in cards]
+    return {str(route): matmul_routes.fault(route, device) for route in routes}
+
+
+def print_routes(device: torch.device) -> None:
+    if faults := route_faults(device):
+        print("  PyTorch's products, which `cuda` calls if they pass their check:")
+    for route, fault in faults.items():
+        print(f"    {route:<30}  {'ok' if fault is None else f'FAILED: {fault}'}")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_plugin_argument(parser)
     parser.add_argument(
@@ -88,5 +103,6 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"\n{device}: {backends.describe_device(device)}\n  backends: {backend_names(device)}")
             for op in backends.op_names():
                 print(f"  {op:<{width}}  {_choice(op, device)}")
+            print_routes(device)
     except ValueError as error:  # A mistyped variable.
         raise UsageError(str(error)) from None

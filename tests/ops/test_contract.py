@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
+from support.groups import backend_that_ran
 from support.recorder import Recorder
 from warpsmith.selftest.compare import (
     NOT_DIFFERENTIATED,
@@ -340,7 +341,7 @@ def test_tracing_sees_the_operator(case, device):
 
 def test_the_pinned_backend_runs(case, device):
     evaluate(case.ours, case.inputs(4, 8, BF16, device))
-    assert ws.last_backend(case.op) == ws.explain_backend(case.op, device).backend
+    assert backend_that_ran(case.op) == ws.explain_backend(case.op, device).backend
     assert (ws.last_backend(case.op) == "cpu") == (device.type == "cpu")
 
 

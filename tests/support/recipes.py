@@ -35,7 +35,7 @@ def cast_matrices(weights, format):
     return torch.stack([cast(matrix, format, **options) for matrix in weights])
 
 
-def padded(x, multiple=16):
+def padded(x, multiple=32):
     return F.pad(x, (0, 0, 0, -len(x) % multiple))
 
 
@@ -87,7 +87,7 @@ class Rows:
 def moe(recipe, x, gate_up, down, expert_ids, expert_weights, gate_up_bias=None, down_bias=None, **options):
     """With `dense`, the one expert is a plain MLP, whose input is cast in both directions from its floats."""
     transposed, glu, dense = options.get("transposed"), options.get("glu", ws.Glu()), options.get("dense")
-    rows, (outer, inner) = Rows(expert_ids, len(gate_up), 16 if dense else 128), random_states(x.device)
+    rows, (outer, inner) = Rows(expert_ids, len(gate_up), 32 if dense else 128), random_states(x.device)
     grad, scale = upstream_for(x, 0), expert_weights.flatten()[rows.slots, None].double() * rows.live
 
     def forward_and_backward(weights):

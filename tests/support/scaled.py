@@ -3,6 +3,7 @@
 import pytest
 
 import warpsmith as ws
+from support.groups import backend_that_ran
 from warpsmith.selftest.oracles import scaled
 from warpsmith.selftest.oracles.groups import assert_exact
 from warpsmith.selftest.oracles.scaled import KINDS, RECIPES
@@ -18,4 +19,4 @@ def check(a, b, groups, **options):
 
 def assert_pinned_backend_ran(device):
     """Shapes meant for the Hopper kernels must not slip through to the portable one."""
-    assert ws.last_backend("scaled_mm") == ws.explain_backend("scaled_mm", device).backend
+    assert backend_that_ran("scaled_mm") == ws.explain_backend("scaled_mm", device).backend

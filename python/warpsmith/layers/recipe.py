@@ -109,18 +109,23 @@ def _both(rowwise: QuantFormat, **changes: Any) -> Pair:
     return rowwise, rowwise.columnwise(transposed_data=True, transposed_scales=True, **changes)
 
 
+def _swizzled(name: str) -> QuantFormat:
+    """With its scales as Blackwell's tensor cores read them."""
+    return formats.PRESETS[name].replace(layout="swizzled")
+
+
 def _microscaled(name: str) -> Recipe:
-    pair = _both(formats.PRESETS[name])
-    return Recipe(pair, pair, pair, formats.PRESETS["mxfp8"])
+    pair = _both(_swizzled(name))
+    return Recipe(pair, pair, pair, _swizzled("mxfp8"))
 
 
 def _nvfp4() -> Recipe:
-    plain = formats.PRESETS["nvfp4"]
+    plain = _swizzled("nvfp4")
     return Recipe(
         activations=_both(plain, hadamard=True),
         gradients=_both(plain.replace(stochastic=True), hadamard=True),
         weights=_both(plain.replace(square=True)),
-        kept=formats.PRESETS["mxfp8"],
+        kept=_swizzled("mxfp8"),
         bf16_share=0.15,
     )
 

@@ -14,12 +14,12 @@ from torch import Tensor
 from warpsmith import routing
 from warpsmith._core.tensors import round_up
 from warpsmith.layers.recipe import Recipe
-from warpsmith.ops.matmul import Groups, Parts, Product, column_slices, group_sums, weight_gradient
+from warpsmith.ops.matmul import LayerGroups, Parts, Product, column_slices, group_sums, weight_gradient
 from warpsmith.quant import casts
 from warpsmith.quant.tensor import QuantizedTensor
 
 _EXPERT_ALIGNMENT = 128  # Every block's height divides it, so no block spans two experts.
-_TOKEN_ALIGNMENT = 16  # The Hadamard transform's rows, and the bytes to which TMA needs a transposed row aligned.
+_TOKEN_ALIGNMENT = 32  # An MX block, which Blackwell needs whole, and a multiple of the Hadamard transform's rows.
 
 
 def padded_tokens(tokens: int) -> int:
@@ -53,7 +53,7 @@ class Tokens:
     """One group. `for_weights`, whose gradient sums over the tokens in a recipe's blocks, zeros follow them."""
 
     gather = row_weights = None
-    groups = Groups()
+    groups = LayerGroups()
     #: The axes of a weight before its matrix.
     stacked: tuple[int, ...] = ()
 
@@ -65,7 +65,7 @@ class Tokens:
         self.count = padded_tokens(self.tokens) if pads else self.tokens
         self._padding = casts.padding_gather(like, 1, self.tokens, self.count) if pads else None
         if is_biased and self._padding is not None:  # The zeros must stay zeros, or they would change scales.
-            self.groups = Groups(self._padding.new_full((1,), self.tokens))
+            self.groups = LayerGroups(self._padding.new_full((1,), self.tokens))
 
     def input(self, x: Tensor, for_product: bool, for_weight: bool) -> Operand:
         if self.recipe is None:
@@ -94,7 +94,7 @@ class Tokens:
         a, b = left.columnwise, right.columnwise
         if self._padding is not None and isinstance(a, Tensor):
             a, b = a[: self.tokens], b[: self.tokens]
-        weight_gradient(out, a, b, Groups(), self.backend, accumulate=accumulate)
+        weight_gradient(out, a, b, LayerGroups(), self.backend, accumulate=accumulate)
 
     def column_sums(self, grad: Operand, dtype: torch.dtype) -> Tensor:
         floats: Tensor = grad.floats
@@ -128,7 +128,7 @@ class Slots:
     def __init__(self, routes: Routes, recipe: Recipe | None, backend: str, finalize: str) -> None:
         self.routes, self.recipe, self.backend, self.finalize = routes, recipe, backend, finalize
         self.gather, self.count, self.stacked = routes.row_tokens, routes.row_tokens.shape[0], routes.ends.shape
-        self.groups = Groups(routes.live_ends, 1 if recipe is None else _EXPERT_ALIGNMENT)
+        self.groups = LayerGroups(routes.live_ends, 1 if recipe is None else _EXPERT_ALIGNMENT)
         self._row_weights: Tensor | None = None
 
     @property
@@ -183,7 +183,7 @@ class Slots:
         self, out: Tensor, by_token: Operand, by_row: QuantizedTensor, is_right: bool, accumulate: bool
     ) -> None:
         recipe: Any = self.recipe
-        whole, groups = by_token.columnwise, Groups(self.routes.ends, _EXPERT_ALIGNMENT)
+        whole, groups = by_token.columnwise, LayerGroups(self.routes.ends, _EXPERT_ALIGNMENT)
         is_input, columns = isinstance(whole, QuantizedTensor), whole.shape[1]
         format = recipe.recast[1] if is_input else recipe.gradients[1]
         # The input's turn comes while one gradient is still to be allocated, so there is more room.

@@ -78,8 +78,8 @@ class Weight(NamedTuple):
 
 def _can_join(parts: Sequence[Tensor], format: QuantFormat) -> bool:
     """Whether the parts' own casts make up that of them all."""
-    height = max(_height(format), 16)
-    return format.rule != "nvfp4" and format.layout == "row" and all(len(part) % height == 0 for part in parts)
+    height = {"row": max(_height(format), 16), "swizzled": 128}.get(format.layout)
+    return format.rule != "nvfp4" and height is not None and all(len(part) % height == 0 for part in parts)
 
 
 def _cast_joined(parts: Sequence[Tensor], copies: Sequence[QuantizedTensor]) -> None:
@@ -93,6 +93,7 @@ def _cast_joined(parts: Sequence[Tensor], copies: Sequence[QuantizedTensor]) -> 
     for index, copy in enumerate(copies):
         if copy.format.transposed_scales and total * columns > 0:
             across = copy.scale_buffer.numel() * int(copy.format.block[0]) // total
+            across //= 128 if copy.format.layout == "swizzled" else 1  # Then whole atoms lie side by side.
             grids = [piece[index].scale_buffer.view(across, -1) for piece in pieces]
             torch.cat(grids, 1, out=copy.scale_buffer.view(across, -1))
 

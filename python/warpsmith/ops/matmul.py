@@ -1,6 +1,7 @@
 """Every matrix product, as plain functions and records with no autograd and no dispatcher.
 
-Given fake or meta tensors they only allocate. What no kernel fuses runs here in separate steps.
+Given fake or meta tensors they only allocate. What no kernel fuses runs here in separate steps. On a card with no
+tuned kernel of ours, `matmul_routes.py` sends what it can to PyTorch's.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,10 +13,14 @@ from torch import Tensor
 
 from warpsmith._core.native import native
 from warpsmith._core.tensors import is_fake
+from warpsmith.ops import matmul_routes as routes
+from warpsmith.ops import matmul_torch
 from warpsmith.ops.glu import Glu, glu_options
+from warpsmith.ops.matmul_gradient import group_sums, weight_gradient
 from warpsmith.ops.matmul_operands import (
     MOST_PARTS,
     Groups,
+    LayerGroups,
     Operand,
     Parts,
     Stack,
@@ -31,6 +36,7 @@ from warpsmith.quant.tensor import QuantizedTensor
 
 __all__ = [
     "Groups",
+    "LayerGroups",
     "Parts",
     "Product",
     "Stack",
@@ -78,7 +84,8 @@ class Product(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return as_matrix(self.a.shape)[0] if self.gather is None else self.gather.shape[0]
+        shape = (self.a if self.gather is None else self.gather).shape
+        return shape[0] if len(shape) <= 2 else as_matrix(shape)[0]
 
     @property
     def beside(self) -> Tensor:
@@ -95,9 +102,15 @@ class Product(NamedTuple):
             is_plain = len(b.tensors) == 1 and weight.dim() == 2 and a.dtype == dtype and self._is_dense()
             if is_plain and not torch._C._is_any_autocast_enabled():
                 return F.linear(a, weight if b.transposed else weight.T, self.bias)
-        return self.into(self.new(self.outputs, dtype))
+        if route := self._route(dtype):
+            return self._hand_over(route, None)
+        return self._into(self.new(self.outputs, dtype))
 
     def into(self, out: Tensor) -> Tensor:
+        route = self._route(out.dtype)
+        return self._hand_over(route, out) if route else self._into(out)
+
+    def _into(self, out: Tensor) -> Tensor:
         if is_fake(out):
             return out
         a, b = self.a, self.b
@@ -120,9 +133,11 @@ class Product(NamedTuple):
 
     def scatter(self, out: Tensor, targets: Tensor, row_scale: Tensor | None) -> Tensor:
         """Adds `row_scale[r]` times row `r` to `out[targets[r]]`."""
-        if not is_fake(out) and not self._launch(native.matmul_scatter, output := (targets, row_scale, out)):
-            dtype = self._dtype(out.dtype if self.bias is None else self.bias.dtype)
-            self._finish(native.matmul_scatter, output, dtype if out.dtype == torch.float32 else out.dtype)
+        dtype, output = out.dtype, (targets, row_scale, out)
+        if dtype == torch.float32:
+            dtype = self._dtype(dtype if self.bias is None else self.bias.dtype)
+        if not is_fake(out) and (self._route(dtype, True) or not self._launch(native.matmul_scatter, output)):
+            self._finish(native.matmul_scatter, output, dtype)
         return out
 
     def reduce(self, out: Tensor, slot_rows: Tensor, weights: Tensor | None) -> Tensor:
@@ -133,9 +148,8 @@ class Product(NamedTuple):
         # Other weights would be decoded or transposed again for each slice.
         format = b.values.format if isinstance(b, Stack) else None
         is_fp8 = format is not None and format.block == (128, 128) and format.transposed_data != b.transposed
-        for start, stop in column_slices(
-            self.rows, columns, out.element_size(), _REDUCED_COLUMNS if is_fp8 else columns
-        ):
+        most = _REDUCED_COLUMNS if is_fp8 and not self._route(out.dtype) else columns
+        for start, stop in column_slices(self.rows, columns, out.element_size(), most):
             product, part = self, out
             if stop - start < columns:
                 bias = None if self.bias is None else self.bias[..., start:stop]
@@ -147,7 +161,11 @@ class Product(NamedTuple):
     def glu(self, glu: Glu, dtype: torch.dtype, keeps: bool) -> tuple[Tensor, Tensor | None]:
         """The activation, and if it `keeps` that, the product."""
         width = self.outputs
-        y, kept = self.new(width // 2, dtype), self.new(width, dtype) if keeps else None
+        y = self.new(width // 2, dtype)
+        if self._route(dtype):
+            product = self._finish(native.matmul_glu, (y, None, *glu_options(glu)), dtype)
+            return y, product if keeps else None
+        kept = self.new(width, dtype) if keeps else None
         if is_fake(y) or self._launch(native.matmul_glu, output := (y, kept, *glu_options(glu)), glu):
             return y, kept
         if glu.has_kernel:
@@ -161,9 +179,10 @@ class Product(NamedTuple):
         if is_fake(y.codes):
             return
         output = *wire(y), *casts.Target.of(kept), *glu_options(glu)
-        if isinstance(self.b, Stack) and self._launch(native.matmul_glu_quantize, output, glu):
-            return
         dtype = self._dtype(torch.bfloat16 if self.bias is None else self.bias.dtype)
+        fuses = isinstance(self.b, Stack) and not self._route(dtype)
+        if fuses and self._launch(native.matmul_glu_quantize, output, glu):
+            return
         for floats, cast in zip(self.glu(glu, dtype, kept is not None), (y, kept), strict=True):
             if floats is not None and cast is not None:
                 casts.cast_into(floats, [cast])
@@ -181,9 +200,10 @@ class Product(NamedTuple):
         grad, y = self.new(2 * width, dtype), self.new(width, dtype)
         dots = None if row_scale is None else casts.new_row_dots(y, self.rows, width)
         output = preactivation, row_scale, grad, y, dots, *glu_options(glu)
-        if is_fake(y) or self._launch(native.matmul_glu_backward, output, glu):
+        route = self._route(dtype)
+        if is_fake(y) or (not route and self._launch(native.matmul_glu_backward, output, glu)):
             return grad, y, dots
-        if glu.has_kernel and row_scale is None and self.groups.bounds is None:
+        if glu.has_kernel and row_scale is None and self.groups.bounds is None and not route:
             glu.backward(self.floats(dtype), preactivation, grad, y)
         else:
             self._finish(native.matmul_glu_backward, output, dtype)
@@ -194,6 +214,42 @@ class Product(NamedTuple):
 
     def _is_dense(self) -> bool:
         return self.groups.bounds is None and self.gather is None and self.alpha is None and not self.backend
+
+    def _route(self, dtype: torch.dtype, scales_sums: bool = False) -> routes.Route | None:
+        """None if the product is for a kernel of ours, or is dense floats."""
+        a, b, groups = self[:3]
+        if groups.bounds is None and isinstance(b, Parts):
+            return None
+        op, beside = ("grouped_mm", b.tensors[0]) if isinstance(b, Parts) else ("scaled_mm", b.values.codes)
+        card = routes.untuned_card(op, self.backend, beside)
+        if not card or dtype != torch.bfloat16 or self.alpha is not None or self.columns is not None:
+            return None
+        if isinstance(b, Parts) and self.residual is not None:  # Such terms are thin, and our kernel adds in place.
+            return None
+        is_layers = isinstance(groups, LayerGroups)
+        needs_sums = not is_layers and (scales_sums or self.bias is not None or self._has_steps())
+        may_decode = (
+            is_layers and isinstance(b, Stack) and routes.repays_decoding(card, b.values, groups, self.rows)
+        )
+        return routes.taken(
+            op, routes.product_route(card, a, b, groups, self.gather, needs_sums), may_decode, a.device
+        )
+
+    def _has_steps(self) -> bool:
+        """Whether `_in_steps` has anything to take off."""
+        has_parts = isinstance(self.b, Parts) and len(self.b.tensors) > 1
+        return has_parts or self.tail is not None or self.residual is not None
+
+    def _hand_over(self, route: routes.Route, out: Tensor | None) -> Tensor:
+        a, b, bfloat16 = self.a, self.b, torch.bfloat16
+        if route is routes.DECODED and isinstance(b, Stack):
+            a = a.to(bfloat16) if isinstance(a, Tensor) else a.dequantize(bfloat16)
+            floats = self._replace(a=a, b=b.decoded(self.groups.number))
+            return floats.floats(bfloat16) if out is None else floats.into(out)
+        if not self._has_steps():
+            return matmul_torch.product(a, b, self.groups, self.gather, self.bias, out, route.widens)
+        self._in_steps(out := self.new(self.outputs, bfloat16) if out is None else out)
+        return out
 
     def _launch(
         self, entry: Callable[..., int], output: tuple[Any, ...], glu: Glu | None = None, must: bool = False
@@ -233,13 +289,14 @@ class Product(NamedTuple):
             return by_rows(s), t if t.stride(-1) == 1 else t.contiguous()
         return by_rows(s), t if t.stride(-2) == 1 else t.mT.contiguous().mT
 
-    def _finish(self, entry: Callable[..., int], output: tuple[Any, ...], dtype: torch.dtype) -> None:
-        """An output step by itself: that of a product with nothing to sum, whose residual is this one."""
-        rows, bounds = self.floats(dtype), self.groups.bounds
-        nothing = Parts((rows.new_empty((1 if bounds is None else len(bounds), rows.shape[1], 0)),), True)
+    def _finish(self, entry: Callable[..., int], output: tuple[Any, ...], dtype: torch.dtype) -> Tensor:
+        """An output step by itself: that of a product with nothing to sum, whose residual is this one, returned."""
+        rows = self.floats(dtype)
+        nothing = Parts((rows.new_empty((self.groups.number, rows.shape[1], 0)),), True)
         Product(self.new(0, dtype), nothing, self.groups, backend=rows.device.type, residual=rows)._launch(
             entry, output, must=True
         )
+        return rows
 
     def _in_steps(self, out: Tensor) -> None:
         """Takes off the tail, the parts or the residual, whichever comes first, and tries again."""
@@ -278,57 +335,3 @@ class Product(NamedTuple):
         if self.tail is not None:
             s, t = self.tail
             torch_product(out, s.to(a.dtype), (t if t.dim() == 2 else t[0]).to(a.dtype), out)
-
-
-def weight_gradient(
-    out: Tensor,
-    a: Operand,
-    b: Operand,
-    groups: Groups,
-    backend: str = "",
-    *,
-    gather: Tensor | None = None,
-    accumulate: bool = False,
-    pointers: Tensor | None = None,
-    global_scales: tuple[Tensor | None, Tensor | None] = (None, None),
-    scales_by_group: bool = False,
-) -> Tensor:
-    """Writes or adds `a[gather].T @ b` over each group's rows to `out`, `[M, N]` or `[E, M, N]`.
-
-    With `pointers`, each group has a buffer like `out`. The caller raises `out`'s version if it must.
-    """
-    if is_fake(out):
-        return out
-    is_one = pointers is None and (groups.bounds is None or groups.bounds.numel() == 1)
-    whole = out[None] if is_one and out.dim() == 2 else out
-    if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor) and gather is None:
-        if accumulate and out.dtype != torch.float32 and groups.bounds is None:
-            return out.add_(weight_gradient(torch.empty_like(out), a, b, groups, backend))
-        target, scaling = (whole, pointers, accumulate), (*global_scales, scales_by_group)
-        arguments = *target, *wire(a), *wire(b), *groups, *scaling, backend
-        run_quantized(native.scaled_weight_gradient, arguments, b.codes, (a.format.text, a.shape, b.shape))
-        return out
-    dtype = next((x.dtype for x in (a, b) if isinstance(x, Tensor)), out.dtype)
-    a, b = (x if isinstance(x, Tensor) else x.dequantize(dtype) for x in (a, b))
-    if groups.bounds is None and gather is None and not backend:
-        matrix = out[0] if whole is out else out
-        torch_product(matrix, a.T, b, matrix if accumulate else None)
-        return out
-    if groups.bounds is None:
-        groups = Groups(b.new_full((1,), len(b), dtype=torch.int32))
-    workspace = floats_workspace(b, 0 if pointers is None else len(pointers))
-    native.grouped_weight_gradient(
-        by_rows(a), by_rows(b), *groups, gather, whole, pointers, accumulate, workspace, backend
-    )
-    return out
-
-
-def group_sums(
-    rows: Tensor, scale: Tensor | None, gather: Tensor | None, groups: Groups, backend: str = ""
-) -> Tensor:
-    """`[E, N]`: the sum of `scale[r] * rows[gather[r]]` over each group, which is a bias's gradient."""
-    count = (rows if gather is None else gather).shape[0]
-    # Eight columns make the 16 bytes that TMA needs.
-    column = rows.new_ones((count, 8)) if scale is None else scale.to(rows.dtype)[:, None].repeat(1, 8)
-    sums = rows.new_empty((1 if groups.bounds is None else groups.bounds.shape[0], rows.shape[1], 8))
-    return weight_gradient(sums, rows, column, groups, backend, gather=gather)[..., 0]

@@ -27,6 +27,18 @@ class Groups(NamedTuple):
     alignment: int = 1
     masked: bool = False
 
+    @property
+    def number(self) -> int:
+        return 1 if self.bounds is None else self.bounds.numel()
+
+
+class LayerGroups(Groups):
+    """A layer's own. Its padding rows hold zeros, and its products may round to bfloat16 where a stock layer's do:
+    before a bias or any other step, and in decoding an operand.
+    """
+
+    __slots__ = ()
+
 
 class Stack(NamedTuple):
     """A quantized matrix for each group, each under the one before, and perhaps followed by unused rows."""
@@ -43,6 +55,10 @@ class Stack(NamedTuple):
         """As the binding's record `Weights`."""
         window = (0, None) if columns is None else (columns[0], columns[1] - columns[0])
         return *wire(self.values), None, None, None, self.transposed, self.matrix_rows, *window
+
+    def decoded(self, number: int) -> "Parts":
+        matrices = self.values.dequantize(torch.bfloat16).unflatten(0, (number, -1))
+        return Parts((matrices[:, : self.matrix_rows],), self.transposed)
 
 
 class Parts(NamedTuple):

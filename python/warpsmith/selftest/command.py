@@ -62,6 +62,7 @@ def _print_machine(devices: Sequence[torch.device]) -> None:
     print(f"{platform.platform()}, torch built for CUDA {torch.version.cuda}")
     for device in devices:
         print(f"{device}: {backends.describe_device(device)}; backends: {info.backend_names(device)}")
+        info.print_routes(device)
     print(flush=True)
 
 

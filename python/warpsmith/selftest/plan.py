@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from warpsmith import backends
+from warpsmith import backends, info
 from warpsmith.selftest.checks import CHECKS
 from warpsmith.usage import UsageError
 
 #: For each check, unless a number of cases is given.
 DEFAULT_CASES = 24
+#: Stands for `cuda` where it may hand products to PyTorch. Under its own name it runs the portable kernels.
+TORCH = "torch"
 
 
 class Job(NamedTuple):
@@ -69,5 +71,6 @@ def named_job(text: str, seed: int) -> Job:
 
 def chosen_targets(devices: Sequence[torch.device], wanted: Sequence[str]) -> list[Target]:
     present = [Target(name, device) for device in devices for name in backends.available_backends(device)]
+    present += [Target(TORCH, device) for device in devices if info.route_faults(device)]
     _require_known("--backends", wanted, [target.backend for target in present])
     return [target for target in present if not wanted or target.backend in wanted]

@@ -14,7 +14,7 @@ from warpsmith import backends
 from warpsmith._core.native import BackendError, FallbackWarning
 from warpsmith.selftest.checks import CHECKS
 from warpsmith.selftest.fences import ID_POISON, NAN_POISON, Fences
-from warpsmith.selftest.plan import Job, Target
+from warpsmith.selftest.plan import TORCH, Job, Target
 from warpsmith.selftest.stage import Stage
 
 _SM_CAPS = (None, None, None, 1, 2, 4, 7, 16, 114)
@@ -34,7 +34,8 @@ class Outcome(NamedTuple):
 def _requesting(op: str, backend: str, sm_count: int | None = None) -> Iterator[None]:
     """None of the caller's variables applies meanwhile."""
     variables = {name: value for name, value in os.environ.items() if name.startswith("WARPSMITH_")}
-    variables = dict.fromkeys(variables, "") | {f"WARPSMITH_BACKEND_{op.upper()}": backend}
+    request = {"WARPSMITH_BACKEND": "cuda"} if backend == TORCH else {f"WARPSMITH_BACKEND_{op.upper()}": backend}
+    variables = dict.fromkeys(variables, "") | request
     with mock.patch.dict(os.environ, variables, WARPSMITH_SM_COUNT=str(sm_count or "")), warnings.catch_warnings():
         warnings.simplefilter("ignore", FallbackWarning)
         warnings.filterwarnings("error", ".*(failed to load or compile|has no global function)", FallbackWarning)
@@ -42,6 +43,8 @@ def _requesting(op: str, backend: str, sm_count: int | None = None) -> Iterator[
 
 
 def implements(target: Target, op: str) -> bool:
+    if target.backend == TORCH:
+        return op in ("grouped_mm", "scaled_mm")
     with _requesting(op, target.backend):
         try:
             backends.explain_backend(op, target.device)

@@ -188,7 +188,7 @@ def outer(a: Any, b: Any, groups: Grouping, alpha: Tensor | None = None) -> Tens
 
 def assert_within_accumulation(actual: Tensor, exact: Tensor, magnitudes: Tensor, format: QuantFormat) -> None:
     """Within the result's rounding, plus a share of the sum of the terms' magnitudes."""
-    on_fp8_cores = format.scale_type == "float32" and ws.last_backend("scaled_mm") == "sm90"
+    on_fp8_cores = format.scale_type == "float32" and ws.last_backend("scaled_mm") in ("sm90", "torch")
     allowed = torch.finfo(actual.dtype).eps / 2 * exact.abs() + 2.0 ** (-10 if on_fp8_cores else -19) * magnitudes
     wrong = ~((actual.double() - exact).abs() <= allowed + 2.0**-25 * (actual.dtype == torch.float16))
     assert not wrong.any(), f"{int(wrong.sum())} of {wrong.numel()} are off, first at {wrong.nonzero()[0]}"
