@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import warpsmith
-from warpsmith import info
+from warpsmith import info, report
 from warpsmith.bench import command as bench
 from warpsmith.failures import INTERRUPTED, ReportedError, explain
 from warpsmith.selftest import command as selftest
@@ -25,6 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         "bench": bench,
         "info": info,
         "selftest": selftest,
+        "report": report,
     }
     for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

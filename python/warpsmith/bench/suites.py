@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warpsmith.bench import attention, engram, experts, grouped, jobs, mhc, quant, scaled
+from warpsmith.bench.card import time_card
 from warpsmith.bench.host import time_host
 from warpsmith.bench.job_list import JOBS, SMALL_JOBS
 from warpsmith.bench.layer import time_layer
@@ -137,6 +138,12 @@ SUITES = {
         lambda selection, setting: time_tokens(selection.small, setting),
         _OP_PEERS,
         peers_by_default=False,
+    ),
+    "card": Suite(
+        "a short look at the products in each precision, and at attention",
+        lambda selection, setting: time_card(selection.small, setting),
+        ("eager",),
+        repeats=10,
     ),
     "host": Suite("the host's time for a small call", lambda _, setting: time_host(setting)),
     "attention": Suite(
