@@ -9,15 +9,14 @@ from transformers import AutoModelForCausalLM
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import warpsmith as ws
-from support.checkpoints import write_quantized
+from support.checkpoints import adapted, write_quantized
 from support.clients import assert_same_logs, make_trainer, settings, small_tokenizer, uneven_rows
 from support.families import step
-from support.lora import ON_EXPERTS, config, fused_adapters, overall_error, padded_batch
+from support.lora import fused_adapters, overall_error, padded_batch
 from support.models import EXPERTS
 from support.steps import kernel_calls
 from warpsmith.selftest.compare import assert_identical
 
-peft = pytest.importorskip("peft")
 #: The model, its `quantization_config`, and the adapters that run inside its layers.
 BASES = {
     "mxfp4": ({"family": "gpt_oss", "intermediate_size": 96}, None, 6),
@@ -25,16 +24,6 @@ BASES = {
     "fp8-experts": ({"family": "qwen3_moe", "moe_intermediate_size": 256, "hidden_size": 160}, None, 6),
     "fp8-latent": ({"family": "deepseek_v3", "q_lora_rank": None}, {"scale_fmt": "ue8m0"}, 2),
 }
-
-
-def adapted(folder, device, options, quantization=None, dtype=torch.float32):
-    """PEFT on the floats, and on the checkpoint, with the same adapters."""
-    stock = write_quantized(folder, config=quantization, dtype=dtype, **options).to(device)
-    ours = ws.load_quantized(folder, dtype=dtype, device_map=str(device)).train()
-    targets = ON_EXPERTS if hasattr(stock.config, "num_experts_per_tok") else {}
-    stock, ours = (peft.get_peft_model(model, config(**targets)) for model in (stock, ours))
-    peft.set_peft_model_state_dict(ours, peft.get_peft_model_state_dict(stock))
-    return stock, ours
 
 
 @pytest.mark.parametrize(("options", "quantization", "count"), BASES.values(), ids=BASES)

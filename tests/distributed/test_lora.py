@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 import warpsmith as ws
+from support.checkpoints import adapted
 from support.jobs import fsdp, job_step, single_step
 from support.lora import ON_EXPERTS, pair
 from support.models import VOCABULARY, assert_same_results, small_model
@@ -73,6 +74,19 @@ def test_dora_and_the_head_where_one_rank_alone_has_room(family, device):
         assert_same_results(actual, single_step(stock, batches))
         layers = [run for run in runs if type(run.program.step) is DecoderLayer]
         assert [run.program.stores for run in layers] == [None if room else ("low_rank",)] * 2 * (family == "qwen3")
+
+
+@pytest.mark.ranks(2)
+def test_quantized_bases_under_ddp(device, tmp_path):
+    for family in ("gpt_oss", "qwen3_moe"):
+        torch.manual_seed(0)
+        options = {"family": family, "intermediate_size": 32, "num_hidden_layers": 1}
+        with mock.patch.object(dist, "is_initialized", return_value=False):  # Or rank 0 alone would save.
+            stock, ours = adapted(tmp_path / f"{family}-{dist.get_rank()}", device, options)
+        batches = padded_batches(device, None)
+        wrapped = DistributedDataParallel(ours, init_sync=family == "gpt_oss")  # Gloo cannot broadcast FP8.
+        actual = job_step(wrapped, batches[dist.get_rank()])
+        assert_same_results(actual, single_step(stock, batches))
 
 
 @pytest.mark.ranks(2)

@@ -4,11 +4,14 @@ import json
 import re
 from pathlib import Path
 
+import peft
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+import warpsmith as ws
+from support import lora
 from support.runs import write_model
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -50,3 +53,13 @@ def write_quantized(folder, family, config=None, dtype=torch.float32, **options)
     whole["quantization_config"] = {"quant_method": method} | (config or {})
     (folder / "config.json").write_text(json.dumps(whole))
     return stock.train()
+
+
+def adapted(folder, device, options, quantization=None, dtype=torch.float32):
+    """PEFT on the floats, and on the checkpoint, with the same adapters."""
+    stock = write_quantized(folder, config=quantization, dtype=dtype, **options).to(device)
+    ours = ws.load_quantized(folder, dtype=dtype, device_map=str(device)).train()
+    targets = lora.ON_EXPERTS if hasattr(stock.config, "num_experts_per_tok") else {}
+    stock, ours = (peft.get_peft_model(model, lora.config(**targets)) for model in (stock, ours))
+    peft.set_peft_model_state_dict(ours, peft.get_peft_model_state_dict(stock))
+    return stock, ours
