@@ -28,6 +28,13 @@ def _draw(device, *shape, scale=1.0):
     return (scale * torch.randn(shape)).to(device, BF16)
 
 
+def _backward_casts(glu, grad_y, x, recipe):
+    """The rowwise gradient, and the columnwise activation."""
+    options = {"columnwise": (True, True), "floats": (False, False), "dots": False, "may_overwrite": False}
+    rowwise, (_, y), *_ = casts.glu_backward_cast(glu, grad_y, x, recipe.gradients, None, **options)
+    return rowwise, y
+
+
 def _case(device, weights, grouped, rank, sizes=(128, 128), transposed=True, rows=70, other=128, **options):
     """A product, and its value. `sizes` are those of the weight's parts."""
     torch.manual_seed(0)
@@ -146,7 +153,7 @@ def test_fake_tensors_only_get_shapes_and_add_no_guards():
             assert [result.shape for result in results] == [(rows, n) for n in (128, 256, 256, 512, 256, 2)]
         cast = casts.cast(kept, fp8.kept)[0]
         assert cast.columns(128, 256).shape == (rows, 128)
-        assert casts.glu_backward_cast(ws.Glu(), y, cast, fp8.gradients)[2].shape == (rows, 128)
+        assert _backward_casts(ws.Glu(), y, cast, fp8)[1].shape == (rows, 128)
     assert not mode.shape_env.guards
 
 
@@ -207,7 +214,7 @@ def test_the_backward_cast_takes_every_gate(device, glu):
     x, grad_y = ws.quantize(_draw(device, 128, 256), fp8.kept), _draw(device, 128, 128)
     leaf = x.dequantize().double().requires_grad_()
     exact = gated(leaf, glu)
-    rowwise, _, y, _ = casts.glu_backward_cast(glu, grad_y, x, fp8.gradients)
+    rowwise, y = _backward_casts(glu, grad_y, x, fp8)
     _assert_close(rowwise.dequantize(), torch.autograd.grad(exact, leaf, grad_y.double())[0], 0.07)
     _assert_close(y.dequantize(), exact.detach(), 0.07)
 

@@ -89,18 +89,18 @@ class Product(NamedTuple):
 
     @property
     def beside(self) -> Tensor:
-        return self.a if isinstance(self.a, Tensor) else self.a.codes
+        return self.a.codes if isinstance(self.a, QuantizedTensor) else self.a
 
     def new(self, columns: int, dtype: torch.dtype) -> Tensor:
         return self.beside.new_empty((self.rows, columns), dtype=dtype)
 
     def floats(self, dtype: torch.dtype) -> Tensor:
         a, b = self.a, self.b
-        if isinstance(b, Parts) and isinstance(a, Tensor) and self.tail is None and self.residual is None:
+        if isinstance(b, Parts) and self._is_dense() and self.tail is None and self.residual is None:
             weight = b.tensors[0]
             # The commonest product, in the call that costs the host least. Autocast could change its dtype.
-            is_plain = len(b.tensors) == 1 and weight.dim() == 2 and a.dtype == dtype and self._is_dense()
-            if is_plain and not torch._C._is_any_autocast_enabled():
+            is_plain = len(b.tensors) == 1 and weight.dim() == 2
+            if is_plain and isinstance(a, Tensor) and a.dtype == dtype and not torch._C._is_any_autocast_enabled():
                 return F.linear(a, weight if b.transposed else weight.T, self.bias)
         if route := self._route(dtype):
             return self._hand_over(route, None)
@@ -217,7 +217,7 @@ class Product(NamedTuple):
 
     def _route(self, dtype: torch.dtype, scales_sums: bool = False) -> routes.Route | None:
         """None if the product is for a kernel of ours, or is dense floats."""
-        a, b, groups = self[:3]
+        a, b, groups = self.a, self.b, self.groups
         if groups.bounds is None and isinstance(b, Parts):
             return None
         op, beside = ("grouped_mm", b.tensors[0]) if isinstance(b, Parts) else ("scaled_mm", b.values.codes)

@@ -74,8 +74,9 @@ def weight_gradient(
             return out
         cancels = routes.cancels(a, b)
         a, b = (x.dequantize(torch.bfloat16, keep_hadamard=cancels) for x in (a, b))
-    dtype = next((x.dtype for x in (a, b) if isinstance(x, Tensor)), out.dtype)
-    a, b = (x if isinstance(x, Tensor) else x.dequantize(dtype) for x in (a, b))
+    if isinstance(a, QuantizedTensor) or isinstance(b, QuantizedTensor):
+        dtype = next((x.dtype for x in (a, b) if isinstance(x, Tensor)), out.dtype)
+        a, b = (x if isinstance(x, Tensor) else x.dequantize(dtype) for x in (a, b))
     if groups.bounds is None and gather is None and not backend:
         matrix = out[0] if whole is out else out
         torch_product(matrix, a.T, b, matrix if accumulate else None)

@@ -69,7 +69,9 @@ class Parts(NamedTuple):
 
     @property
     def outputs(self) -> int:
-        return sum([part.shape[-2] for part in self.tensors]) if self.transposed else self.tensors[0].shape[-1]
+        if self.transposed and len(self.tensors) > 1:
+            return sum([part.shape[-2] for part in self.tensors])
+        return self.tensors[0].shape[-2 if self.transposed else -1]
 
     def wire(self, _columns: object) -> tuple[Any, ...]:
         """As the binding's record `Weights`."""
@@ -96,9 +98,10 @@ def floats_workspace(beside: Tensor, discrete_outputs: int = 0) -> Tensor:
 
 def wire(x: Operand) -> tuple[Any, ...]:
     """As the binding's record `Operand`."""
-    if isinstance(x, Tensor):
+    if not isinstance(x, QuantizedTensor):
         return None, 0, 0, by_rows(x), None, None
-    return x.format.key, *as_matrix(x.shape), x.codes, x.scale_buffer, x.amax
+    rows, columns = x.shape if len(x.shape) == 2 else as_matrix(x.shape)
+    return x.format.key, rows, columns, x.codes, x.scale_buffer, x.amax
 
 
 def run_quantized(entry: Callable[..., int], arguments: tuple[Any, ...], beside: Tensor, shapes: Hashable) -> bool:
