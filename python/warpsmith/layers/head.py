@@ -18,7 +18,7 @@ from warpsmith._core.operator import operator, unwrapped
 from warpsmith._core.records import Written
 from warpsmith._core.tensors import KERNEL_DTYPES, dense_like, is_fake, round_up
 from warpsmith.layers.head_products import Band, Chunk, Head
-from warpsmith.ops.matmul import Product, weight_gradient
+from warpsmith.ops.matmul import LayerGroups, Product, weight_gradient
 
 # Enough tokens for the weight gradient's matmul to hide the reading and writing of its accumulator.
 _GPU_CHUNK_TOKENS = 4096
@@ -136,7 +136,9 @@ _scale = unwrapped(_scale_op)
 def _write_hidden_gradient(out: Tensor, head: Head, operands: list[Any], row_scale: Tensor | None) -> None:
     total = out if row_scale is None else dense_like(out, torch.float32)
     for classes, rowwise, _ in operands:
-        Product(rowwise, head.backward_weight(classes), residual=total if classes.start else None).into(total)
+        Product(
+            rowwise, head.backward_weight(classes), LayerGroups(), residual=total if classes.start else None
+        ).into(total)
     if row_scale is not None:
         native.scale_gradient(total, row_scale, out)
 

@@ -10,7 +10,7 @@ from warpsmith._core.tensors import round_up
 from warpsmith.layers.recipe import Recipe
 from warpsmith.layers.rows import padded_tokens
 from warpsmith.layers.weights import Weight
-from warpsmith.ops.matmul import Groups, Parts, Product, Stack, floats_workspace
+from warpsmith.ops.matmul import Groups, LayerGroups, Parts, Product, Stack, floats_workspace
 from warpsmith.quant import casts
 from warpsmith.quant.casts import ROW_DOT_COLUMNS
 from warpsmith.quant.stochastic import fresh_state
@@ -33,7 +33,7 @@ class Chunk(NamedTuple):
 
 class Head:
     #: Those of the weight's gradient. With none it goes to cuBLAS.
-    groups = Groups()
+    groups: Groups = LayerGroups()
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.hidden, self.weight, self.bias = hidden, weight, bias
@@ -81,7 +81,7 @@ class QuantizedHead(Head):
 
     def write_logits(self, chunk: Chunk) -> None:
         rowwise, self._columnwise = self._cast(self.hidden[chunk.rows], self._recipe.activations, True, None)
-        Product(rowwise, self._forward, bias=self.bias).into(chunk.bands[0].logits)
+        Product(rowwise, self._forward, self.groups, bias=self.bias).into(chunk.bands[0].logits)
 
     def gradient_operands(self, grad_logits: Tensor) -> list[Any]:
         state = fresh_state(grad_logits.device, 2)[0] if self._recipe.is_stochastic else None
