@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from warpsmith._core.tensors import any_dtensor
+from warpsmith._core.tensors import KERNEL_DTYPES, any_dtensor
 from warpsmith.hf import binding, clients, guards, parts, plan_guards, steps, stored, trl
 from warpsmith.hf.activations import op_name
 from warpsmith.hf.experts import experts_step, glu_of
@@ -114,7 +114,8 @@ def _sharing_status(module: nn.Module, _site: Site) -> _Status:
 
 
 def _layer_status(module: nn.Module, site: Site) -> _Status:
-    decoder.residual_norms(stored.any_inputs(), module, site.kind)
+    dtypes = (weight.dtype for weight in module.parameters() if weight.dtype in KERNEL_DTYPES)
+    decoder.residual_norms(stored.any_inputs(next(dtypes, None)), module, site.kind)
     return _Status("residual adds fused with the norms")
 
 

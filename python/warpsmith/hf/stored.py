@@ -28,9 +28,9 @@ class Mxfp4Codes(nn.Parameter):
         return experts, blocks * _MX_WIDTH, outputs
 
 
-def any_inputs() -> Inputs:
+def any_inputs(dtype: torch.dtype | None = None) -> Inputs:
     """Stand for a training step's, where a description is made only to be looked at."""
-    inputs = Inputs(torch.empty(1, 1, 1, device="meta"))
+    inputs = Inputs(torch.empty(1, 1, 1, dtype=dtype, device="meta"))
     inputs.is_autocasting = True
     return inputs
 
