@@ -83,7 +83,11 @@ class Projection(NamedTuple):
         """The forward product's operand, and what the input's gradient makes its own from."""
         parts = self._stored(tape)
         if self.encoded:
-            return encoded.operand(self.encoded, parts, self.recipe, tape.dtype, True) if runs else None, parts
+            weights = encoded.operand(self.encoded, parts, self.recipe, tape.dtype, True) if runs else None
+            # The backward pass follows a replay at once, so it can use the same matrix. Experts are too large.
+            if tape.is_replay and isinstance(weights, Parts) and weights.tensors[0].dim() == 2:
+                return weights, weights.tensors
+            return weights, parts
         if self.recipe is None:
             parts = [part if part.dtype == tape.dtype else part.to(tape.dtype) for part in parts]
             return Parts(tuple(parts), not self.inputs_first), parts
@@ -96,7 +100,7 @@ class Projection(NamedTuple):
         return stack, (copy, parts[0].new_empty((stack.matrix_rows, 0)))  # Sizes are kept as tensors' shapes.
 
     def _backward_weights(self, kept: Sequence[Any], tape: Tape) -> Parts | Stack:
-        if self.encoded:
+        if self.encoded and not kept[0].is_floating_point():
             return encoded.operand(self.encoded, kept, self.recipe, tape.dtype, False)
         if self.recipe is None:
             return Parts(tuple(kept), self.inputs_first)
