@@ -43,16 +43,10 @@ class DecoderLayer(NamedTuple):
             grad = grad * self.multiplier
         return self.ends[index].backward(grad, tape) if self.ends else grad
 
-    def _adds_in_product(self, mlp: Mlp, residual: Tensor, tape: Tape) -> bool:
-        is_plain = mlp.down.recipe is None and not mlp.down.magnitudes
-        return is_plain and not self.ends and self.multiplier == 1 and residual.dtype == tape.dtype
-
     def _after_attention(self, heads: Tensor, x: Tensor, tape: Tape) -> Any:
         attended = self._end(0, self.out.forward(heads, tape, "attended"), tape)
         normed, residual = self.second_norm.after_add(attended, x, tape)
         del attended
-        if type(self.mlp) is Mlp and self._adds_in_product(self.mlp, residual, tape):
-            return self.mlp.forward(normed, tape, True, residual)
         y = self.mlp.forward(normed, tape, is_last=not self.ends)
         return None if y is None else residual + self._end(1, y, tape)
 

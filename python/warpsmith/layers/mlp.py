@@ -54,9 +54,7 @@ class Mlp(NamedTuple):
         # Decoding moves fewer bytes than writing floats from the product and casting those.
         return Operand(cast, None, casts.decode_into(cast, product.new(cast.shape[1], tape.dtype))), kept
 
-    def on_rows(
-        self, x: Tensor, rows: Rows, tape: Tape, is_last: bool = False, residual: Tensor | None = None
-    ) -> Any:
+    def on_rows(self, x: Tensor, rows: Rows, tape: Tape, is_last: bool = False) -> Any:
         """If it `is_last` of a layer, the backward pass has no use for its result, and a replay returns None."""
         restored, y = tape.restore("mlp"), None
         product = self.gate_up.product_of(x, rows, tape, runs=not restored)
@@ -70,7 +68,6 @@ class Mlp(NamedTuple):
         runs = y is None and not (is_last and tape.is_replay)
         product = self.down.product(activation, rows, tape, runs)
         if runs:
-            product = product if residual is None else product._replace(residual=residual)
             y = rows.to_tokens(product, tape.dtype, weighted=True)
         tape.store("mlp", preactivation, None if is_last else y)
         return y
@@ -132,9 +129,8 @@ class Mlp(NamedTuple):
         for_weights = self.gate_up.trains_weights(tape) or self.down.trains_weights(tape)
         return Tokens(like, self.down.recipe, self.down.backend, for_weights, is_biased)
 
-    def forward(self, x: Tensor, tape: Tape, is_last: bool = False, residual: Tensor | None = None) -> Any:
-        """The `residual` is added to the result. Its gradient is the caller's to pass on."""
-        return self.on_rows(x, self._tokens(x, tape, bool(self.gate_up.biases)), tape, is_last, residual)
+    def forward(self, x: Tensor, tape: Tape, is_last: bool = False) -> Any:
+        return self.on_rows(x, self._tokens(x, tape, bool(self.gate_up.biases)), tape, is_last)
 
     def backward(self, grad: Tensor, tape: Tape) -> Any:
         return self.backward_on_rows(by_rows(grad.to(tape.dtype)), self._tokens(grad, tape), tape)[0]

@@ -86,7 +86,9 @@ class Tokens:
         return y if self._padding is None else F.pad(y, (0, 0, 0, self.count - y.shape[0]))
 
     def to_tokens(self, product: Product, dtype: torch.dtype, weighted: bool = False) -> Tensor:
-        y = product.floats(dtype)
+        """The product's residual is a temporary, and adding to it in place is quicker."""
+        total = product.residual if self.recipe is None else None
+        y = product.into(total) if total is not None and total.dtype == dtype else product.floats(dtype)
         return y if self._padding is None else y[: self.tokens]
 
     def outer(self, out: Tensor, left: Operand, right: Operand, accumulate: bool = False) -> None:

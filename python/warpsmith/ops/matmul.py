@@ -120,8 +120,7 @@ class Product(NamedTuple):
         elif not isinstance(a, Tensor):
             self._replace(a=a.dequantize(b.tensors[0].dtype)).into(out)
         elif self._is_dense():
-            adds_in_place = self.residual is None or self.residual is out
-            is_plain = len(b.tensors) == 1 and self.tail is None and adds_in_place
+            is_plain = len(b.tensors) == 1 and self.tail is None
             if is_plain or out.dtype != a.dtype or not self._launch(native.matmul, (out,)):
                 self._through_torch(out, a, b)
         elif out.dtype != a.dtype:
