@@ -63,7 +63,7 @@ class DecoderLayer(NamedTuple):
         (rows,) = (None,) if self.read is None else tape.take()
         if rows is not None:
             grad = grad.index_select(0, rows)
-        inner = self.mlp.backward(self._end_backward(1, grad, tape), tape)
+        inner: Any = self.mlp.backward(self._end_backward(1, grad, tape), tape)
         if inner is None:
             return None
         source, weight = tape.take()
