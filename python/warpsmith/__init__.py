@@ -4,6 +4,7 @@ from torch.compiler import config as _compiler_config
 
 from warpsmith import distributed, engram, mhc, nn, optim, plugins, quant, routing, scaled
 from warpsmith._core.native import BackendError, FallbackWarning
+from warpsmith._core.operator import fingerprint as _fingerprint
 from warpsmith.backends import available_backends, explain_backend, last_backend, set_backend
 from warpsmith.hf.groups import keep_groups
 from warpsmith.hf.loading import load_quantized
@@ -32,8 +33,8 @@ from warpsmith.quant import QuantFormat, QuantizedTensor, quantize
 from warpsmith.routing import topk_gate
 
 __version__ = "0.1.0"
-# The compiler's cache on disk would otherwise serve another release's backward graphs, whose operators may be gone.
-_compiler_config.cache_key_tag += f"warpsmith {__version__}"
+# The compiler's cache on disk would otherwise serve another build's backward graphs, whose operators may differ.
+_compiler_config.cache_key_tag += f"warpsmith {__version__} {_fingerprint()}"
 
 __all__ = [
     "BackendError",

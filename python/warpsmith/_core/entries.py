@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +17,23 @@ ENTRIES = {
     name: dict(parameter.split(": ") for parameter in parameters.removesuffix(")").split(", "))
     for name, parameters in (line.split("(") for line in str(native.list_entries()).splitlines())
 }
+#: A function, and the names of what it is handed.
+_Maker = tuple[Function, list[str]]
+
+
+def _maker(make: Function, parameter: str, names: list[str]) -> _Maker:
+    spec = inspect.getfullargspec(make)
+    asked = spec.args[: len(spec.args) - len(spec.defaults or ())]
+    return make, asked + (names[: names.index(parameter)] if spec.varargs else [])
+
+
+def _further_arguments(makers: Iterable[_Maker], known: Container[str]) -> dict[str, Any]:
+    """The first function that asks for one gives its type."""
+    further: dict[str, Any] = {}
+    for make, asked in makers:
+        for name in (name for name in asked if name not in known):
+            further.setdefault(name, annotations(make).get(name, bool if "needs_" in name else Tensor | None))
+    return further
 
 
 def bind(
@@ -33,8 +50,9 @@ def bind(
 ) -> Function:
     """An operator that takes the entry's parameters in order, less those that are supplied here.
 
-    - A keyword gives a parameter's constant value, or a function that allocates it, whose own parameters say by
-      their names what it is handed. Those that the entry lacks are further arguments, after the leading tensors.
+    - A keyword gives a parameter's constant value, or a function that allocates it. That function's parameters say
+      by their names what it is handed, and `*tensors` takes all that come before. A name that the entry lacks is a
+      further argument of the operator, after its leading tensors.
     - For each `x` in `gradients`, `grad_x` is allocated like it: if the entry can do without, only if `needs_x`.
     - What is allocated is returned, in the entry's order, but for the `scratch` memory.
     - `views` turn tensors, by name, into what the entry takes. `writes` names the arguments that it writes.
@@ -45,22 +63,15 @@ def bind(
         parameter: eval(text, {"Tensor": Written if parameter in writes.split() else Tensor})
         for parameter, text in (ENTRIES[entry] | {"backend": "str"}).items()
     }
-    makers: dict[str, tuple[Function, list[str]]] = {}
-    for x in gradients.split():
-        makers[f"grad_{x}"] = (
-            (dense_like, [x]) if kinds[f"grad_{x}"] is Tensor else (new_gradient, [x, f"needs_{x}"])
-        )
-    for parameter, make in supplied.items():
-        if callable(make):
-            asked = inspect.signature(make).parameters.values()
-            makers[parameter] = make, [each.name for each in asked if each.default is each.empty]
-    further: dict[str, Any] = {}
-    for make, names in makers.values():
-        for each in (each for each in names if each not in kinds):
-            further.setdefault(each, annotations(make).get(each, bool if "needs_" in each else Tensor | None))
-    given = {parameter: kind for parameter, kind in kinds.items() if parameter not in (*makers, *supplied)}
+    makers: dict[str, _Maker] = {
+        f"grad_{x}": (dense_like, [x]) if kinds[f"grad_{x}"] is Tensor else (new_gradient, [x, f"needs_{x}"])
+        for x in gradients.split()
+    }
+    makers |= {each: _maker(make, each, list(kinds)) for each, make in supplied.items() if callable(make)}
+    given = {each: kind for each, kind in kinds.items() if each not in (*makers, *supplied)}
     leading = dict(itertools.takewhile(lambda item: "Tensor" in str(item[1]), given.items()))
-    arguments, outputs = leading | further | given, [each for each in kinds if each in makers and each != scratch]
+    arguments = leading | _further_arguments(makers.values(), kinds) | given
+    outputs = [each for each in kinds if each in makers and each != scratch]
     viewed = {each: view for each, view in (views or {}).items() if each in (*given, *outputs)}
 
     # It is compiled as the function that one would write by hand, so a call costs no more.
@@ -70,7 +81,8 @@ def bind(
     body += made.get(scratch, "pass"), f"native.{entry}({', '.join(kinds)})"
     scope = {f"_make_{each}": make for each, (make, _) in makers.items()} | supplied | {"native": native}
     scope |= {f"_view_{each}": view for each, view in viewed.items()}
-    exec(f"def {entry}({', '.join(arguments)}):\n    " + "\n    ".join(body), scope)
+    exec("\n    ".join([f"def {entry}({', '.join(arguments)}):", *body]), scope)
+
     results: Any = tuple(kinds[each] for each in outputs)
     result = results[0] if len(results) == 1 else tuple[results] if results else None
     scope[entry].__annotations__ = arguments | {"return": Iterator[result]}  # type: ignore[valid-type]

@@ -1,6 +1,7 @@
 """Turns a compiled function into a differentiable `torch.ops.warpsmith` operator."""
 
 import inspect
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, ParamSpec, TypeVar, get_args, get_origin, get_type_hints
@@ -26,6 +27,7 @@ class _Definition(NamedTuple):
     #: The names of the schema's arguments, which `call` takes.
     arguments: list[str]
     call: Function
+    schema: str
 
 
 _DEFINITIONS: dict[Function, _Definition] = {}
@@ -81,7 +83,7 @@ def _by_name(backward: Any, types: dict[str, str], outputs: Sequence[str]) -> tu
     names, grads, needs = [*outputs, *types], [f"grad_{x}" for x in outputs], [f"needs_{x}" for x in types]
     options = [name for name, kind in types.items() if "Tensor" not in kind]
     if backward in _DEFINITIONS:
-        _, wanted, backward = _DEFINITIONS[backward]
+        wanted, backward = _DEFINITIONS[backward][1:3]
     else:
         spec = inspect.getfullargspec(backward)
         wanted = spec.args + (options if spec.varargs else [])
@@ -195,10 +197,15 @@ def operator(
         schema = _schema(name, signature.types, record.types.values() if record else map(schema_type, returns))
         call = _register(schema, allocate, kernel, *passes)
         public: Function = signature.taking_apart((lambda *args: whole(*call(*args))) if whole else call)
-        _DEFINITIONS[public] = _Definition(function, list(signature.types), call)
+        _DEFINITIONS[public] = _Definition(function, list(signature.types), call, schema)
         return public
 
     return define
+
+
+def fingerprint() -> int:
+    """Changes with any operator's schema."""
+    return zlib.crc32("".join(sorted(each.schema for each in _DEFINITIONS.values())).encode())
 
 
 def unwrapped(op: Operator[Outputs]) -> Operator[Outputs]:

@@ -119,21 +119,13 @@ def weight_obstacle(module: Any, name: str = "weight") -> str | None:
     return obstacle and f"has a {name} that {obstacle}"
 
 
-def linear_obstacle(parent: nn.Module, *names: str) -> str | None:
-    """Why the named children cannot be used as plain weights and biases in one matmul."""
-    first = None
-    for name in names:
-        linear = getattr(parent, name)
-        if type(linear) is not nn.Linear:
-            return f"{name} is a {type(linear).__module__}.{type(linear).__name__}, not a plain nn.Linear"
-        if obstacle := skip_obstacle(linear):
-            return f"{name} {obstacle}"
-        if obstacle := tensor_obstacle(weight := linear.weight):
-            return f"{name} has a weight that {obstacle}"
-        traits = linear.bias is None, weight.dtype
-        if traits != (first := first or traits):
-            return f"{name} differs from {names[0]} in bias or dtype"
-    return None
+def linear_obstacle(parent: nn.Module, name: str) -> str | None:
+    """Why the named child cannot be used as a plain weight and bias."""
+    linear = getattr(parent, name)
+    if type(linear) is not nn.Linear:
+        return f"{name} is a {type(linear).__module__}.{type(linear).__name__}, not a plain nn.Linear"
+    obstacle = skip_obstacle(linear) or weight_obstacle(linear)
+    return obstacle and f"{name} {obstacle}"
 
 
 def child_obstacle(

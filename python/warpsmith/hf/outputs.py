@@ -15,19 +15,12 @@ def _rebuild(stock: type, values: dict[str, Any]) -> Any:
     return with_metrics(stock)(**values)
 
 
-def _subclass(stock: type) -> type:
-    return dataclasses.make_dataclass(
-        f"{stock.__name__}AndMetrics",
-        [(name, Tensor | None, None) for name in METRICS],
-        bases=(stock,),
-        namespace={"__module__": __name__, "__reduce__": lambda self: (_rebuild, (stock, dict(self)))},
-    )
-
-
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _define(stock: type) -> None:
     if stock not in _SUBCLASSES:
-        _SUBCLASSES[stock] = _subclass(stock)
+        name, fields = f"{stock.__name__}AndMetrics", [(metric, Tensor | None, None) for metric in METRICS]
+        namespace = {"__module__": __name__, "__reduce__": lambda self: (_rebuild, (stock, dict(self)))}
+        _SUBCLASSES[stock] = dataclasses.make_dataclass(name, fields, bases=(stock,), namespace=namespace)
 
 
 def with_metrics(stock: type) -> type:

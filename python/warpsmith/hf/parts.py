@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 from warpsmith.hf import rotations
 
 Options = Callable[[Any], dict[str, Any]]
+_ATTENDING = "hidden_states position_embeddings attention_mask position_ids cache kwargs"
+_ROUTED = "hidden_states top_k_index top_k_weights router_indices routing_weights"
 
 
 class Part(Enum):
@@ -25,43 +27,35 @@ class Part(Enum):
     CAUSAL_LM = "ForCausalLM"
 
 
+@dataclass_transform(frozen_default=True)
 class Kind:
-    @property
-    def part(self) -> Part:
-        return self.PART
+    """Each subclass is a frozen dataclass.
 
-    PART: ClassVar[Part]
-    #: The parameters that its stock forward may have. One with others may compute something else.
-    PARAMETERS: ClassVar[str] = "hidden_states"
+    `takes` has the parameters that its stock forward may have, since one with others may compute something else.
+    Without it the stock forward still runs, and so may take anything.
+    """
+
+    part: Part
+    takes: frozenset[str] | None
+
+    def __init_subclass__(cls, part: Part | None = None, takes: str | None = None) -> None:
+        cls.takes = None if takes is None else frozenset(takes.split())
+        if part is not None:
+            cls.part = part
+        dataclass(frozen=True)(cls)
 
     def knows(self, parameters: set[str]) -> bool:
-        return parameters <= set(self.PARAMETERS.split())
+        return self.takes is None or parameters <= self.takes
 
 
-class ReusingKind(Kind):
-    """Its stock forward still runs, so that may take anything."""
-
-    def knows(self, parameters: set[str]) -> bool:
-        return True
-
-
-@dataclass(frozen=True)
-class Stock(ReusingKind):
+class Stock(Kind):
     """A module that is left, though a precision still finds the projections in it."""
 
-    role: Part
+    part: Part
     reason: str
 
-    @property
-    def part(self) -> Part:
-        return self.role
 
-
-@dataclass(frozen=True)
-class Norm(Kind):
-    PART = Part.NORM
-    PARAMETERS = "hidden_states x"
-
+class Norm(Kind, part=Part.NORM, takes="hidden_states x"):
     #: Its result goes into the cache, so it must have the stock dtype even under autocast.
     is_cached: bool = False
     # These differ between releases of one family, so `recognise` fills them in from the stock forward.
@@ -70,21 +64,13 @@ class Norm(Kind):
     eps_name: str = "variance_epsilon"
 
 
-@dataclass(frozen=True)
-class LayerNorm(Kind):
-    PART = Part.LAYER_NORM
-    PARAMETERS = "input"
-
+class LayerNorm(Kind, part=Part.LAYER_NORM, takes="input"):
     #: Added to the weight, in the weight's dtype.
     offset: float = 0.0
 
 
-@dataclass(frozen=True)
-class Mlp(Kind):
+class Mlp(Kind, part=Part.MLP, takes="x hidden_state hidden_states"):
     """`down_proj(activation(gate) * up)`."""
-
-    PART = Part.MLP
-    PARAMETERS = "x hidden_state hidden_states"
 
     #: The projections that make the gate and then up.
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")
@@ -100,12 +86,9 @@ class QkNorm(Enum):
     ALL_HEADS = auto()  # [B, T, H * d]
 
 
-@dataclass(frozen=True)
-class Attention(Kind):
+class Attention(Kind, part=Part.ATTENTION, takes=_ATTENDING):
     """Projections, norms if any, a rotation of halves, the model's attention function and `o_proj`."""
 
-    PART = Part.ATTENTION
-    PARAMETERS = "hidden_states position_embeddings attention_mask position_ids cache kwargs"
     function: ClassVar[str] = "apply_rotary_pos_emb"
 
     #: The keywords that the family adds to the call of its attention function.
@@ -128,21 +111,15 @@ class Attention(Kind):
         return functools.partial(rotations.halves, keeps_dtype=self.keeps_dtype, half_tables=self.half_tables)
 
 
-@dataclass(frozen=True)
-class Rotating(ReusingKind):
+class Rotating(Kind, part=Part.ATTENTION):
     """Any other attention. Its stock forward runs, with `rope` behind the function that it rotates by."""
-
-    PART = Part.ATTENTION
 
     #: Takes that function and then its arguments. None leaves it.
     rotation: Callable[..., Any] | None
     function: str = "apply_rotary_pos_emb"
 
 
-@dataclass(frozen=True)
-class Router(Kind):
-    PART = Part.ROUTER
-
+class Router(Kind, part=Part.ROUTER, takes="hidden_states"):
     #: The keywords of `routing.gate` that differ from a normalised softmax.
     gate_options: Options
     #: The input and the weight are widened before their matmul.
@@ -151,43 +128,28 @@ class Router(Kind):
     fp32_weights: bool = False
 
 
-@dataclass(frozen=True)
-class Experts(Kind):
-    PART = Part.EXPERTS
-    PARAMETERS = "hidden_states top_k_index top_k_weights router_indices routing_weights"
+class Experts(Kind, part=Part.EXPERTS, takes=_ROUTED):
+    """Their weights lie in one parameter for each projection."""
 
 
-@dataclass(frozen=True)
-class Block(Kind):
+class Block(Kind, part=Part.SPARSE_BLOCK, takes="hidden_states"):
     """A router and its experts, and nothing else."""
-
-    PART = Part.SPARSE_BLOCK
 
     router: str = "gate"
     #: It returns the routing weights after its result.
     returns_weights: bool = False
 
 
-@dataclass(frozen=True)
-class SharingBlock(ReusingKind):
+class SharingBlock(Kind, part=Part.SPARSE_BLOCK):
     """A block that adds a shared expert. Its stock forward runs, but PEFT merges no adapter into its experts."""
 
-    PART = Part.SPARSE_BLOCK
 
-
-@dataclass(frozen=True)
-class InputWeightedBlock(Kind):
+class InputWeightedBlock(Kind, part=Part.SPARSE_BLOCK, takes="hidden_states"):
     """Llama 4's: the scores scale the experts' inputs, and the stock forward gives every expert every token."""
 
-    PART = Part.SPARSE_BLOCK
 
-
-@dataclass(frozen=True)
-class Layer(Kind):
+class Layer(Kind, part=Part.LAYER, takes=f"{_ATTENDING} use_cache"):
     """Two residual branches that each begin with a norm: `self_attn` after `input_layernorm`, and the MLP."""
-
-    PART = Part.LAYER
-    PARAMETERS = "hidden_states position_embeddings attention_mask position_ids cache use_cache kwargs"
 
     second_norm: str = "post_attention_layernorm"
     mlp: str = "mlp"
@@ -202,50 +164,32 @@ class Layer(Kind):
         return super().knows(parameters.difference(self.withholds))
 
 
-@dataclass(frozen=True)
-class HyperConnection(Kind):
+class HyperConnection(Kind, part=Part.HYPER_CONNECTION, takes="hidden_streams"):
     """Makes a sublayer's input from the residual's streams, and the coefficients that mix its result back."""
-
-    PART = Part.HYPER_CONNECTION
-    PARAMETERS = "hidden_streams"
 
     #: The projection, its scales and its biases.
     weights: tuple[str, str, str] = ("fn", "scale", "base")
 
 
-@dataclass(frozen=True)
-class HyperHead(Kind):
+class HyperHead(Kind, part=Part.HYPER_CONNECTION, takes="x"):
     """Joins the streams after the last layer."""
-
-    PART = Part.HYPER_CONNECTION
-    PARAMETERS = "x"
 
     weights: tuple[str, str, str] = ("hc_fn", "hc_scale", "hc_base")
 
 
-@dataclass(frozen=True)
-class HyperLayer(Kind):
+class HyperLayer(Kind, part=Part.LAYER, takes=f"{_ATTENDING} input_ids"):
     """A layer whose two branches are in the hyper-connections `attn_hc` and `ffn_hc`."""
 
-    PART = Part.LAYER
-    PARAMETERS = "hidden_states input_ids position_embeddings attention_mask position_ids cache kwargs"
 
-
-@dataclass(frozen=True)
-class Backbone(ReusingKind):
+class Backbone(Kind, part=Part.BACKBONE):
     """A text decoder. Its stock forward runs, and calls `layers` with the masks that it asks transformers for."""
-
-    PART = Part.BACKBONE
 
     #: Its layers mix tokens only by attention and never count them, so they may be given the live ones alone.
     compacts: bool = True
 
 
-@dataclass(frozen=True)
-class Loss(ReusingKind):
+class Loss(Kind, part=Part.CAUSAL_LM):
     """A whole model. Its stock forward runs, and hands `lm_head`'s result to `loss_function`."""
-
-    PART = Part.CAUSAL_LM
 
     #: The child that holds and calls `lm_head`, if the model does not.
     inner: str | None = None

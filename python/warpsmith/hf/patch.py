@@ -54,7 +54,7 @@ _LEAVES: dict[str, tuple[Part, ...]] = {
 def forward(module: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     """That of every recognised module. A forward that has been set on its class since is not skipped."""
     stock = type(module).forward
-    if not isinstance(site.kind, parts.ReusingKind) and not site.describes(stock, module):
+    if site.kind.takes is not None and not site.describes(stock, module):
         return stock(module, *args, **kwargs)
     return _FORWARDS[type(site.kind)](module, site, *args, **kwargs)
 

@@ -45,11 +45,8 @@ class _Mixer(nn.Module):
             return nn.Parameter(torch.empty(sizes, device=device, dtype=torch.float32))
 
         mixes, scales = shape
-        self.fn, self.scale, self.base = (
-            parameter(mixes, streams * hidden_size),
-            parameter(scales),
-            parameter(mixes),
-        )
+        self.fn = parameter(mixes, streams * hidden_size)
+        self.scale, self.base = parameter(scales), parameter(mixes)
         self.register_parameter("norm_weight", parameter(streams * hidden_size) if norm_weight else None)
 
     @torch.no_grad()

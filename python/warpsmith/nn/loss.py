@@ -12,17 +12,7 @@ from warpsmith.ops.batch_loss import CrossEntropyOutput
 from warpsmith.ops.cross_entropy import cross_entropy
 from warpsmith.ops.divergence import jsd, kl_div
 
-_CROSS_ENTROPY_OPTIONS = (
-    "ignore_index",
-    "reduction",
-    "label_smoothing",
-    "softcap",
-    "z_loss",
-    "use_token_scaling",
-    "return_z_loss",
-    "return_token_accuracy",
-    "return_predicted_tokens",
-)
+_CROSS_ENTROPY_OPTIONS = [name for name in cross_entropy.__kwdefaults__ or () if name not in ("weight", "backend")]
 _FUSED_OPTIONS = ("accum_dtype", "chunk_tokens", "precision")
 
 

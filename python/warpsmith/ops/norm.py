@@ -1,5 +1,6 @@
 """RMS norm, alone or after a residual add, layer norm and softmax."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ from warpsmith._core.tensors import DTENSOR_MARK, as_rows, dense_like, new_gradi
 _CASTING_CODES: dict[str | int, str] = {0: "llama", 1: "gemma", -1: "none"}
 _ROWS = dict.fromkeys(("x", "residual", "input", "grad_y", "grad_sum"), as_rows)
 
+
+def _workspace(size: Callable[..., int], tensors: Sequence[Tensor], backend: str) -> Tensor:
+    return new_workspace(tensors[0], size(*tensors, backend))
+
+
 # The gradients of x, of a residual that is wider than x, and of the weight.
 rms_norm_backward_op = bind(
     "rms_norm_backward",
@@ -21,12 +27,7 @@ rms_norm_backward_op = bind(
     gradients="weight",
     grad_x=lambda grad_y: dense_like(grad_y),
     grad_residual=lambda input, grad_y: new_gradient(input, input.dtype != grad_y.dtype),
-    workspace=lambda grad_y, grad_sum, input, weight, grad_x, grad_residual, grad_weight, backend: new_workspace(
-        input,
-        native.rms_norm_workspace_bytes(
-            grad_y, grad_sum, input, weight, grad_x, grad_residual, grad_weight, backend
-        ),
-    ),
+    workspace=lambda backend, *tensors: _workspace(native.rms_norm_workspace_bytes, tensors, backend),
 )
 
 
@@ -128,9 +129,7 @@ _layer_norm_backward = bind(
     "layer_norm_backward",
     _ROWS,
     gradients="x weight bias",
-    workspace=lambda grad_y, x, weight, grad_x, grad_weight, grad_bias, backend: new_workspace(
-        x, native.layer_norm_workspace_bytes(grad_y, x, weight, grad_x, grad_weight, grad_bias, backend)
-    ),
+    workspace=lambda backend, *tensors: _workspace(native.layer_norm_workspace_bytes, tensors, backend),
 )
 _layer_norm: Operator[Tensor] = bind("layer_norm_forward", _ROWS, y=dense_like, backward=_layer_norm_backward)
 

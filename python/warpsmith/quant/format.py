@@ -5,7 +5,7 @@ import functools
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 import torch
 
@@ -15,13 +15,6 @@ from warpsmith._core.records import crosses_as_text
 
 Side = int | Literal["whole"]
 
-# In the order of the enums in quant.hpp.
-_NAMES = {
-    "element": ("e4m3", "e5m2", "e2m1", "e5m6"),
-    "rule": ("amax", "ceil", "mx", "floor", "nvfp4", "lossless"),
-    "scale_type": ("float32", "e8m0", "e4m3"),
-    "layout": ("row", "column", "packed", "padded", "swizzled"),
-}
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -33,6 +26,7 @@ class QuantFormat:
     raise ValueError.
     """
 
+    # The names of each choice are in the order of its enum in quant.hpp.
     element: Literal["e4m3", "e5m2", "e2m1", "e5m6"] = "e4m3"
     block: tuple[Side, Side] = (1, 128)
     rule: Literal["amax", "ceil", "mx", "floor", "nvfp4", "lossless"] = "amax"
@@ -104,6 +98,7 @@ class QuantFormat:
 
 
 _DEFAULTS = {member.name: member.default for member in fields(QuantFormat) if member.init}
+_NAMES = {name: get_args(kind) for name, kind in QuantFormat.__annotations__.items() if get_origin(kind) is Literal}
 
 
 def _specialized(value: Any) -> Any:

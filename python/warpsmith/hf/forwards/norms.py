@@ -19,14 +19,10 @@ def weight_obstacle(self: Any) -> str | None:
 def norm(self: Any, site: Site, /, *args: Tensor, **kwargs: Tensor) -> Any:
     x, kind = site.only_argument(args, kwargs), site.kind
     try:
-        given = (
-            steps.norm_weight(self, kind, steps.inputs_for(x)),
-            getattr(self, kind.eps_name),
-            kind.offset,
-            kind.casting,
-        )
+        weight = steps.norm_weight(self, kind, steps.inputs_for(x))
     except Obstacle:
         return type(self).forward(self, x)
+    given = weight, getattr(self, kind.eps_name), kind.offset, kind.casting
     if x.dim() == 4 and x.stride(1) < x.stride(2):  # Heads first, over memory that has tokens first.
         return rms_norm_op(x.transpose(1, 2), *given, "").transpose(1, 2)
     return rms_norm_op(x, *given, "")
@@ -40,10 +36,8 @@ def layer_norm(self: Any, site: Site, input: Tensor) -> Any:
     weight, bias, offset = self.weight, self.bias, site.kind.offset
     widens = input.is_cuda and is_autocasting(input)  # As autocast does, which Nemotron's norm turns off.
     is_uniform = all(parameter is None or parameter.dtype == input.dtype for parameter in (weight, bias))
-    fits = not (guards.tensor_obstacle(input) or layer_norm_obstacle(self)) and (
-        not offset if widens else is_uniform
-    )
-    if not fits or input.shape[-1:] != self.normalized_shape:
+    fits = input.shape[-1:] == self.normalized_shape and (not offset if widens else is_uniform)
+    if guards.tensor_obstacle(input) or layer_norm_obstacle(self) or not fits:
         return type(self).forward(self, input)
     if widens:
         input, (weight, bias) = input.float(), (x if x is None else x.float() for x in (weight, bias))
