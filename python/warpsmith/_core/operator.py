@@ -83,7 +83,7 @@ def _by_name(backward: Any, types: dict[str, str], outputs: Sequence[str]) -> tu
     names, grads, needs = [*outputs, *types], [f"grad_{x}" for x in outputs], [f"needs_{x}" for x in types]
     options = [name for name, kind in types.items() if "Tensor" not in kind]
     if backward in _DEFINITIONS:
-        wanted, backward = _DEFINITIONS[backward][1:3]
+        wanted, backward = _DEFINITIONS[backward].arguments, _DEFINITIONS[backward].call
     else:
         spec = inspect.getfullargspec(backward)
         wanted = spec.args + (options if spec.varargs else [])
@@ -163,7 +163,8 @@ def operator(
 ) -> Callable[[Callable[Parameters, Iterator[Outputs]]], Callable[Parameters, Outputs]]:
     """Makes an operator of a function that yields its empty outputs, and then fills them.
 
-    The annotations give the schema. Fake tensors run only as far as the `yield`, so nothing before it reads data.
+    The annotations give the schema. Fake tensors run only as far as the `yield`, so what comes before it must
+    take them, as a `Product` does.
 
     `backward`, an operator or a plain function, returns the gradients of the leading arguments. Its parameters say
     by their names what it is handed, and so what is saved: an argument, one of the `outputs`, `grad_<output>`,
@@ -174,10 +175,8 @@ def operator(
 
     def define(function: Function) -> Function:
         signature, (result,) = Signature(function), get_args(get_type_hints(function)["return"])
-        start, returns = (
-            signature.rebuilding(function),
-            get_args(result) if get_origin(result) is tuple else [result],
-        )
+        start, records = signature.rebuilding(function), signature.rebuilding(_packed)
+        returns = get_args(result) if get_origin(result) is tuple else [result]
         record = Signature(result) if hasattr(result, "_fields") else None
         flat, whole = (record.taking_apart(_packed), record.rebuilding(result)) if record else (None, None)
 
@@ -192,7 +191,6 @@ def operator(
         def save_records(ctx: Any, results: Any, *args: Any) -> None:
             save(ctx, whole(*results) if whole else results, *records(*args))  # type: ignore[misc]
 
-        records = signature.rebuilding(_packed)
         passes = (save_records, backward) if save else _by_name(backward, signature.types, outputs.split())
         schema = _schema(name, signature.types, record.types.values() if record else map(schema_type, returns))
         call = _register(schema, allocate, kernel, *passes)

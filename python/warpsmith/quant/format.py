@@ -5,7 +5,7 @@ import functools
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -98,7 +98,7 @@ class QuantFormat:
 
 
 _DEFAULTS = {member.name: member.default for member in fields(QuantFormat) if member.init}
-_NAMES = {name: get_args(kind) for name, kind in QuantFormat.__annotations__.items() if get_origin(kind) is Literal}
+_NAMES = {name: get_args(QuantFormat.__annotations__[name]) for name in ("element", "rule", "scale_type", "layout")}
 
 
 def _specialized(value: Any) -> Any:

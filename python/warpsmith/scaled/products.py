@@ -77,10 +77,8 @@ def matmul(
     groups. `gather` is int32, and gives zeros where `a` has no such row. `alpha` is float32, and `bias` has
     `out_dtype`.
     """
-    steps = {"gather": gather, "bias": bias, "alpha": alpha}
-    return multiply(
-        "scaled.matmul", a, b, ends, out_dtype, alignment=alignment, counts=counts, backend=backend, **steps
-    )
+    rows = {"alignment": alignment, "counts": counts, "gather": gather}
+    return multiply("scaled.matmul", a, b, ends, out_dtype, bias=bias, alpha=alpha, backend=backend, **rows)
 
 
 @operator("scaled_mm_scatter")
