@@ -128,8 +128,18 @@ def test_no_graph_is_asked_for_where_it_would_be_wrong(hazard, monkeypatch):
     assert result == ("launched" if hazard else asked.call.return_value)
 
 
-def test_codes_count_as_their_weights():
-    inputs = [torch.empty(1 << 20, dtype=torch.bfloat16, device="meta")]
-    assert graphs.is_small(inputs, 7 << 20)
-    assert not graphs.is_small(inputs, 8 << 20)
-    assert not graphs.is_small([inputs[0].view(torch.uint8)], 2 << 20)
+@pytest.mark.parametrize(
+    ("width", "weights", "adapters", "stores", "most_tokens"),
+    [(2048, 50e6, 14, ("low_rank",), 4500), (4096, 218e6, 14, ("low_rank",), 650), (2048, 50e6, 0, None, 900)],
+    ids=["1.7B-lora", "8B-lora", "1.7B-full"],
+)
+def test_a_layer_is_small_while_the_host_would_be_the_slower(width, weights, adapters, stores, most_tokens):
+    def is_small(tokens):
+        def empty(*shape, trained=False):
+            return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=trained)
+
+        inputs = [empty(tokens, width), empty(int(weights), trained=not adapters), *[empty(1)] * (12 + adapters)]
+        return graphs.is_small(inputs, {"mlp": 2 * tokens * 10 * width}, stores)
+
+    assert is_small(most_tokens * 8 // 10)
+    assert not is_small(most_tokens * 12 // 10)

@@ -90,6 +90,7 @@ JOBS = {
     **{f"lora-rank-{rank}": replace(_LORA, rank=rank) for rank in (8, 64, 128)},
     "lora-dropout": replace(_LORA, dropout=0.05),
     "qlora": replace(_LORA, is_4bit=True, with_auto=True),
+    "qlora-short": replace(_LORA, rows=2, is_4bit=True, median=192),
     "lora-kept": Job(_LLAMA_8B, 2, 2048, rank=16),
     "moe-lora": Job(PRESETS["qwen3-moe-4l"], 2, 2048, rank=16),
     "small": Job(_qwen3(1024), 2, 512, rank=16),

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -17,22 +17,39 @@ import torch
 from torch import Tensor
 
 from warpsmith.backends import BUILT_IN, explain_backend, op_names
+from warpsmith.layers.keeping import Result
 
 #: From tensors to tensors, any of which may be None, and to a note that is the same for each call of one key.
 Pass = Callable[[Sequence[Any]], tuple[list[Any], Any]]
 
 #: With fewer layers, a pass over a new shape would not repay the capture.
 MIN_LAYERS = 8
-#: A layer's time on the host grows with its tensors. For each, the GPU copies this much in a fraction of that time.
-_BYTES_PER_TENSOR = 9 << 20
-_MOST_BYTES = 32 * _BYTES_PER_TENSOR
 _MOST_KEYS = 64
 
+# On an H100. Launching a layer's two passes takes about this many microseconds for each of its tensors.
+_HOST_TIME = 65
+#: In a microsecond: multiply-adds for each value of a result and each of its inputs, with the rest of the layer's
+#: work spread over those; and bytes that are copied.
+_PRODUCT_RATE, _COPY_RATE = 230e6, 1.1e6
 
-def is_small(inputs: Sequence[Tensor], result_bytes: int) -> bool:
-    # 4-bit codes count as the weights that they decode to.
-    size = result_bytes + sum([x.nbytes * 4 if x.dtype is torch.uint8 else x.nbytes for x in inputs])
-    return size <= min(len(inputs) * _BYTES_PER_TENSOR, _MOST_BYTES)
+
+def is_small(inputs: Sequence[Tensor], sizes: Mapping[Result, int], stores: Sequence[Result] | None) -> bool:
+    """Whether a graph, with its copies, would end before the host could launch the layer's kernels.
+
+    `sizes` has the bytes of the layer's results. If it is replayed, it keeps only those in `stores`.
+    """
+    x, results = inputs[0], sum(sizes.values())
+    given, trained = (
+        sum([each.nbytes for each in inputs]),
+        sum([each.nbytes for each in inputs if each.requires_grad]),
+    )
+    codes = sum([each.nbytes for each in inputs if each.dtype is torch.uint8])
+    kept = 1.5 * results if stores is None else sum([sizes.get(name, 0) for name in stores])
+    # Decoding 4-bit codes takes about as long as copying them three times.
+    copies = (2 * (given + kept + 3 * codes) + trained) / _COPY_RATE
+    replays, trains_weights = stores is not None, 2 * trained > given
+    products = (2 + trains_weights + 0.75 * replays) * results / 2 * x.shape[-1] / _PRODUCT_RATE
+    return copies + products < len(inputs) * _HOST_TIME * (1.3 if replays else 1)
 
 
 class _Buffers:

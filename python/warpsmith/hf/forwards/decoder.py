@@ -85,12 +85,12 @@ def whole_layer(
         return None
     column = x.shape[:-1].numel() * inputs.dtype.itemsize
     sizes = {name: column * width for name, width in step.result_widths(inputs.tensors).items()}
+    stores = budget.choose(x, sizes) if budget else None
     # A graph would skip a recipe's reuse of its weights' casts, and its draws from PyTorch's generator.
-    has_graph = mask.graphs and not step.is_quantized and is_small(inputs.tensors, sum(sizes.values()))
+    has_graph = mask.graphs and not step.is_quantized and is_small(inputs.tensors, sizes, stores)
     shows_routing = isinstance(step.mlp, SparseBlock) and step.mlp.shows_routing
     if read is not None and not (has_graph or shows_routing):  # The graph of the other layers saves more.
         step = step._replace(read=inputs.add(read.to(x.device)))
-    stores = budget.choose(x, sizes) if budget else None
     y, *others = run(step, inputs, stores, mask.graphs if has_graph else None)
     if step.attention.shows_keys:
         cached(self.self_attn, site_of(self.self_attn), others[:2], dict(arguments))
