@@ -1,140 +1,175 @@
-// A tile of queries is widened once, and each key then visits the queries of the tile that see it.
+// A tile of queries meets each tile of keys that it sees. Scores have a line for each key.
 
-#include <array>
-#include <vector>
-
-#include "attention/attention.hpp"
+#include "attention/tiles_cpu.hpp"
 #include "core/parallel.hpp"
 
 namespace warpsmith::attention {
 namespace {
 
-/// Heads of consecutive tokens, in FP32.
-class WideRows {
- public:
-  WideRows(Index count, int width) : width_(width), values_(count * width) {}
+int tokens_in_tile(int tokens, int tile) { return lesser(tokens - (tile * kTile), kTile); }
 
-  float* operator[](Index row) { return values_.data() + (row * width_); }
-
-  void load(const HeadTensor& from, Index batch, Index head, Index first, Index count) {
-    with_float_type(from.dtype, [&]<class T>(T) {
-      for (Index row = 0; row < count; ++row) {
-        const Vector source = from.head(batch, head, first + row);
-        for (int i = 0; i < width_; ++i) (*this)[row][i] = to_float(source.at<T>(i));
-      }
-    });
-  }
-
-  void store(const HeadTensor& to, Index batch, Index head, Index first, Index count) {
-    with_float_type(to.dtype, [&]<class T>(T) {
-      for (Index row = 0; row < count; ++row) {
-        const Vector target = to.head(batch, head, first + row);
-        for (int i = 0; i < width_; ++i) target.at<T>(i) = from_float<T>((*this)[row][i]);
-      }
-    });
-  }
-
-  float dot(Index row, const float* other) {
-    constexpr int kLanes = 8;  // Separate sums, which the compiler may keep in vectors.
-    const float* const own = (*this)[row];
-    std::array<float, kLanes> sums{};
-    int i = 0;
-    for (; i + kLanes <= width_; i += kLanes) {
-      for (int lane = 0; lane < kLanes; ++lane) sums[lane] += own[i + lane] * other[i + lane];
-    }
-    for (; i < width_; ++i) sums[0] += own[i] * other[i];
-    return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
-  }
-
-  void add(Index row, float weight, const float* other) {
-    float* const own = (*this)[row];
-    for (int i = 0; i < width_; ++i) own[i] += weight * other[i];
-  }
-
-  void multiply(Index row, float factor) {
-    for (int i = 0; i < width_; ++i) (*this)[row][i] *= factor;
-  }
-
- private:
-  int width_;
-  std::vector<float> values_;
+struct Keys {
+  HeadTile k;
+  HeadTile v;
 };
 
+Keys load_keys(const Call& call, Index batch, Index kv_head, int tile) {
+  const int count = tokens_in_tile(call.mask.keys, tile);
+  return {{call.k, batch, kv_head, tile * kTile, call.qk_size, count},
+          {call.v, batch, kv_head, tile * kTile, call.v_size, count}};
+}
+
 struct QueryTile {
+  const Call& call;
   Index batch;
   Index head;
   int index;
+  int first = index * kTile;
+  int count = tokens_in_tile(call.mask.queries, index);
 
-  [[nodiscard]] int first() const { return index * kTile; }
-  [[nodiscard]] int rows(const Call& call) const { return lesser(call.mask.queries - first(), kTile); }
+  [[nodiscard]] HeadTile load(const HeadTensor& x, int width) const {
+    return {x, batch, head, first, width, count};
+  }
+  [[nodiscard]] const KeyTile& keys(int tile) const { return call.mask.tile(batch, tile); }
+
+  /// Sets the scores that are not seen to `value`.
+  void hide(Square& scores, int key_tile, int key_count, float value) const {
+    for (int key = 0; key < key_count && !keys(key_tile).covers(index); ++key) {
+      const Interval seen = call.mask.bounds_of(batch)[(key_tile * kTile) + key];
+      for (int j = 0; j < kTile; ++j) scores[key][j] = seen.holds(first + j) ? scores[key][j] : value;
+    }
+  }
+
+  /// Nothing that is hidden reaches the total, be it NaN.
+  void add(HeadTile& total, const Square& weights, const HeadTile& values, int key_tile) const {
+    if (keys(key_tile).covers(index)) return add_weighted<false>(total, weights, values);
+    add_weighted<true>(total, weights, values);
+  }
 };
 
-/// Calls `visit(key, row, k, v)` for each key and each row of the tile that sees it.
-template <class Visit>
-void for_each_score(const Call& call, const QueryTile& tile, const Visit& visit) {
-  WideRows k(1, call.qk_size);
-  WideRows v(1, call.v_size);
-  const Interval span = call.mask.key_span(tile.batch, tile.index);
-  for (int key = span.begin * kTile; key < span.end * kTile; ++key) {
-    const Interval seen = call.mask.bounds_of(tile.batch)[key];
-    const Interval rows{greater(seen.begin - tile.first(), 0), lesser(seen.end - tile.first(), kTile)};
-    if (rows.length() == 0) continue;
-    k.load(call.k, tile.batch, tile.head / call.group, key, 1);
-    v.load(call.v, tile.batch, tile.head / call.group, key, 1);
-    for (int row = rows.begin; row < rows.end; ++row) visit(key, row, k[0], v[0]);
+/// Turns a key's products into logits, and returns their derivatives.
+Line to_logits(const Call& call, Line& dots) {
+  Line slopes;
+  slopes.fill(call.scale);
+  if (call.softcap == 0) {
+    for (float& dot : dots) dot *= call.scale;
+    return slopes;
   }
+  for (int j = 0; j < kTile; ++j) {
+    const Score score = score_of(call, dots[j]);
+    dots[j] = score.value;
+    slopes[j] = score.slope;
+  }
+  return slopes;
 }
 
-void forward_tile(const Call& call, const QueryTile& tile) {
-  const int rows = tile.rows(call);
-  WideRows q(rows, call.qk_size);
-  WideRows out(rows, call.v_size);
-  std::array<Softmax, kTile> softmaxes{};
-  q.load(call.q, tile.batch, tile.head, tile.first(), rows);
-  for_each_score(call, tile, [&](int /*key*/, int row, const float* k, const float* v) {
-    const Softmax::Weights weights = softmaxes[row].add(score_of(call, q.dot(row, k)).value);
-    if (weights.earlier != 1) out.multiply(row, weights.earlier);
-    out.add(row, weights.added, v);
-  });
-  for (int row = 0; row < rows; ++row) {
-    const Softmax::Result result = softmaxes[row].finish(call.sink(tile.head), *call.mask.poison);
-    call.lse_at(tile.batch, tile.head, tile.first() + row) = result.lse;
-    out.multiply(row, result.factor);
+/// The softmaxes of a tile's queries so far.
+struct Softmaxes {
+  Line max;
+  Line sum{};
+
+  Softmaxes() { max.fill(-INFINITY); }
+
+  /// Turns logits into weights, and returns the factors of the earlier ones.
+  Line add(std::span<Line> logits) {
+    Line earlier = max;
+    for (const Line& line : logits) {
+      for (int j = 0; j < kTile; ++j) max[j] = line[j] > max[j] ? line[j] : max[j];
+    }
+    Line base;
+    for (int j = 0; j < kTile; ++j) {
+      base[j] = max[j] == -INFINITY ? 0 : max[j];
+      earlier[j] = vector_exp(earlier[j] - base[j]);
+    }
+    Line added{};
+    for (Line& line : logits) {
+      for (int j = 0; j < kTile; ++j) added[j] += line[j] = vector_exp(line[j] - base[j]);
+    }
+    for (int j = 0; j < kTile; ++j) sum[j] = (sum[j] * earlier[j]) + added[j];
+    return earlier;
   }
-  out.store(call.out, tile.batch, tile.head, tile.first(), rows);
+};
+
+WS_VECTORIZED void forward_tile(const QueryTile& tile, const Keys* keys) {
+  const Call& call = tile.call;
+  const HeadTile q = tile.load(call.q, call.qk_size);
+  HeadTile out(call.v_size, tile.count);
+  Softmaxes softmaxes;
+  Square scores;
+  const Interval span = call.mask.key_span(tile.batch, tile.index);
+  for (int index = span.begin; index < span.end; ++index) {
+    if (!tile.keys(index).meets(tile.index)) continue;
+    const auto& [k, v] = keys[index];
+    write_dots(scores, k, q);
+    for (int key = 0; key < k.tokens; ++key) to_logits(call, scores[key]);
+    tile.hide(scores, index, k.tokens, -INFINITY);
+    out.multiply(softmaxes.add(std::span(scores).first(k.tokens)));
+    tile.add(out, scores, v, index);
+  }
+  Line factors{};
+  for (int j = 0; j < tile.count; ++j) {
+    const auto result = Softmax{softmaxes.max[j], softmaxes.sum[j]}.finish(call.sink(tile.head), *call.mask.poison);
+    call.lse_at(tile.batch, tile.head, tile.first + j) = result.lse;
+    factors[j] = result.factor;
+  }
+  out.multiply(factors);
+  out.store(call.out, tile.batch, tile.head, tile.first);
 }
 
 void forward(const Call& call, const Target& /*target*/) {
-  const Index tiles = call.mask.query_tiles;
-  parallel_for(tiles * call.mask.batches * call.heads, Index{kTile} * call.mask.keys, [&](Index item) {
-    forward_tile(call, {item / tiles / call.heads, item / tiles % call.heads, static_cast<int>(item % tiles)});
+  const MaskPlan& mask = call.mask;
+  std::vector<Keys> keys(Index{mask.batches} * call.kv_heads * mask.key_tiles);
+  parallel_for(std::ssize(keys), Index{kTile} * call.qk_size, [&](Index item) {
+    const Index row = item / mask.key_tiles;
+    keys[item] = load_keys(call, row / call.kv_heads, row % call.kv_heads, static_cast<int>(item % mask.key_tiles));
+  });
+  const Index rows = Index{mask.batches} * call.heads;
+  parallel_for(rows * mask.query_tiles, Index{kTile} * mask.keys, [&](Index item) {
+    const Index row = item / mask.query_tiles;
+    forward_tile({call, row / call.heads, row % call.heads, static_cast<int>(item % mask.query_tiles)},
+                 keys.data() + (row / call.group * mask.key_tiles));
   });
 }
 
-void backward_tile(const Call& call, const QueryTile& tile, WideRows& grad_k, WideRows& grad_v) {
-  const int rows = tile.rows(call);
-  WideRows q(rows, call.qk_size);
-  WideRows grad_q(rows, call.qk_size);
-  WideRows out(rows, call.v_size);
-  WideRows grad_out(rows, call.v_size);
-  q.load(call.q, tile.batch, tile.head, tile.first(), rows);
-  out.load(call.out, tile.batch, tile.head, tile.first(), rows);
-  grad_out.load(call.grad_out, tile.batch, tile.head, tile.first(), rows);
-  std::array<float, kTile> lse{};
-  std::array<float, kTile> deltas{};
-  for (int row = 0; row < rows; ++row) {
-    lse[row] = backward_lse(call.lse_at(tile.batch, tile.head, tile.first() + row));
-    deltas[row] = call.delta_at(tile.batch, tile.head, tile.first() + row) = grad_out.dot(row, out[row]);
+WS_VECTORIZED void backward_tile(const QueryTile& tile, const std::vector<Keys>& keys,
+                                 std::vector<Keys>& gradients) {
+  const Call& call = tile.call;
+  const HeadTile q = tile.load(call.q, call.qk_size);
+  const HeadTile out = tile.load(call.out, call.v_size);
+  const HeadTile grad_out = tile.load(call.grad_out, call.v_size);
+  Line lse{};
+  Line deltas{};
+  for (int i = 0; i < call.v_size; ++i) {
+    for (int j = 0; j < kTile; ++j) deltas[j] += out.lines[i][j] * grad_out.lines[i][j];
   }
-  for_each_score(call, tile, [&](int key, int row, const float* k, const float* v) {
-    const Score score = score_of(call, q.dot(row, k));
-    const float probability = std::exp(score.value - lse[row]);
-    const float grad_dot = probability * (grad_out.dot(row, v) - deltas[row]) * score.slope;
-    grad_q.add(row, grad_dot, k);
-    grad_k.add(key, grad_dot, q[row]);
-    grad_v.add(key, probability, grad_out[row]);
-  });
-  grad_q.store(call.grad_q, tile.batch, tile.head, tile.first(), rows);
+  for (int j = 0; j < tile.count; ++j) {
+    lse[j] = backward_lse(call.lse_at(tile.batch, tile.head, tile.first + j));
+    call.delta_at(tile.batch, tile.head, tile.first + j) = deltas[j];
+  }
+  HeadTile grad_q(call.qk_size, tile.count);
+  Square weights;
+  Square grad_dots;
+  const Interval span = call.mask.key_span(tile.batch, tile.index);
+  for (int index = span.begin; index < span.end; ++index) {
+    if (!tile.keys(index).meets(tile.index)) continue;
+    const auto& [k, v] = keys[index];
+    write_dots(weights, k, q);
+    write_dots(grad_dots, v, grad_out);
+    Square slopes;
+    for (int key = 0; key < k.tokens; ++key) slopes[key] = to_logits(call, weights[key]);
+    for (int key = 0; key < k.tokens; ++key) {
+      for (int j = 0; j < kTile; ++j) {
+        weights[key][j] = vector_exp(weights[key][j] - lse[j]);
+        grad_dots[key][j] = weights[key][j] * (grad_dots[key][j] - deltas[j]) * slopes[key][j];
+      }
+    }
+    tile.hide(weights, index, k.tokens, 0);
+    tile.hide(grad_dots, index, k.tokens, 0);
+    tile.add(grad_q, grad_dots, k, index);
+    tile.add(gradients[index].k, transposed(grad_dots, k.tokens), q, index);
+    tile.add(gradients[index].v, transposed(weights, k.tokens), grad_out, index);
+  }
+  grad_q.store(call.grad_q, tile.batch, tile.head, tile.first);
 }
 
 void store_sink_gradient(const Call& call, Index head) {
@@ -153,13 +188,19 @@ void backward(const Call& call, const Target& /*target*/) {
   parallel_for(Index{mask.batches} * call.kv_heads, Index{kTile} * mask.keys, [&](Index item) {
     const Index batch = item / call.kv_heads;
     const Index kv_head = item % call.kv_heads;
-    WideRows grad_k(mask.keys, call.qk_size);
-    WideRows grad_v(mask.keys, call.v_size);
-    for (Index head = kv_head * call.group; head < (kv_head + 1) * call.group; ++head) {
-      for (int tile = 0; tile < mask.query_tiles; ++tile) backward_tile(call, {batch, head, tile}, grad_k, grad_v);
+    std::vector<Keys> keys;
+    std::vector<Keys> gradients;
+    for (int tile = 0; tile < mask.key_tiles; ++tile) {
+      const int count = keys.emplace_back(load_keys(call, batch, kv_head, tile)).k.tokens;
+      gradients.push_back({{call.qk_size, count}, {call.v_size, count}});
     }
-    grad_k.store(call.grad_k, batch, kv_head, 0, mask.keys);
-    grad_v.store(call.grad_v, batch, kv_head, 0, mask.keys);
+    for (Index head = kv_head * call.group; head < (kv_head + 1) * call.group; ++head) {
+      for (int tile = 0; tile < mask.query_tiles; ++tile) backward_tile({call, batch, head, tile}, keys, gradients);
+    }
+    for (int tile = 0; tile < mask.key_tiles; ++tile) {
+      gradients[tile].k.store(call.grad_k, batch, kv_head, tile * kTile);
+      gradients[tile].v.store(call.grad_v, batch, kv_head, tile * kTile);
+    }
   });
   for (Index head = 0; call.grad_sinks && head < call.heads; ++head) store_sink_gradient(call, head);
 }
