@@ -11,129 +11,21 @@
 #include "device/launch.cuh"
 #include "device/tile_cursor.cuh"
 #include "device/warp.cuh"
-#include "gemm/operand_runs.hpp"
 #include "gemm/plan.hpp"
+#include "gemm/portable_loads.cuh"
 #include "gemm/row_epilogue.hpp"
 
 namespace warpsmith {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kSide = RowEpilogue<>::kColumns;
+using namespace portable;
+
+static_assert(kSide == RowEpilogue<>::kColumns);
 constexpr int kStages = 4;
 constexpr int kStepBlocks = 3;
 constexpr int kSumsPitch = kSide + 4;
 constexpr int kOperandBytes = kSide * (64 + 16);
 constexpr int kSharedBytes = std::max(kStages * 2 * kOperandBytes, kSide * kSumsPitch * 4);
-
-/// One step of an operand in shared memory: kSide by kDepth elements, contiguous along the depth or across it.
-template <class T, bool AlongDepth>
-struct Staged {
-  static constexpr int kPiece = 16 / sizeof(T);
-  static constexpr int kDepth = 4 * kPiece;
-  static constexpr int kLength = AlongDepth ? kDepth : kSide;
-  static constexpr int kPitch = kLength + kPiece;
-
-  static constexpr int kPasses = kSide * kDepth / kPiece / kThreads;
-
-  T* data;
-
-  [[nodiscard]] __device__ __forceinline__ T* at(int side, int k) const {
-    return data + (AlongDepth ? (side * kPitch) + k : (k * kPitch) + side);
-  }
-
-  /// Calls `body(pass, side, k)` for each piece that this thread copies.
-  template <class Body>
-  __device__ __forceinline__ static void for_own_pieces(const Body& body) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const unsigned index = ((pass * kThreads) + threadIdx.x) * kPiece;
-      const auto line = static_cast<int>(index / kLength);
-      const auto along = static_cast<int>(index % kLength);
-      body(pass, AlongDepth ? line : along, AlongDepth ? along : line);
-    }
-  }
-
-  __device__ __forceinline__ static bool is_whole(const Run<T>& run) {
-    return run.count >= kPiece && run.stride == 1 && reinterpret_cast<std::uintptr_t>(run.data) % 16 == 0;
-  }
-
-  /// A whole piece, or zeros.
-  __device__ __forceinline__ void copy(int side, int k, const T* from, bool is_present) const {
-    if (is_present) {
-      __pipeline_memcpy_async(at(side, k), from, 16);
-    } else {
-      *reinterpret_cast<uint4*>(at(side, k)) = {};
-    }
-  }
-
-  /// `run_at(side, k)` is the run that starts there.
-  template <class RunAt>
-  __device__ __forceinline__ void fill(const RunAt& run_at) const {
-    for_own_pieces([&](int /*pass*/, int side, int k) {
-      const Run<T> run = run_at(side, k);
-      if (run.count <= 0 || is_whole(run)) return copy(side, k, run.data, run.count > 0);
-#pragma unroll
-      for (int i = 0; i < kPiece; ++i) at(side, k)[i] = i < run.count ? run.data[i * run.stride] : T{};
-    });
-  }
-
-  /// The 16 x 16 elements from (side, k) on: as mma's first operand, or as two of its second operands.
-  template <bool IsFirst>
-  [[nodiscard]] __device__ __forceinline__ Words<4> fragment(int side, int k) const {
-    const unsigned lane = threadIdx.x % kWarpSize;
-    const unsigned down = (IsFirst ? lane & 8U : lane / 16 * 8) + (AlongDepth ? lane % 8 : 0);
-    const unsigned along = (IsFirst ? lane / 16 * 8 : lane & 8U) + (AlongDepth ? 0 : lane % 8);
-    const T* const line = at(side + static_cast<int>(down), k + static_cast<int>(along));
-    const auto address = static_cast<unsigned>(__cvta_generic_to_shared(line));
-    Words<4> words;
-    if constexpr (AlongDepth) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(address)
-                   : "memory");
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                   : "r"(address)
-                   : "memory");
-    }
-    return words;
-  }
-};
-
-/// Where a thread's pieces of a tile's first step are. If all are whole or absent, later steps need no tests.
-template <class T, bool AlongDepth>
-class Feed {
- public:
-  using Stage = Staged<T, AlongDepth>;
-
-  template <class RunAt>
-  __device__ __forceinline__ Feed(const RunAt& run_at, Index depth_stride)
-      : is_regular_(AlongDepth || depth_stride % Stage::kPiece == 0), depth_stride_(AlongDepth ? 1 : depth_stride) {
-    Stage::for_own_pieces([&](int pass, int side, int k) {
-      const Run<T> run = run_at(side, k);
-      is_regular_ &= run.count <= 0 || Stage::is_whole(run);
-      first_[pass] = run.count > 0 ? run.data : nullptr;
-    });
-  }
-
-  [[nodiscard]] __device__ __forceinline__ bool is_regular() const { return is_regular_; }
-
-  /// `depth_of(pass)` is how far a piece lies from its first along the depth, or negative for zeros.
-  template <class DepthOf>
-  __device__ __forceinline__ void fill(Stage stage, const DepthOf& depth_of) const {
-    Stage::for_own_pieces([&](int pass, int side, int k) {
-      const int depth = depth_of(pass);
-      stage.copy(side, k, first_[pass] + (depth * depth_stride_), first_[pass] != nullptr && depth >= 0);
-    });
-  }
-
- private:
-  bool is_regular_;
-  Index depth_stride_;
-  array<const T*, Stage::kPasses> first_;
-};
 
 /// Each warp holds 32 by 64 of the tile's accumulators, as 2 by 8 of mma's results.
 template <class T>
@@ -148,8 +40,10 @@ class Sums {
       for (int j = 0; j < 8; j += 2) {
         const Words<4> right = b.template fragment<false>(leftmost() + (8 * j), k);
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          mma(values_[(i / 2 * 8) + j + (i % 2)], left[i / 2], right[i % 2 * 2], right[(i % 2 * 2) + 1]);
+        for (int i = 0; i < 4; ++i) {
+          const int half = i % 2 * 2;
+          mma(values_[(i / 2 * 8) + j + (i % 2)], left[i / 2], right[half], right[half + 1]);
+        }
       }
     }
   }
@@ -175,7 +69,7 @@ class Sums {
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (std::is_same_v<T, BFloat16>) {
+    if constexpr (std::is_same_v<T, BFloat16>) {  // NOLINT(bugprone-branch-clone)
       WS_MMA("bf16");
     } else {
       WS_MMA("f16");
@@ -231,59 +125,26 @@ struct Finish {
 template <class T, bool AlongA, bool AlongB, bool Segmented>
 __device__ __forceinline__ void multiply_tile(const GemmCall& call, const Tile& tile, bool transposes,
                                               char* shared) {
-  using A = Staged<T, AlongA>;
-  using B = Staged<T, AlongB>;
-  constexpr bool kSumsRows = !AlongA;
+  using Loader = TileLoader<T, AlongA, AlongB, Segmented>;
+  using A = Loader::A;
+  using B = Loader::B;
   const auto slot = [&](unsigned step, int operand) {
     const unsigned offset = ((step % kStages * 2) + operand) * kOperandBytes;
     return reinterpret_cast<T*>(shared + offset);
   };
-  const auto first_of_a = [&](int m, int k) -> Run<T> {
-    if (!kSumsRows) return run_of_a<T, Segmented>(call, tile, m, k);
-    return {call.a.at<const T>(0, tile.row + m), call.a.column_stride, call.a.columns - tile.row - m};
-  };
-  const Feed<T, AlongA> a(first_of_a, call.a.row_stride);
-  const Feed<T, AlongB> b([&](int n, int k) { return run_of_b<T, Segmented>(call, tile, k, n, AlongB); },
-                          call.b.row_stride);
-  // Whole steps of the operands proper. Parts may each have strides of their own.
-  const bool is_regular =
-      a.is_regular() && b.is_regular() && !(Segmented && call.parts.count > 0 && (call.parts.along_k || !AlongB));
-  const int regular_steps =
-      !is_regular ? 0 : lesser(tile.depth, kSumsRows ? tile.depth : call.a.columns) / A::kDepth;
-
-  array<int, A::kPasses> rows{};  // Of `a`, in a weight gradient. A gather is read a step before it is needed.
-  const auto find_rows = [&](int step) {
-    if (!kSumsRows || step >= regular_steps) return;
-    A::for_own_pieces([&](int pass, int /*m*/, int k) {
-      const int row = tile.start + (step * A::kDepth) + k;
-      rows[pass] = call.gather ? call.gather.at<std::int32_t>(row) : row;
-    });
-  };
-  find_rows(0);
-
+  Loader loader(call, tile);
   const int steps = (tile.depth + A::kDepth - 1) / A::kDepth;
   Sums<T> sums;
   for (int step = 1 - kStages; step < steps; ++step) {
     __pipeline_wait_prior(kStages - 2);
     __syncthreads();  // The stage of `step` is full, and every warp has left the one that is filled next.
-    const int ahead = step + kStages - 1;
-    const int k0 = ahead * A::kDepth;
-    if (ahead < regular_steps) {
-      a.fill({slot(ahead, 0)}, [&](int pass) {
-        return !kSumsRows ? k0 : rows[pass] < call.a.rows ? rows[pass] : -1;
-      });
-      b.fill({slot(ahead, 1)}, [&](int /*pass*/) { return k0; });
-      find_rows(ahead + 1);
-    } else if (ahead < steps) {
-      A{slot(ahead, 0)}.fill([&](int m, int k) { return run_of_a<T, Segmented>(call, tile, m, k0 + k); });
-      B{slot(ahead, 1)}.fill([&](int n, int k) { return run_of_b<T, Segmented>(call, tile, k0 + k, n, AlongB); });
-    }
+    if (const int ahead = step + kStages - 1; ahead < steps) loader.fill(ahead, {slot(ahead, 0)}, {slot(ahead, 1)});
     __pipeline_commit();
     if (step >= 0) sums.add(A{slot(step, 0)}, B{slot(step, 1)});
   }
   __syncthreads();
   auto* const out = reinterpret_cast<float*>(shared);
-  if (kSumsRows && transposes) {
+  if (Loader::kSumsRows && transposes) {
     sums.for_each([&](int m, int n, float value) { out[(n * kSumsPitch) + m] = value; });
   } else {
     sums.for_each([&](int m, int n, float value) { out[(m * kSumsPitch) + n] = value; });
@@ -298,7 +159,7 @@ __device__ __forceinline__ void finish_tile(const GemmCall& call, const Tile& ti
   const int height = lesser(kSide, tile.extent - tile.row);
 #pragma unroll 1
   for (int first = 0; first < height; first += kThreads / kLanes) {
-    const int m = first + static_cast<int>(threadIdx.x / kLanes);
+    const int m = first + (static_cast<int>(threadIdx.x) / kLanes);
     const RowEpilogue<Width> epilogue(call, tile, m, sums + (Index{m} * pitch));
     float dot = m < height ? epilogue.finish(lane, kLanes) : 0.0F;
     if (!call.row_dots) continue;
@@ -308,7 +169,7 @@ __device__ __forceinline__ void finish_tile(const GemmCall& call, const Tile& ti
 }
 
 __device__ __noinline__ void finish_tile(const Finish& finish, Tile tile, const float* sums) {
-  __builtin_assume(__isShared(sums));
+  __builtin_assume(__isShared(sums) != 0);
   if (finish.transposes) {
     cuda::std::swap(tile.row, tile.column);
     tile.extent = finish.call.out.rows;
@@ -366,7 +227,8 @@ void multiply(const GemmCall& call, const Target& target) {
   const Finish finish = finish_of(call);
   if (!call.sums_rows && schedule.depth == 0 && finish.is_wide) {
     const Index blocks = std::min(most_units(schedule), Index{target.device.sm_count} * kStepBlocks);
-    return launch<output_step>(target, {blocks, kThreads}, call, schedule);
+    launch<output_step>(target, {blocks, kThreads}, call, schedule);
+    return;
   }
   with_float_type(call.a.dtype, [&]<class T>(T) {
     const bool segmented = call.parts.count > 0 || call.has_tail();

@@ -24,9 +24,9 @@ class Builder : public CallBuilder {
   }
 
   template <class Pass>
-  void run(const Pass& pass, [[maybe_unused]] const Execution& execution) const {
+  void run(const Pass& pass, const Execution& execution) const {
     if (device().type == DeviceType::kCpu) return run_pass(pass);
-    const Target target{device_info(device()), execution.stream};
+    [[maybe_unused]] const Target target{device_info(device()), execution.stream};
     const DeviceGuard guard(device());
     WS_IF_CUDA(launch(pass, target));
   }

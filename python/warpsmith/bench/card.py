@@ -35,7 +35,7 @@ def _time_linear(tokens: int, width: int, setting: Setting) -> Iterator[list[Rec
 
 def time_card(is_small: bool, setting: Setting) -> Iterator[list[Record]]:
     yield from _time_linear(*((32, 128) if is_small else (8192, 4096)), setting)
-    layer = experts.SMALL_LAYERS[0] if is_small else experts.Layer(8192, 2048, 768, 16, 2)
+    layer = experts.SMALL_LAYERS[0] if is_small else experts.Layer(4096, 2048, 768, 32, 8)
     yield next(time_layer(layer, list(ROUNDING), setting))
     shape = attention.SMALL_SHAPES[0] if is_small else attention.Shape(2, 2048, 16, 8, 128)
     yield from attention.time_attention(shape, setting)

@@ -81,7 +81,7 @@ def print_header(setting: Record) -> None:
 def print_race(records: list[Record], earlier: dict[Key, Record]) -> None:
     """`records` are one race's, ours first."""
     for record in records:
-        name = record["contender"] + (f" ({record['backend']})" if "backend" in record else "")
+        name = record["contender"] + (f" ({record['backend']})" if record.get("backend") else "")
         spread = f"{record['p10_ms']:.4g} to {record['p90_ms']:.4g}"
         notes = ", ".join(_notes(record, records[0], earlier.get(key_of(record))))
         shape = "x".join(map(str, record["shape"]))

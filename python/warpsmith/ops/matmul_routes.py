@@ -57,6 +57,7 @@ _MISFIT, _TRANSFORMED = "the arguments do not go together", "a Hadamard transfor
 #: With no more rows in a group, the kernel that decodes weights in registers is quicker than decoding them first.
 _FEW_ROWS = 128
 
+is_untuned = native.is_untuned  # The selftest answers for it.
 #: What each route's trial found wrong on a device, or None.
 _faults: dict[tuple[torch.device, Route], str | None] = {}
 _warned: set[tuple[torch.device, Route]] = set()
@@ -71,10 +72,8 @@ def capability(device: torch.device) -> int:
 def untuned_card(op: str, backend: str, beside: Tensor) -> int:
     """The compute capability of the tensor's GPU if `op` would take the portable kernel unasked, or else 0."""
     backends.handed_over.pop(op, None)
-    is_untuned = (
-        beside.is_cuda and not backend and not is_fake(beside) and native.is_untuned(op, beside.get_device())
-    )
-    return capability(beside.device) if is_untuned else 0
+    may_go = beside.is_cuda and not backend and not is_fake(beside) and is_untuned(op, beside.get_device())
+    return capability(beside.device) if may_go else 0
 
 
 def fault(route: Route, device: torch.device) -> str | None:

@@ -12,6 +12,7 @@ import torch
 
 from warpsmith import backends
 from warpsmith._core.native import BackendError, FallbackWarning
+from warpsmith.ops import matmul_routes
 from warpsmith.selftest.checks import CHECKS
 from warpsmith.selftest.fences import ID_POISON, NAN_POISON, Fences
 from warpsmith.selftest.plan import TORCH, Job, Target
@@ -34,9 +35,15 @@ class Outcome(NamedTuple):
 def _requesting(op: str, backend: str, sm_count: int | None = None) -> Iterator[None]:
     """None of the caller's variables applies meanwhile."""
     variables = {name: value for name, value in os.environ.items() if name.startswith("WARPSMITH_")}
-    request = {"WARPSMITH_BACKEND": "cuda"} if backend == TORCH else {f"WARPSMITH_BACKEND_{op.upper()}": backend}
-    variables = dict.fromkeys(variables, "") | request
-    with mock.patch.dict(os.environ, variables, WARPSMITH_SM_COUNT=str(sm_count or "")), warnings.catch_warnings():
+    variables = dict.fromkeys(variables, "") | {
+        f"WARPSMITH_BACKEND_{op.upper()}": "cuda" if backend == TORCH else backend
+    }
+    with (
+        mock.patch.dict(os.environ, variables, WARPSMITH_SM_COUNT=str(sm_count or "")),
+        mock.patch.object(matmul_routes, "is_untuned", return_value=backend == TORCH),
+        mock.patch.dict(backends.handed_over, clear=True),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore", FallbackWarning)
         warnings.filterwarnings("error", ".*(failed to load or compile|has no global function)", FallbackWarning)
         yield

@@ -74,6 +74,28 @@ def _weight_gradient(stage: Stage) -> None:
     check_weight_gradient(stage, a, b, groups, sums, global_scales=factors)
 
 
+def _block_scaled(stage: Stage) -> None:
+    """The three products, dense and grouped, with only what Blackwell's tensor cores take as it is."""
+    format = scaled.preset(stage.pick("mxfp8", "mxfp4", "nvfp4"), layout=stage.pick("swizzled", "row"))
+    by_columns = format.columnwise(transposed_data=True)
+    depth, width, form = _extent(stage, 384, 32), _extent(stage, 384, 16), stage.pick("forward", "input", "weight")
+    sizes = drawn_sizes(stage, 4 * depth * width)[: stage.pick(1, 8, 8)]
+    stage.note(form=form, groups=sizes)
+    groups = scaled.grouping(sizes, "cpu", "aligned", dead=stage.pick(0, 128))
+    if form == "weight":
+        a, b = (groups.operand(columns, by_columns, "cpu") for columns in (depth, width))
+        assert_exact(
+            stage.on_device(lambda a, b, **rest: ws.grouped_mm(a.mT, b, **rest))(a, b, **groups.keywords),
+            scaled.outer(a, b, groups),
+        )
+        return
+    rows, weights = groups.operand(depth, format, "cpu"), groups.weights(width, depth, format, "cpu").mT
+    stack = groups.weights(depth, width, by_columns, "cpu") if form == "input" else weights
+    assert_exact(
+        stage.on_device(ws.scaled.matmul)(rows, stack, **groups.keywords), scaled.product(rows, stack, groups)
+    )
+
+
 def _ops(stage: Stage) -> SimpleNamespace:
     ops = {name: stage.on_device(getattr(ws.scaled, name)) for name in ("glu", "glu_quantize", "glu_backward")}
     return SimpleNamespace(**ops, scatter=stage.on_device(ws.scaled.scatter, "out"))
@@ -113,6 +135,7 @@ CHECKS: Checks = {
         "scaled_mm": _exact_product,
         "scaled_mm_rounded": _rounded_product,
         "scaled_weight_gradient": _weight_gradient,
+        "scaled_mm_block_scaled": _block_scaled,
         "scaled_glu": _glu,
         "scaled_glu_backward": _glu_backward,
         "scaled_scatter": _scatter,
