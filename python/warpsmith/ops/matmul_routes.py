@@ -186,8 +186,8 @@ def gradient_route(
         return _MISFIT
     if not cancels(a, b):
         return _TRANSFORMED
-    schemes = [_scheme(x, isinstance(x, Tensor) or x.format.transposed_data) for x in (a, b)]
-    wanted = Route("dense" if groups.bounds is None else _GRADIENT, *schemes)
+    left, right = (_scheme(x, isinstance(x, Tensor) or x.format.transposed_data) for x in (a, b))
+    wanted = Route("dense" if groups.bounds is None else _GRADIENT, left, right)
     return _route(card, wanted, (a.shape[1], b.shape[1], b.shape[0]), groups, needs_sums)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.functional import ScalingType, SwizzleType  # type: ignore[attr-defined]
+from torch.nn.functional import ScalingType, SwizzleType
 
 from warpsmith._core.native import native
 from warpsmith._core.tensors import round_up
@@ -168,7 +168,10 @@ class _Lines(NamedTuple):
 def _scaled(a: _Lines, b: _Lines, ends: Tensor | None = None) -> Tensor:
     count = 0 if ends is None else len(ends)
     arguments = a.arguments("a", count) | b.arguments("b", count)
-    return F.scaled_grouped_mm(**arguments, offs=ends) if count else F.scaled_mm(**arguments)
+    if not count:
+        return F.scaled_mm(**arguments)
+    sums: Tensor = F.scaled_grouped_mm(**arguments, offs=ends)  # type: ignore[attr-defined]
+    return sums
 
 
 def _widened(q: QuantizedTensor) -> QuantizedTensor:
@@ -207,7 +210,7 @@ def product(
 def _grouped_sums(a: QuantizedTensor, b: QuantizedTensor, groups: Groups, safe: _Ends) -> Tensor:
     ends = safe.ends[:-1]
     if isinstance(groups, LayerGroups):
-        lines = map(_Lines.of, (a, b))
+        lines = (_Lines.of(q) for q in (a, b))
     else:
         rows = torch.arange(a.shape[0], dtype=torch.int32, device=ends.device)
         live = rows < F.pad(groups.bounds, (0, 1))[torch.searchsorted(ends, rows, right=True)]  # type: ignore[arg-type]
