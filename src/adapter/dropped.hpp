@@ -128,6 +128,9 @@ struct DroppedCall {
   }
 
  private:
+  /// One thread's sums are long, and in FP32 would be less accurate than a blocked product's.
+  using Sums = array<double, kRun>;
+
   /// Zeros follow the last column.
   template <class T>
   WS_HOST_DEVICE static Floats<kRun> run_of(const Matrix& matrix, Index row, Index run) {
@@ -138,10 +141,11 @@ struct DroppedCall {
     return values;
   }
 
-  WS_HOST_DEVICE static void store_run(const Matrix& matrix, Index row, Index run, const Floats<kRun>& values,
+  WS_HOST_DEVICE static void store_run(const Matrix& matrix, Index row, Index run, const Sums& values,
                                        float scale) {
     for (int i = 0; i < kRun; ++i) {
-      if ((run * kRun) + i < matrix.columns) matrix.set_number(row, (run * kRun) + i, values[i] * scale);
+      if ((run * kRun) + i < matrix.columns)
+        matrix.set_number(row, (run * kRun) + i, static_cast<float>(values[i] * scale));
     }
   }
 
@@ -156,7 +160,7 @@ struct DroppedCall {
   template <class T>
   WS_HOST_DEVICE void write_thin(Index row, int rank, const Term& term) const {
     const Mask mask(state, term, wide.columns);
-    Floats<kRun> sums{};
+    Sums sums{};
     for (Index run = 0; run < runs(); ++run) {
       const Floats<kRun> values = dropped_run<T>(mask, row, run);
       for (int r = 0; r < kRun; ++r) {
@@ -172,7 +176,7 @@ struct DroppedCall {
   template <class T>
   WS_HOST_DEVICE void write_factor(int rank, Index run, const Term& term) const {
     const Mask mask(state, term, wide.columns);
-    array<Floats<kRun>, kRun> sums{};
+    array<Sums, kRun> sums{};
     for (Index row = 0; row < wide.rows; ++row) {
       const Floats<kRun> values = dropped_run<T>(mask, row, run);
       const Floats<kRun> weights = run_of<T>(thin, row, rank / kRun);
@@ -185,16 +189,18 @@ struct DroppedCall {
 
   template <class T>
   WS_HOST_DEVICE void write_wide(Index row, Index run) const {
-    Floats<kRun> total = first_rank > 0 ? run_of<T>(wide, row, run) : Floats<kRun>{};
+    const Floats<kRun> earlier = first_rank > 0 ? run_of<T>(wide, row, run) : Floats<kRun>{};
+    Sums total{};
+    for (int i = 0; i < kRun; ++i) total[i] = earlier[i];
     for (const Term* term = terms.data(); term != terms.data() + term_count; ++term) {
-      Floats<kRun> sums{};
+      Sums sums{};
       for (int rank = term->first_rank; rank < term->end_rank; ++rank) {
         const float weight = to_float(thin.at<T>(row, rank));
         const Floats<kRun> values = run_of<T>(factor, rank, run);
         for (int i = 0; i < kRun; ++i) sums[i] += weight * values[i];
       }
       const Words<4> kept = Mask(state, *term, wide.columns).kept(row, run);
-      for (int i = 0; i < kRun; ++i) total[i] += Mask::apply(kept, i, sums[i] * term->scale);
+      for (int i = 0; i < kRun; ++i) total[i] += Mask::apply(kept, i, static_cast<float>(sums[i] * term->scale));
     }
     store_run(wide, row, run, total, 1);
   }

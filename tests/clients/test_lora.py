@@ -182,7 +182,7 @@ def test_dropout_with_a_known_mask(precision, tolerance, use_dora, device):
     for run in runs:
         for adapter in run.steps(Adapter):
             a, state = run.inputs[adapter.a], run.inputs[adapter.random_state]
-            mask = dropout_factors(state.cpu(), Dropout(4, 0.3, adapter.a), 26, a.shape[1]).view(2, 13, -1).to(a)
+            mask = dropout_factors(state, Dropout(4, 0.3, adapter.a), 26, a.shape[1]).view(2, 13, -1).to(a)
             assert 0.2 < (mask == 0).float().mean() < 0.4
             module = stock.get_submodule(owners[a.data_ptr()]).lora_dropout.default
             module.forward = lambda x, mask=mask: x * mask

@@ -1,4 +1,4 @@
-"""The strongest peer that users can put together: Liger's loss, each layer compiled, and FlashAttention 4."""
+"""The strongest peer that users can put together: Liger's loss, each layer compiled, and FlashAttention."""
 
 import functools
 import importlib
@@ -10,13 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith.bench import step
-from warpsmith.bench.attention import flash_attention
+from warpsmith.bench.attention import flash_attention, pytorch_flash_attention
 from warpsmith.bench.job_list import Job
 
-_IMPLEMENTATION = "unpadded_fa4"
 
-
-def _attend(_module: Any, q: Tensor, k: Tensor, v: Tensor, _mask: None, **given: Any) -> tuple[Tensor, None]:
+def _fa4(_module: Any, q: Tensor, k: Tensor, v: Tensor, _mask: None, **given: Any) -> tuple[Tensor, None]:
     q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))
     window = given.get("sliding_window")
     options = {
@@ -27,10 +25,9 @@ def _attend(_module: Any, q: Tensor, k: Tensor, v: Tensor, _mask: None, **given:
     return flash_attention(q, k, v, given.get("cu_seq_lens_q"), given.get("max_length_q"), **options), None
 
 
-@functools.cache
-def _register_attention() -> None:
-    interface = importlib.import_module("transformers").AttentionInterface
-    interface.register(_IMPLEMENTATION, torch.compiler.disable(_attend))
+def _fa2(_module: Any, q: Tensor, k: Tensor, v: Tensor, _mask: None, **given: Any) -> tuple[Tensor, None]:
+    q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))
+    return pytorch_flash_attention(q, k, v, given["cu_seq_lens_q"], given["max_length_q"]), None
 
 
 def as_one_row(batch: dict[str, Any]) -> dict[str, Any]:
@@ -47,16 +44,17 @@ def as_one_row(batch: dict[str, Any]) -> dict[str, Any]:
     return batch | lengths
 
 
-def _assembled(model: Any, has_flash: bool, compiles: bool) -> step.Forward:
+def _assembled(model: Any, attend: Any, compiles: bool) -> step.Forward:
     # The compiler does better on the stock layers than on Liger's.
     forward = step.with_liger(model, **dict.fromkeys(("rms_norm", "swiglu", "rope") if compiles else (), False))
     importlib.import_module("torch._dynamo").config.recompile_limit = 256
     for layer in model.get_decoder().layers if compiles else ():
         layer.compile()
-    if not has_flash:
+    if attend is None:
         return forward
-    _register_attention()
-    model.config._attn_implementation = _IMPLEMENTATION
+    name = f"unpadded{attend.__name__}"
+    importlib.import_module("transformers").AttentionInterface.register(name, torch.compiler.disable(attend))
+    model.config._attn_implementation = name
     rows: dict[Tensor, dict[str, Any]] = {}  # A collator would make them outside the step.
 
     def on_one_row(**batch: Any) -> Any:
@@ -71,10 +69,12 @@ def variants(peers: Sequence[str], job: Job) -> dict[str, step.Variant]:
     """SDPA is left out where it would get a dense mask, unless there is nothing else. 4-bit layers are Liger's."""
     if not {"compile", "liger"} <= set(peers):
         return {}
-    chosen = {"assembled": True} if "fa4" in peers else {}
+    chosen: dict[str, Any] = {"assembled": _fa4} if "fa4" in peers else {}
+    if not chosen and job.tokens is None:
+        chosen["assembled, FlashAttention 2"] = _fa2
     if job.suits_sdpa or not chosen:
-        chosen["assembled, stock attention"] = False
+        chosen["assembled, stock attention"] = None
     return {
-        name: functools.partial(_assembled, has_flash=has_flash, compiles=not job.is_4bit)
-        for name, has_flash in chosen.items()
+        name: functools.partial(_assembled, attend=attend, compiles=not job.is_4bit)
+        for name, attend in chosen.items()
     }

@@ -87,19 +87,20 @@ def flash_attention(
     return (out[0] if isinstance(out, tuple) else out).view_as(q)
 
 
-def _peers(shape: Shape, starts: Tensor, longest: int, setting: Setting) -> dict[str, Callable[..., Tensor]]:
-    def varlen(q: Tensor, k: Tensor, v: Tensor) -> Any:
-        k, v = (x.repeat_interleave(shape.heads // shape.kv_heads, 2) for x in (k, v))  # It has no grouped heads.
-        out: Any = varlen_attn(
-            q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), starts, starts, longest, longest, window_size=(-1, 0)
-        )
-        return out.view_as(q)
+def pytorch_flash_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int) -> Any:
+    """The same by PyTorch's FlashAttention 2, which has no grouped heads."""
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    queries, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    out: Any = varlen_attn(queries, k, v, starts, starts, longest, longest, window_size=(-1, 0))
+    return out.view_as(q)
 
+
+def _peers(shape: Shape, starts: Tensor, longest: int, setting: Setting) -> dict[str, Callable[..., Tensor]]:
     peers: dict[str, Callable[..., Tensor]] = {}
     if "eager" in setting.peers and shape.documents == 1:
         peers["sdpa"] = _heads_first(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     if "eager" in setting.peers and setting.device.type == "cuda" and setting.dtype != torch.float32:
-        peers["varlen_attn"] = varlen
+        peers["varlen_attn"] = functools.partial(pytorch_flash_attention, starts=starts, longest=longest)
     if "fa4" in setting.peers:
         peers["fa4"] = functools.partial(
             flash_attention, starts=starts if shape.documents > 1 else None, longest=longest

@@ -32,6 +32,7 @@ _SHALLOW_LAYERS = 16
 _QUANTIZED_TOLERANCE = 1.0  # A recipe rounds on purpose, so it only has to beat a gradient of zeros.
 _CHECKED_TOKENS = 16384  # Of a row. The stock model's logits for more would not fit.
 _OUR_OPTIMIZER = "warpsmith, our AdamW"  # Every other contender has PyTorch's.
+_ROTATION = "apply_rotary_pos_emb"
 
 Forward = Callable[..., Any]
 Variant = Callable[[Any], Forward]
@@ -48,22 +49,17 @@ def twin(model: Any) -> Any:
 
 
 def with_liger(model: Any, **options: bool) -> Forward:
-    # Liger also rebinds names in the family's module. They hold only while its model runs.
+    # Liger also rebinds the rotation in the family's module. That holds only within its own model's attention.
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     namespace = vars(sys.modules[type(base).__module__])
     with mock.patch.dict(namespace):
-        before = dict(namespace)
         importlib.import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model=base, **options)
-        rebound = {name: value for name, value in namespace.items() if before.get(name) is not value}
-
-    def forward(**batch: Any) -> Any:
-        stock = {name: namespace[name] for name in rebound}
-        namespace.update(rebound)
-        try:
-            return model(**batch)
-        finally:
-            namespace.update(stock)
-
+        rotation = namespace[_ROTATION]
+    if rotation is not (stock := namespace[_ROTATION]):
+        for layer in base.get_decoder().layers:
+            layer.self_attn.register_forward_pre_hook(lambda *_: namespace.update({_ROTATION: rotation}))
+            layer.self_attn.register_forward_hook(lambda *_: namespace.update({_ROTATION: stock}), always_call=True)
+    forward: Forward = model
     return forward
 
 
@@ -242,5 +238,5 @@ def time_training(
             facts[name]["peak_gib"] = (training.lasting_bytes() + extra) / 2**30
         run = functools.partial(steps, count)
         contenders.append(Contender(name, run, warm, facts[name]))
-    records = race(contenders, lambda run: wall_clock(device)(run) / count, setting.repeats)
+    records = race(contenders, lambda run: wall_clock(device)(run) / count, setting.repeats, is_warm=True)
     return [{"op": label, "shape": list(training.batches[0]["input_ids"].shape)} | record for record in records]

@@ -115,18 +115,19 @@ def spread(milliseconds: list[float]) -> dict[str, Any]:
     }
 
 
-def race(contenders: list[Contender], clock: Clock, repeats: int) -> list[dict[str, Any]]:
+def race(contenders: list[Contender], clock: Clock, repeats: int, is_warm: bool = False) -> list[dict[str, Any]]:
     """Runs each contender once a round, in a new random order, so that a drifting clock favours none.
 
-    Returns a record for each, with the median and the 10th and 90th percentiles. A first round is not counted.
+    Returns a record for each, with the median and the 10th and 90th percentiles. A first round is not counted,
+    unless the race `is_warm` already.
     """
     times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     order = random.Random(0)
-    for _ in range(repeats + 1):
+    for _ in range(repeats + (not is_warm)):
         for contender in order.sample(contenders, len(contenders)):
             contender.prepare()
             times[contender.name].append(clock(contender.run))
-    return [{"contender": each.name, **spread(times[each.name][1:]), **each.facts} for each in contenders]
+    return [{"contender": each.name, **spread(times[each.name][-repeats:]), **each.facts} for each in contenders]
 
 
 def extra_bytes(device: torch.device, run: Callable[[], Any]) -> int:

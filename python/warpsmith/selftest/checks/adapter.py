@@ -38,7 +38,7 @@ def _pack_adapters(stage: Stage) -> None:
 def dropout_factors(state: Tensor, adapter: Dropout, rows: int, columns: int) -> Tensor:
     """What an adapter's dropout multiplies each element by."""
     draws = -(-columns // 8)
-    words = philox(torch.stack([state[0], state[1] + adapter.stream, state[0] * 0])[None], rows * draws)
+    words = philox(torch.stack([state[0], state[1] + adapter.stream, state[0] * 0])[None], rows * draws).cpu()
     numbers = words.view(torch.uint16).int().view(rows, 8 * draws)[:, :columns]
     return (numbers >= round(adapter.share * 65536)).double() / (1 - adapter.share or 1)
 
