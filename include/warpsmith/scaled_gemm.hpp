@@ -1,7 +1,7 @@
 #pragma once
 
 // The grouped products of gemm.hpp on quantized operands, in any formats. The result is the product of the
-// dequantized values, and docs/scaled-gemm.md says which formats are fast.
+// dequantized values, and docs/quantization.md says which formats are fast.
 //
 // Each function returns the bytes of `workspace` that it needs, which depend on the backend and on all the other
 // arguments. Called without a workspace, it does nothing else.

@@ -16,7 +16,7 @@ from warpsmith import cli
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-_RANKS = {"distributed": 2, "tensor-parallel": 2}
+_RANKS = {"distributed": 2}
 
 
 def blocks(page, language):

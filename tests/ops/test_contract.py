@@ -1,4 +1,4 @@
-"""The contract that every op keeps (docs/architecture.md), point by point."""
+"""The contract that every op keeps (docs/ops.md), point by point."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md refuses a call before much is allocated. The inputs are one element, expanded."""
+"""Each limit of docs/ops.md refuses a call before much is allocated. The inputs are one element, expanded."""
 
 import re
 

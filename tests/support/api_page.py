@@ -13,16 +13,16 @@ headers under `include/warpsmith/`. Keyword-only arguments are listed without th
 are not listed here or in the guides are internal.
 """
 _GUIDES = {
-    ws: "[Patching](patching.md), [Ops](ops.md), [Experts](moe.md), [Precision](precision.md)",
-    ws.nn: "[Modules](modules.md), [Engram](engram.md), [Hyper-connections](mhc.md)",
-    ws.optim: "[The optimizer](patching.md#the-optimizer)",
-    ws.distributed: "[Several GPUs](distributed.md), [Tensor parallel](tensor-parallel.md)",
-    ws.routing: "[Routing](routing.md)",
-    ws.quant: "[Quantization](quantization.md)",
-    ws.scaled: "[Products of quantized tensors](scaled-gemm.md)",
-    ws.engram: "[Engram](engram.md)",
-    ws.mhc: "[The ops of hyper-connections](mhc-ops.md)",
-    ws.plugins: "[Plug-ins](plugins.md)",
+    ws: "[Patching](patching.md), [Ops](ops.md), [Experts](moe.md), [Low precision](precision.md)",
+    ws.nn: "[Modules](ops.md#modules), [Engram and hyper-connections](engram-mhc.md)",
+    ws.optim: "[The optimizer](finetuning.md#the-optimizer)",
+    ws.distributed: "[Several GPUs](distributed.md)",
+    ws.routing: "[Routing](moe.md#routing)",
+    ws.quant: "[Quantized tensors](quantization.md)",
+    ws.scaled: "[Products](quantization.md#products)",
+    ws.engram: "[Engram](engram-mhc.md#engram)",
+    ws.mhc: "[The mHC ops](engram-mhc.md#the-mhc-ops)",
+    ws.plugins: "[Plug-ins](backends.md#plug-ins)",
 }
 _CONSTANTS = {
     "PRESETS": "The formats that have names.",

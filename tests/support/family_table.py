@@ -1,11 +1,11 @@
-"""The table in docs/families.md. `PYTHONPATH=tests python -m support.family_table` rewrites it."""
+"""The table in docs/patching.md. `PYTHONPATH=tests python -m support.family_table` rewrites it."""
 
 from pathlib import Path
 
 import warpsmith as ws
 from support.families import SPECIMENS, specimen
 
-PAGE = Path(__file__).parents[2] / "docs" / "families.md"
+PAGE = Path(__file__).parents[2] / "docs" / "patching.md"
 _COLUMNS = {
     "Plan": {"no padding": "live tokens", "planned attention\n": "whole rows"},
     "Norms": {"rms_norm": "RMS", "layer_norm": "layer"},
@@ -33,7 +33,10 @@ def fresh_page():
     start = next(index for index, line in enumerate(lines) if line.startswith("| Family |"))
     end = lines.index("", start)
     head = [_row(["Family", *_COLUMNS]), _row(["---"] * (1 + len(_COLUMNS)))]
-    lines[start:end] = head + [_row([f"`{name}`", *_cells(name)]) for name in sorted(SPECIMENS)]
+    alike = {}
+    for name in sorted(SPECIMENS):
+        alike.setdefault(tuple(_cells(name)), []).append(f"`{name}`")
+    lines[start:end] = head + [_row([", ".join(names), *cells]) for cells, names in alike.items()]
     return "\n".join(lines) + "\n"
 
 
