@@ -42,8 +42,11 @@ struct QueryTile {
 
   /// Nothing that is hidden reaches the total, be it NaN.
   void add(HeadTile& total, const Square& weights, const HeadTile& values, int key_tile) const {
-    if (keys(key_tile).covers(index)) return add_weighted<false>(total, weights, values);
-    add_weighted<true>(total, weights, values);
+    if (keys(key_tile).covers(index)) {
+      add_weighted<false>(total, weights, values);
+    } else {
+      add_weighted<true>(total, weights, values);
+    }
   }
 };
 

@@ -103,7 +103,9 @@ inline float vector_exp(float x) {
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the lowest bits.
   const float shifted = (x * std::numbers::log2e_v<float>)+kRounder;
   const float whole = shifted - kRounder;
-  const float rest = x - (whole * 0x1.62e4p-1F) - (whole * 0x1.7f7d1cp-20F);  // ln 2, in two parts.
+  constexpr float kHigh = 45426.0F / 65536;  // The first bits of ln 2, so that its product with `whole` is exact.
+  constexpr auto kLow = static_cast<float>(std::numbers::ln2 - kHigh);
+  const float rest = x - (whole * kHigh) - (whole * kLow);
   float series = 1.0F / 5040;
 #pragma GCC unroll 7
   for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})

@@ -1,4 +1,4 @@
-"""Your own kernels as backends of any op. docs/plugins.md is the manual."""
+"""Your own kernels as backends of any op. docs/backends.md is the manual."""
 
 from warpsmith.plugins.adapter import CompileError, Decline
 from warpsmith.plugins.registration import OPT_IN, Compiled, Plugin, load, register, registered, unregister
