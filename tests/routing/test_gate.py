@@ -61,6 +61,14 @@ def test_infinities_nan_and_zeros_give_distinct_ids(device, experts, k):
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)
+def test_equal_logits_go_to_the_lower_index(device, scoring):
+    for value in range(-127, 128):
+        logits, first = torch.full((3, 13), value / 32), torch.arange(12).expand(3, 12)
+        assert_equal(exact_choice(logits, 12, scoring), first)
+        assert_equal(routing.gate(logits.to(device), 12, scoring=scoring).ids.cpu(), first)
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
 def test_a_grouped_gate_gives_distinct_ids_whatever_the_scores(device, scoring):
     logits, bias = special_scores((200, 48), device), special_scores((48,), device)
     logits[0] = -math.inf

@@ -80,7 +80,11 @@ def exact_choice(
     top_groups: int = 0,
 ) -> Tensor:
     logits = logits.detach().double()
-    keys = (logits if scoring == "softmax" else exact_scores(logits, scoring)) + (0 if bias is None else bias)
+    # Each value is scored once: PyTorch's vector and scalar loops differ in the last bit, which would break ties.
+    values, places = logits.unique(return_inverse=True)
+    keys = (logits if scoring == "softmax" else exact_scores(values, scoring)[places]) + (
+        0 if bias is None else bias
+    )
     if groups:
         grouped = keys.unflatten(1, (groups, -1))
         kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool)
