@@ -65,7 +65,7 @@ def test_gives_the_step_of_peft(device, family, targets, count):
 def test_dora_and_the_head_where_one_rank_alone_has_room(family, device):
     targets = {"target_modules": ["o_proj", "lm_head"], "use_dora": True}
     stock, batches = pair(small_model(family, device), **targets)[0], padded_batches(device, None)
-    room = 1e9 * dist.get_rank()
+    room = 1e11 * dist.get_rank()
     for wrap in (DistributedDataParallel, fsdp):
         model = ws.patch(copy.deepcopy(stock), memory="auto")
         model.gradient_checkpointing_enable()
@@ -73,7 +73,8 @@ def test_dora_and_the_head_where_one_rank_alone_has_room(family, device):
             actual = job_step(wrap(model), batches[dist.get_rank()])
         assert_same_results(actual, single_step(stock, batches))
         layers = [run for run in runs if type(run.program.step) is DecoderLayer]
-        assert [run.program.stores for run in layers] == [None if room else ("low_rank",)] * 2 * (family == "qwen3")
+        are_whole = family == "qwen3" and device.type == "cpu"  # On a GPU, FP32 has the stock attention.
+        assert [run.program.stores for run in layers] == [None if room else ("low_rank",)] * 2 * are_whole
 
 
 @pytest.mark.ranks(2)
