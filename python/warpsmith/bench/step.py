@@ -151,7 +151,7 @@ def _tolerance(training: Training, model: Any, stock: Tensor) -> float:
 def _backends(training: Training, quantized: bool) -> str:
     middle = "scaled_mm" if quantized else "grouped_mm" if training.is_sparse else "swiglu"
     ops = ("rms_norm", "add_rms_norm", "attention", middle, "rope", "cross_entropy")
-    return "+".join(sorted(set(filter(None, map(warpsmith.last_backend, ops)))))
+    return "+".join(sorted({warpsmith.explain_backend(op, training.device).backend for op in ops}))
 
 
 def _check(training: Training, forwards: dict[str, Forward]) -> dict[str, dict[str, Any]]:
