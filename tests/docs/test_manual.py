@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import warpsmith as ws
-from support import api_page, manual_values
+from support import api_page, job_tables, manual_values
 from support.ranks import run_ranks
 from warpsmith import cli
 
@@ -63,3 +63,8 @@ def test_links_lead_somewhere():
 
 def test_the_reference_is_current():
     assert api_page.PAGE.read_text() == api_page.fresh_page(), "run PYTHONPATH=tests python -m support.api_page"
+
+
+def test_the_tables_of_jobs_show_the_recorded_figures():
+    for page, text in job_tables.fresh_pages():
+        assert page.read_text() == text, "run PYTHONPATH=tests python -m support.job_tables"
