@@ -6,12 +6,20 @@ from functools import partial
 
 import pytest
 import torch
+import transformers
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from transformers import AttentionInterface
 
 import warpsmith as ws
 from support.families import MULTIMODAL, SPECIMENS, TEXT, assert_same_step, specimen, step
-from support.models import VOCABULARY, assert_same_results, assert_same_training, loss_and_gradients, small_model
+from support.models import (
+    VOCABULARY,
+    assert_same_results,
+    assert_same_training,
+    loss_and_gradients,
+    randomized,
+    small_model,
+)
 from support.steps import kernel_calls, layer_runs
 from warpsmith.hf.forwards import loss
 from warpsmith.layers.attention_kernels import Documents, Masked
@@ -98,6 +106,37 @@ def test_a_loss_that_is_not_ours_may_read_padding(how):
     if how == "custom":
         stock.loss_function = lambda logits, **_: logits.square().mean()
     assert_same_training(stock, ws.patch(copy.deepcopy(stock), leave=["loss"] if how == "left" else []), **batch)
+
+
+def with_head(task, **options):
+    config = small_model(classifier_dropout=0.0, **options).config
+    stock = randomized(getattr(transformers, f"AutoModelFor{task}").from_config(config)).train()
+    return stock, ws.patch(copy.deepcopy(stock))
+
+
+@pytest.mark.parametrize("where", ["right", "left"])
+@pytest.mark.parametrize("given", ["ids", "another-pad", "embeddings"])
+def test_a_classifier_may_pool_padding(given, where):
+    (stock, patched), batch = with_head("SequenceClassification", pad_token_id=0), padded(PADDING[where])
+    mask, batch["labels"] = batch["attention_mask"], torch.tensor([0, 1])
+    batch["input_ids"] = batch["input_ids"].masked_fill(mask == 0, int(given == "another-pad"))
+    if given == "embeddings":  # As under prompt tuning.
+        batch["inputs_embeds"] = stock.get_input_embeddings()(batch.pop("input_ids")).detach()
+    assert_same_step(stock, patched, batch)
+    assert tokens_seen(patched, **batch) == {int(mask.sum()) + (where == "right" and given != "ids")}
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("where", ["right", "left"])
+@pytest.mark.parametrize("task", ["TokenClassification", "QuestionAnswering"])
+def test_a_head_on_every_token_may_read_padding(task, where, attention):
+    (stock, patched), batch = with_head(task, attn_implementation=attention), padded(PADDING[where])
+    for model in (stock, patched):  # A span head's bias has no gradient but rounding.
+        [*model.parameters()][-1].requires_grad_(False)
+    span = {"start_positions": torch.tensor([5, 6]), "end_positions": torch.tensor([7, 8]), "labels": None}
+    assert_same_step(
+        stock, patched, batch | (span if task == "QuestionAnswering" else {"labels": batch["input_ids"] % 2})
+    )
 
 
 def test_eager_attention_keeps_its_own_result_for_labelled_padding():

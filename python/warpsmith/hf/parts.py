@@ -186,6 +186,8 @@ class Backbone(Kind, part=Part.BACKBONE):
 
     #: Its layers mix tokens only by attention and never count them, so they may be given the live ones alone.
     compacts: bool = True
+    #: A classifier reads one position of each row, which may be padding.
+    is_pooled: bool = False
 
 
 class Loss(Kind, part=Part.CAUSAL_LM):

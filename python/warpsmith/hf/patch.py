@@ -90,10 +90,20 @@ def _sites(modules: list[nn.Module]) -> dict[nn.Module, Site]:
     return {module: site for module, site in sites.items() if type(site.kind) in _FORWARDS}
 
 
-def _with_whole_rows(site: Site) -> Site:
-    """For a backbone under a loss that is not ours, which may have labels on padding and would not say so."""
-    is_backbone = isinstance(site.kind, parts.Backbone)
-    return dataclasses.replace(site, kind=parts.Backbone(compacts=False)) if is_backbone else site
+def _under_heads(sites: dict[nn.Module, Site], modules: list[nn.Module], left: set[Part]) -> dict[nn.Module, Site]:
+    """Tells the backbones of the losses that are not ours, which may read padding and would not say so."""
+    losses = [module for module in modules if inherited_part(module) is Part.CAUSAL_LM]
+    are_ours = all(loss in sites and Part.CAUSAL_LM not in left and binding.is_free(loss) for loss in losses)
+    tasks = {cls.__name__.rpartition("For")[2] for each in set(map(type, modules)) for cls in each.__mro__}
+    reads_all = not are_ours or bool(tasks & {"TokenClassification", "QuestionAnswering"})
+
+    def told(site: Site) -> Site:
+        kind = parts.Backbone(
+            compacts=site.kind.compacts and not reads_all, is_pooled="SequenceClassification" in tasks
+        )
+        return dataclasses.replace(site, kind=kind)
+
+    return {module: told(site) if isinstance(site.kind, parts.Backbone) else site for module, site in sites.items()}
 
 
 def _drop_hub_kernels(modules: list[Any]) -> None:
@@ -138,9 +148,7 @@ def patch(
     if sites:
         _drop_hub_kernels(modules)
     unpatch(model)
-    losses = [module for module in modules if inherited_part(module) is Part.CAUSAL_LM]
-    if not all(loss in sites and Part.CAUSAL_LM not in left and binding.is_free(loss) for loss in losses):
-        sites = {module: _with_whole_rows(site) for module, site in sites.items()}
+    sites = _under_heads(sites, modules, left)
     for module in modules:
         if not binding.is_free(module):
             continue

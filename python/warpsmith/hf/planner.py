@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from warpsmith._core.tensors import product_dtype
@@ -47,11 +48,11 @@ def labelled(read: Tensor | None, are_private: bool = False) -> Iterator[Labels]
         _labels.reset(token)
 
 
-def _read_positions(x: Tensor) -> Tensor | None:
-    """`[B, T]`, if a loss has said which it reads."""
-    labels = _labels.get()
-    is_known = labels is not None and labels.read is not None and labels.read.numel() == x.shape[:2].numel()
-    return labels.read.reshape(x.shape[:2]) if is_known else None  # type: ignore[union-attr]
+def _pooled_positions(x: Tensor, ids: Tensor | None, pad: int | None) -> Tensor:
+    """transformers' classifiers go by the last id that is not `pad`, and never by the mask."""
+    places = torch.arange(x.shape[1], device=x.device).expand(x.shape[:2])
+    candidates = places if ids is None or pad is None else places * (ids.to(x.device) != pad)
+    return places == candidates.amax(1, keepdim=True)
 
 
 def _head_sizes(attention: Any) -> tuple[int, int]:
@@ -80,6 +81,14 @@ class Planner:
     @functools.cached_property
     def _may_compact(self) -> bool:
         return not plan_guards.compaction_obstacle(self.backbone, self.site)
+
+    def _read_positions(self, x: Tensor) -> Tensor | None:
+        """`[B, T]`, if it is known which a loss reads."""
+        if (labels := _labels.get()) is None and self.site.kind.is_pooled:
+            pad = getattr(self.backbone.config, "pad_token_id", None)
+            return _pooled_positions(x, self.arguments.get("input_ids"), pad)
+        is_known = labels is not None and labels.read is not None and labels.read.numel() == x.shape[:2].numel()
+        return labels.read.reshape(x.shape[:2]) if is_known else None  # type: ignore[union-attr]
 
     def _choose_kernel(self, x: Any) -> bool:
         """Whether any takes a pass over these embeddings."""
@@ -127,7 +136,7 @@ class Planner:
             return
         if mask is not None and mask.shape != x.shape[:2]:
             return
-        labels, read = _labels.get(), _read_positions(x)
+        labels, read = _labels.get(), self._read_positions(x)
         # Asked before the wait, while the device still has work.
         compacts = mask is not None and (labels is None or read is not None) and self._may_compact
         batch = self._read(x, given, read)
@@ -140,7 +149,8 @@ class Planner:
         if not (self.is_ours or plan.is_documents(bool(getattr(backbone.config, "sliding_window", None)))):
             return
         # A query that sees no key gives zeros, but the eager function spreads it over all keys.
-        read_padding = ~batch.present if read is None and labels is not None else batch.live & ~batch.present
+        reads_all = read is None and (labels is not None or not self.site.kind.compacts)
+        read_padding = ~batch.present if reads_all else batch.live & ~batch.present
         is_blind = backbone.config._attn_implementation == "eager" and read_padding.any()
         if is_blind and not hasattr(plan_guards.attentions(self.layers)[0], "sinks"):
             return
@@ -167,7 +177,7 @@ class Planner:
             return None
         if implementation != "sdpa" and (implementation != "eager" or any(m is None for m in masks.values())):
             return None
-        shape, labels, read = (x.shape[0], x.shape[1]), _labels.get(), _read_positions(x)
+        shape, labels, read = (x.shape[0], x.shape[1]), _labels.get(), self._read_positions(x)
         found = {name: Intervals.of(mask, *shape) for name, mask in masks.items() if mask is not None}
         dense = {name: intervals for name, intervals in found.items() if intervals is not None}
         if len(dense) < len(found):
