@@ -64,6 +64,18 @@ def test_compute_loss_func_gets_the_logits(tmp_path):
     assert_trainers_agree(small_model(), lambda model: make_trainer(model, tmp_path, {"compute_loss_func": loss}))
 
 
+@pytest.mark.parametrize(("side", "padding_label"), [("left", -100), ("right", 0)])
+def test_label_smoothing_may_read_padding(side, padding_label, tmp_path):
+    def make(model):
+        trainer = make_trainer(model, tmp_path, label_smoothing_factor=0.1, eval_strategy="epoch")
+        trainer.data_collator.tokenizer.padding_side, trainer.data_collator.label_pad_token_id = side, padding_label
+        for row in (*trainer.train_dataset, *trainer.eval_dataset):
+            row["labels"] = row["input_ids"]
+        return trainer
+
+    assert_trainers_agree(small_model(), make)
+
+
 def test_resumes_to_the_same_bits(tmp_path):
     options = {"optim": "adamw_torch", "learning_rate": 1e-3, "save_strategy": "steps", "save_steps": 1}
     whole = make_trainer(ws.patch(small_model()), tmp_path / "whole", **options)

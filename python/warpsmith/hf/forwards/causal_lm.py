@@ -10,7 +10,7 @@ from warpsmith.hf.deferred import DeferredLogits, StandIn
 from warpsmith.hf.forwards.adapted_head import AdaptedLogits
 from warpsmith.hf.forwards.balance import balanced_forward
 from warpsmith.hf.forwards.loss import METRICS, Fields, LossRequest, active_head, has_stock_loss, head_obstacle
-from warpsmith.hf.planner import labelled
+from warpsmith.hf.planner import has_loss, labelled
 from warpsmith.hf.projections import is_peft
 from warpsmith.hf.sites import Site
 from warpsmith.layers.head_logits import release_copies
@@ -76,8 +76,11 @@ def causal_lm(self: Any, site: Site, /, *args: Any, skip_logits: bool | None = N
     """
     kwargs = site.by_name(args, kwargs)
     request = LossRequest.read(self, kwargs)
-    if not request.has_labels or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or (not request.has_labels and (request.items is None or has_loss())):
         return _with_loss(self, site, request, skip_logits, kwargs)
+    if not request.has_labels:  # Trainer has counted them, and keeps them for a loss that may read any position.
+        with labelled(None):
+            return _with_loss(self, site, request, skip_logits, kwargs)
     # Ids cannot be the ignored label, so with `labels=input_ids` the plan need not wait to learn which are.
     reads_all = request.labels is kwargs.get("input_ids", False) and kwargs.get("attention_mask") is None
     read = request.positions_read(kwargs.get("logits_to_keep")) if has_stock_loss(self) and not reads_all else None
