@@ -77,6 +77,14 @@ def test_the_fused_loss_reads_the_head_that_is_active():
     assert_close(actual, expected, ulps=8)
 
 
+def test_one_prompt_gets_each_rows_own_embeddings():
+    ids = small_batch()["input_ids"][:1].repeat(2, 1)
+    models = stock_and_patched(lora(target_modules=["embed_tokens"]))
+    options = {"input_ids": ids, "adapter_names": ["default", "__base__"], "use_cache": False}
+    expected, actual = (model.eval()(**options).logits for model in models)
+    assert_close(actual, expected, ulps=32)
+
+
 def test_a_hook_on_a_saved_head_is_honoured():
     models = stock_and_patched(SAVED)
     for model in models:

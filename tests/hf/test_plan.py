@@ -263,6 +263,24 @@ def test_prompts_that_would_differ_are_not_shared(why):
     assert tokens_seen(model, **batch) == {50}
 
 
+@pytest.mark.parametrize("how", ["pre-hook", "inner-hook", "forward", "dropout"])
+def test_rows_whose_embeddings_differ_are_not_shared(how):
+    def noisy(x):
+        return x + torch.rand_like(x)
+
+    for model in (models := pair()):
+        inner = model.model.embed_tokens
+        if how == "pre-hook":
+            inner.register_forward_pre_hook(lambda _, args: args[0] * torch.randint_like(args[0], 2))
+        elif how == "forward":
+            inner.forward = lambda ids, stock=inner.forward: noisy(stock(ids))
+        else:
+            model.model.embed_tokens = torch.nn.Sequential(inner, torch.nn.Dropout(0.5 * (how == "dropout")))
+        if how == "inner-hook":
+            inner.register_forward_hook(lambda *given: noisy(given[2]))
+    assert_same_step(*models, prompted())
+
+
 def test_a_hook_inside_a_layer_sees_whole_rows():
     (stock, patched), seen = pair(), []
     patched.model.layers[1].mlp.up_proj.register_forward_hook(lambda *given: seen.append(given[2].shape[:2]))

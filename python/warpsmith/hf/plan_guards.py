@@ -80,9 +80,9 @@ def plan_obstacle(backbone: Any, site: Site) -> str | None:
     return None
 
 
-def _within(backbone: Any) -> Iterator[Any]:
-    """The layers, the last norm and all that is inside them. `modules()` would take several times as long."""
-    pending = [backbone.layers, backbone.norm]
+def _within(*modules: Any) -> Iterator[Any]:
+    """These and all that is inside them. `modules()` would take several times as long."""
+    pending = list(modules)
     while pending:
         if (module := pending.pop()) is not None:
             pending += module._modules.values()
@@ -96,7 +96,7 @@ def compaction_obstacle(backbone: Any, site: Site) -> str | None:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return "a global hook would see other shapes"
     classes = set()
-    for module in _within(backbone):
+    for module in _within(backbone.layers, backbone.norm):
         hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
         if any(hooks) and any(map(_has_other_hooks, hooks)):
             return f"a hook on a {type(module).__name__} would see other shapes"
@@ -111,15 +111,16 @@ def compaction_obstacle(backbone: Any, site: Site) -> str | None:
 
 def sharing_obstacle(backbone: Any) -> str | None:
     """Why rows that begin alike may still differ there."""
-    embedding = backbone.embed_tokens
-    noises = (
-        hook
-        for hook in embedding._forward_hooks.values()
-        if getattr(hook, "__name__", "") != "make_inputs_require_grads"
-    )
-    if any(_has_other_hooks({0: hook}) for hook in noises) or not guards.is_stock_class(embedding):
-        return "its embeddings may be changed"
-    for module in _within(backbone):
+    for module in _within(backbone.embed_tokens):
+        hooks = (
+            module._forward_pre_hooks | module._forward_hooks | module._backward_hooks | module._backward_pre_hooks
+        )
+        others = {
+            key: hook for key, hook in hooks.items() if getattr(hook, "__name__", "") != "make_inputs_require_grads"
+        }
+        if _has_other_hooks(others) or guards.has_foreign_forward(module) or not guards.is_stock_class(module):
+            return "its embeddings may be changed"
+    for module in _within(backbone.embed_tokens, backbone.layers, backbone.norm):
         drops = isinstance(module, nn.Dropout) and module.p > 0
         if module.training and (drops or module.__dict__.get("jitter_noise")):
             return "its layers draw random numbers"
