@@ -167,6 +167,7 @@ def test_16_bits_on_a_gpu(gpu, family, layout):
     assert tokens_seen(model, **batch) or not (is_ours or (family, layout) == ("mistral", "right"))
 
 
+@torch.no_grad()
 def test_the_backbone_alone_gives_the_stock_outputs_on_real_tokens():
     (stock, patched), batch = pair("qwen3_moe"), padded(PADDING["inner"])
     del batch["labels"]
@@ -279,6 +280,16 @@ def test_rows_whose_embeddings_differ_are_not_shared(how):
         if how == "inner-hook":
             inner.register_forward_hook(lambda *given: noisy(given[2]))
     assert_same_step(*models, prompted())
+
+
+def test_the_hidden_states_get_their_gradients():
+    def gradients(model):
+        output = model(**batch, output_hidden_states=True)
+        return dict(enumerate(torch.autograd.grad(output.loss, output.hidden_states)))
+
+    batch = prompted()
+    expected, actual = map(gradients, pair())
+    assert_same_results(actual, expected)
 
 
 def test_a_hook_inside_a_layer_sees_whole_rows():

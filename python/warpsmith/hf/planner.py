@@ -78,8 +78,14 @@ class Planner:
         #: A 4-D mask serves every kind of layer.
         self._only_mask: PlannedMask | None = None
 
+    def _asks_for(self, name: str) -> bool:
+        return bool(self.arguments.get(name, getattr(self.backbone.config, name, False)))
+
     @functools.cached_property
     def _may_compact(self) -> bool:
+        # Hidden states that were put back in their rows would be copies, which the loss's gradient does not reach.
+        if torch.is_grad_enabled() and self._asks_for("output_hidden_states"):
+            return False
         return not plan_guards.compaction_obstacle(self.backbone, self.site)
 
     def _read_positions(self, x: Tensor) -> Tensor | None:

@@ -51,9 +51,6 @@ class _Pass(Planner):
         self.budget: Budget | None = None
         self._gathered: dict[int, Any] = {}
 
-    def _asks_for(self, name: str) -> bool:
-        return bool(self.arguments.get(name, getattr(self.backbone.config, name, False)))
-
     def _gather_once(self, plan: Plan, tables: Any) -> Any:
         if id(tables) not in self._gathered:
             gathered = plan.gather(tables) if isinstance(tables, Tensor) else tuple(map(plan.gather, tables))
