@@ -292,6 +292,13 @@ def test_the_hidden_states_get_their_gradients():
     assert_same_results(actual, expected)
 
 
+def test_layers_may_be_repeated():
+    for model in (models := pair()):
+        model.model.layers += list(model.model.layers)
+        model.config.num_hidden_layers = 4
+    assert_same_training(*models, **padded(PADDING["right"]))
+
+
 def test_a_hook_inside_a_layer_sees_whole_rows():
     (stock, patched), seen = pair(), []
     patched.model.layers[1].mlp.up_proj.register_forward_hook(lambda *given: seen.append(given[2].shape[:2]))

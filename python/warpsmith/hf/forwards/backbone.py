@@ -57,14 +57,13 @@ class _Pass(Planner):
             self._gathered[id(tables)] = tables, gathered
         return self._gathered[id(tables)][1]
 
-    def _whole(self, layer: Any, x: Tensor, arguments: dict[str, Any]) -> Any:
+    def _whole(self, layer: Any, x: Tensor, arguments: dict[str, Any], is_last: bool) -> Any:
         """The layer without its module's call, and with a replay of its own in place of PyTorch's checkpoint."""
         is_idle = guards.only_records(layer) and not self._asks_for("output_hidden_states")
         if not guards.is_patched(layer) or guards.skip_obstacle(layer, is_called=is_idle):
             return None
         if type((site := site_of(layer)).kind) is not parts.Layer or "self_attn" not in layer._modules:
             return None
-        is_last = layer is self.layers[-1]
         read = self.tokens_read() if is_last and not self._asks_for("output_hidden_states") else None
         if not (layer.gradient_checkpointing and layer.training):
             return whole_layer(layer, site, x, arguments, read=read)
@@ -107,14 +106,15 @@ class _Pass(Planner):
         with checkpointing.unchecked(layer, forward):
             return layer(x, *args, **arguments)
 
-    def layer(self, layer: Any, x: Tensor, *args: Any, **arguments: Any) -> Any:
+    def layer(self, index: int, x: Tensor, *args: Any, **arguments: Any) -> Any:
+        layer = self.layers[index]  # One module may stand in several places.
         if (plan := self.plan) is None:
             return self._called(layer, x, args, arguments)
         if plan.compacts:
-            x = plan.gather(x) if layer is self.layers[0] else x
+            x = plan.gather(x) if index == 0 else x
             arguments["position_embeddings"] = self._gather_once(plan, arguments["position_embeddings"])
             arguments.update({name: self.updates for name in guards.CACHES if arguments.get(name) is not None})
-        y = None if args else self._whole(layer, x, arguments)
+        y = None if args else self._whole(layer, x, arguments, index == len(self.layers) - 1)
         return self._called(layer, x, args, arguments) if y is None else y
 
     def add_visual(self, x: Tensor, is_visual: Tensor, *args: Any) -> Any:
@@ -169,7 +169,7 @@ def backbone(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
         arguments["attention_mask"] = call.from_dense(masks, arguments.get("inputs_embeds"), True) or masks
     builders = {name: functools.partial(call.mask, stock[name], limits) for name, limits in _BUILDERS.items()}
     own = {
-        "layers": [functools.partial(call.layer, layer) for layer in call.layers],
+        "layers": [functools.partial(call.layer, index) for index in range(len(call.layers))],
         "_deepstack_process": call.add_visual,
     }
     output = rebound(forward, builders)(StandIn(self, own), **arguments | {"return_dict": True})
