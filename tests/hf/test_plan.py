@@ -307,6 +307,15 @@ def test_a_hook_inside_a_layer_sees_whole_rows():
     assert "a hook on a Linear would see other shapes" in ws.patch_report(patched).left["model"]
 
 
+@pytest.mark.filterwarnings("ignore:.*backward hook")
+def test_a_global_backward_hook_sees_every_projection():
+    def hook(module, grads):
+        return (2 * grads[0],) if isinstance(module, torch.nn.Linear) else None
+
+    with torch.nn.modules.module.register_module_full_backward_pre_hook(hook):
+        assert_same_training(*pair(), **padded(PADDING["right"]))
+
+
 def read_mask(model, _):
     def hook(_module, args, kwargs):
         return args, kwargs | {"attention_mask": kwargs["attention_mask"].transpose(2, 3)}

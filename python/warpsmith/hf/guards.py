@@ -78,6 +78,11 @@ def tensor_obstacle(x: Tensor) -> str | None:
     return "is under a forward-mode derivative or torch.func" if is_transformed() else None
 
 
+def has_global_hooks() -> bool:
+    forward = torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks
+    return bool(forward or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
+
+
 def skip_obstacle(module: nn.Module, is_called: bool = False) -> str | None:
     """Why something would be lost if the module's work were done outside it.
 
@@ -90,7 +95,7 @@ def skip_obstacle(module: nn.Module, is_called: bool = False) -> str | None:
 def _other_obstacle(module: nn.Module) -> str | None:
     if module._backward_hooks or module._backward_pre_hooks:
         return "has a hook"
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if has_global_hooks():
         return "is under a global hook"
     if not is_stock_class(module):
         return "is of a class whose forward was replaced"

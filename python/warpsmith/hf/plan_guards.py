@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from warpsmith.hf import guards, parts
 from warpsmith.hf.sites import Site, site_of
@@ -93,7 +92,7 @@ def compaction_obstacle(backbone: Any, site: Site) -> str | None:
     """Why the layers must get the padding too."""
     if not site.kind.compacts:
         return "its layers or the model's loss need whole rows"
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if guards.has_global_hooks():
         return "a global hook would see other shapes"
     classes = set()
     for module in _within(backbone.layers, backbone.norm):
