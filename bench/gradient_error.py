@@ -1,0 +1,76 @@
+"""Prints how far a pretrained model's gradients are from those in FP32, in each recipe and in torchao's FP8."""
+
+import argparse
+import copy
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import warpsmith as ws
+from warpsmith.layers.recipe import PRECISIONS
+from warpsmith.train.data.examples import builtin_documents
+
+
+def with_torchao(model: Any, float8: Any, recipe: str) -> Any:
+    """The head stays in bf16. A CPU multiplies the same FP8 operands in FP32."""
+    config = dataclasses.replace(
+        float8.Float8LinearConfig.from_recipe_name(recipe), emulate=model.device.type == "cpu"
+    )
+    return float8.convert_to_float8_training(
+        model, config=config, module_filter_fn=lambda _, name: name != "lm_head"
+    )
+
+
+def contenders() -> dict[str, Callable[[Any], Any]]:
+    found: dict[str, Callable[[Any], Any]] = {"Stock bf16": lambda model: model}
+    found |= {f'`"{name}"`': functools.partial(ws.patch, precision=name) for name in PRECISIONS}
+    found['`"fp8"` with the head'] = functools.partial(ws.patch, precision="fp8", quantize_head=True)
+    try:
+        float8 = importlib.import_module("torchao.float8")
+    except ImportError:
+        print("torchao is not installed, so it is left out")
+        return found
+    names = "tensorwise", "rowwise", "rowwise_with_gw_hp"
+    return found | {
+        f"torchao, {name}": functools.partial(with_torchao, float8=float8, recipe=name) for name in names
+    }
+
+
+def gradient(model: Any, ids: Tensor) -> Tensor:
+    model.zero_grad()
+    model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
+def distance(actual: Tensor, expected: Tensor) -> float:
+    return float((actual - expected).square().sum().sqrt() / expected.square().sum().sqrt())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokens", type=int, default=512, help="of Python's language reference, in each batch")
+    parser.add_argument("--batches", type=int, default=3)
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).train().to(device)
+    ids = AutoTokenizer.from_pretrained(arguments.model)("\n".join(builtin_documents()), verbose=False).input_ids
+    rows = torch.tensor(ids, device=device).unfold(0, arguments.tokens, len(ids) // arguments.batches)
+    batches = rows[: arguments.batches, None]
+    exact = list(map(functools.partial(gradient, copy.deepcopy(model).float()), batches))
+    print("| Recipe | Error by norm | Its range |\n| --- | --- | --- |")
+    for name, convert in contenders().items():
+        converted = convert(copy.deepcopy(model))
+        errors = [distance(gradient(converted, ids), wanted) for ids, wanted in zip(batches, exact, strict=True)]
+        print(f"| {name} | {sum(errors) / len(errors):.1%} | {min(errors):.1%} to {max(errors):.1%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
