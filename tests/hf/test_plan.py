@@ -139,6 +139,22 @@ def test_a_head_on_every_token_may_read_padding(task, where, attention):
     )
 
 
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("where", [*PADDING, "shared"])
+def test_without_labels_the_logits_of_padding_are_the_stock_ones(where, attention):
+    stock, patched = pair(attn_implementation=attention)
+    batch = prompted() if where == "shared" else padded(PADDING[where])
+    del batch["labels"]
+
+    def results(model):
+        (logits := model(**batch).logits).square().mean().backward()
+        return {"logits": logits} | {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    assert_same_results(results(patched), results(stock))
+    if (where, attention) == ("shared", "sdpa"):
+        assert max(tokens_seen(patched, **batch)) < batch["input_ids"].numel()
+
+
 def test_eager_attention_keeps_its_own_result_for_labelled_padding():
     stock, patched = pair(attn_implementation="eager")
     assert_same_training(stock, patched, **padded(PADDING["left"], labels_padding=True))

@@ -32,6 +32,8 @@ class Labels:
     read: Tensor | None
     #: Nobody else can get at the hidden states, as the reader of a model's logits can.
     are_private: bool
+    #: False for a call without labels, whose caller may or may not make a loss of the logits.
+    is_loss: bool
     #: Those among the flattened tokens, if the plan has found them and they are worth picking out.
     rows: Tensor | None = None
 
@@ -40,8 +42,8 @@ _labels: ContextVar[Labels | None] = ContextVar("labels", default=None)
 
 
 @contextmanager
-def labelled(read: Tensor | None, are_private: bool = False) -> Iterator[Labels]:
-    token = _labels.set(labels := Labels(read, are_private))
+def labelled(read: Tensor | None, are_private: bool = False, is_loss: bool = True) -> Iterator[Labels]:
+    token = _labels.set(labels := Labels(read, are_private, is_loss))
     try:
         yield labels
     finally:
@@ -62,7 +64,7 @@ def _head_sizes(attention: Any) -> tuple[int, int]:
 
 def has_loss() -> bool:
     """Whether a loss is waiting for the backbone that is being called."""
-    return _labels.get() is not None
+    return (labels := _labels.get()) is not None and labels.is_loss
 
 
 class Planner:

@@ -76,13 +76,15 @@ def causal_lm(self: Any, site: Site, /, *args: Any, skip_logits: bool | None = N
     """
     kwargs = site.by_name(args, kwargs)
     request = LossRequest.read(self, kwargs)
-    if torch.compiler.is_compiling() or (not request.has_labels and (request.items is None or has_loss())):
+    mask: Any = kwargs.get("attention_mask")
+    if torch.compiler.is_compiling() or (not request.has_labels and (mask is None or has_loss())):
         return _with_loss(self, site, request, skip_logits, kwargs)
-    if not request.has_labels:  # Trainer has counted them, and keeps them for a loss that may read any position.
-        with labelled(None):
+    if not request.has_labels:  # The caller's own loss may read the logits of any position, padding included.
+        is_2d = isinstance(mask, torch.Tensor) and mask.dim() == 2
+        with labelled(torch.ones_like(mask, dtype=torch.bool) if is_2d else None, is_loss=False):
             return _with_loss(self, site, request, skip_logits, kwargs)
     # Ids cannot be the ignored label, so with `labels=input_ids` the plan need not wait to learn which are.
-    reads_all = request.labels is kwargs.get("input_ids", False) and kwargs.get("attention_mask") is None
+    reads_all = request.labels is kwargs.get("input_ids", False) and mask is None
     read = request.positions_read(kwargs.get("logits_to_keep")) if has_stock_loss(self) and not reads_all else None
     with labelled(read) as request.planned:
         return _with_loss(self, site, request, skip_logits, kwargs)
