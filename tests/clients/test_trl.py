@@ -124,13 +124,13 @@ def kto_trainer(model, folder, **options):
     return trl.KTOTrainer(model, args=args, train_dataset=datasets.Dataset.from_list(rows), **options)
 
 
-def grpo_trainer(model, folder, **options):
+def grpo_trainer(model, folder, cls=trl.GRPOTrainer, **options):
     def reward(completion_ids, **_):
         return [float(sum(ids) % 7) for ids in completion_ids]
 
     sampling = {"num_generations": 2, "max_completion_length": 4, "temperature": 0.8}
     args = trl.GRPOConfig(**settings(folder, model.device, beta=0.1, **sampling))
-    return trl.GRPOTrainer(model, reward, args, prompts(), **options)
+    return cls(model, reward, args, prompts(), **options)
 
 
 def distillation_trainer(model, folder, **options):
@@ -156,6 +156,7 @@ def test_our_head_gives_the_stock_metrics(make, adapters, device, tmp_path):
     trainer, calls = assert_trainers_agree(saved_model(tmp_path, device), trainer_of, 1e-3)
     if make is distillation_trainer:
         assert calls["linear_jsd"] == STEPS * MICRO_BATCHES
+        assert "linear_jsd for TRL" in ws.patch_report(trainer.model).replaced.values()
     else:
         assert calls["linear_cross_entropy"] >= 2 * STEPS * MICRO_BATCHES  # The reference's too.
         assert adapters or ws.patch_report(trainer.ref_model).replaced[""] == "linear_logprobs for TRL"
@@ -194,10 +195,16 @@ def test_a_reference_pass_has_pefts_results_and_leaves_no_trace(name, options, m
     assert_identical(loss_and_gradients(model, **batch), before)
 
 
-def test_keep_groups_puts_a_prompts_answers_in_one_micro_batch(tmp_path):
+class PreparingTrainer(trl.GRPOTrainer):
+    def _prepare_inputs(self, batch):
+        return super()._prepare_inputs(batch)
+
+
+@pytest.mark.parametrize("cls", [trl.GRPOTrainer, PreparingTrainer])
+def test_keep_groups_puts_a_prompts_answers_in_one_micro_batch(cls, tmp_path):
     def prompts_in_batches(keeps):
         torch.manual_seed(0)
-        trainer = grpo_trainer(ws.patch(saved_model(tmp_path)), tmp_path, processing_class=small_tokenizer())
+        trainer = grpo_trainer(ws.patch(saved_model(tmp_path)), tmp_path, cls, processing_class=small_tokenizer())
         counts, stock = [], trainer.compute_loss
 
         def compute_loss(model, inputs, **options):
@@ -208,7 +215,7 @@ def test_keep_groups_puts_a_prompts_answers_in_one_micro_batch(tmp_path):
         (ws.keep_groups(trainer) if keeps else trainer).train()
         return set(counts), trainer.state.log_history[0]["grad_norm"]
 
-    (shuffled, expected), (kept, norm) = prompts_in_batches(False), prompts_in_batches(True)
+    (kept, norm), (shuffled, expected) = prompts_in_batches(True), prompts_in_batches(False)
     assert (max(shuffled), kept) == (2, {1})
     assert norm == pytest.approx(expected, rel=1e-4)
     with pytest.raises(TypeError, match="trainer is a SFTTrainer, expected one of TRL's that shuffles"):
@@ -262,6 +269,15 @@ def test_an_unknown_release_keeps_its_head_and_is_reported(tmp_path, monkeypatch
     assert "" not in report.replaced
     assert report.left[""] == f"TRL's own head, since warpsmith does not know that of TRL {trl.__version__}"
     assert model(**small_batch(), fused_lm_head=True).loss.isfinite()
+
+
+def test_the_report_follows_the_head_that_runs(tmp_path):
+    model = ws.patch(small_model("gemma2"))
+    distillation_trainer(model, tmp_path, processing_class=small_tokenizer()).train()
+    assert ws.patch_report(model).left[""].startswith("TRL's own divergence")
+    sft_trainer(model, tmp_path)
+    assert ws.patch_report(model).replaced[""] == "linear_logprobs for TRL"
+    assert ws.patch_report(model.double()).left[""] == "TRL's own head, since its weight is torch.float64"
 
 
 def test_a_trainer_that_is_imported_after_patch_is_served(monkeypatch):

@@ -1,13 +1,12 @@
 """Keeps the answers to one prompt together in TRL's online trainers."""
 
 import inspect
-from types import MethodType
 from typing import Any, TypeVar
 
-from warpsmith.hf.rebinding import rebound
+from warpsmith.hf import switches
 
 _Trainer = TypeVar("_Trainer")
-_SHUFFLE, _SORT = "shuffle_sequence_dict", "permute_sequence_dict"
+_PREPARE, _SHUFFLE, _SORT = "_prepare_inputs", "shuffle_sequence_dict", "permute_sequence_dict"
 
 
 def _as_they_are(rows: Any, *_order: Any) -> Any:
@@ -19,10 +18,11 @@ def keep_groups(trainer: _Trainer) -> _Trainer:
 
     TRL would shuffle the answers of all prompts, and sort them by length. The prompts still come in random order.
     """
-    prepare = getattr(type(trainer), "_prepare_inputs", None)
-    if prepare is None or _SHUFFLE not in inspect.unwrap(prepare).__code__.co_names:
+    methods = (inspect.unwrap(vars(cls)[_PREPARE]) for cls in type(trainer).__mro__ if _PREPARE in vars(cls))
+    scopes = [method.__globals__ for method in methods if _SHUFFLE in method.__code__.co_names]
+    if not scopes:
         expected = "one of TRL's that shuffles generated answers, such as GRPOTrainer"
         raise TypeError(f"keep_groups: trainer is a {type(trainer).__name__}, expected {expected}")
-    in_order = rebound(prepare, {_SHUFFLE: _as_they_are, _SORT: _as_they_are})
-    vars(trainer)["_prepare_inputs"] = MethodType(in_order, trainer)
+    changes = [(scope, name, _as_they_are) for scope in scopes for name in (_SHUFFLE, _SORT) if name in scope]
+    vars(trainer)[_PREPARE] = switches.changed(changes)(getattr(trainer, _PREPARE))
     return trainer

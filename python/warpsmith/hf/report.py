@@ -139,6 +139,7 @@ def _trl_status(module: nn.Module, choices: clients.Choices) -> _Status:
     """TRL's trainers go round the model's forward, so that one's loss is beside the point."""
     text = "linear_logprobs for TRL"
     text = text if choices.head_precision == "bf16" else f"{text}, in {choices.head_precision}"
+    text = "linear_jsd for TRL" if trl.is_student(module) else text
     return _unless(trl.obstacle(module), text, *(["lm_head"] if "lm_head" in module._modules else []))
 
 

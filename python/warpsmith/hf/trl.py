@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warpsmith._core.tensors import product_dtype
+from warpsmith._core.tensors import KERNEL_DTYPES, product_dtype
 from warpsmith.hf import guards, switches
 from warpsmith.hf.clients import Choices, choices_of, setting
 from warpsmith.hf.planner import labelled
@@ -26,6 +26,7 @@ from warpsmith.layers.head_logprobs import linear_logprobs
 from warpsmith.layers.recipe import precision_for
 
 _SERVED = "_warpsmith_serves_trl"
+_DISTILLED = "_warpsmith_distilled_by_ours"
 _IGNORED = -100
 _UTILS = "trl.trainer.utils"
 _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -104,7 +105,10 @@ def _divergence(
     teacher_final_logit_softcapping: float | None = None,
 ) -> tuple[Any, ...] | None:
     """Has the parameters of TRL's function. None leaves the call to that."""
-    if _served_choices() is None or student_final_logit_softcapping or teacher_final_logit_softcapping:
+    if _served_choices() is None:
+        return None
+    vars(_model.get())[_DISTILLED] = False
+    if student_final_logit_softcapping or teacher_final_logit_softcapping:
         return None
 
     def scaled(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> list[Any] | None:
@@ -117,6 +121,7 @@ def _divergence(
         teacher = scaled(teacher_hidden, teacher_weight, teacher_bias, teacher_logit_scale)
     if student is None or teacher is None or student[0].dtype != teacher[0].dtype:
         return None
+    vars(_model.get())[_DISTILLED] = True
     return token_divergences(student, [None if x is None else x.detach() for x in teacher], beta, temperature)
 
 
@@ -156,6 +161,7 @@ def _positions_read(kwargs: dict[str, Any]) -> Tensor | None:
 
 def _serve(model: Any) -> None:
     """Wraps the forward that TRL has set on a patched model, to tell the seam its model and the plan its labels."""
+    vars(model).pop(_DISTILLED, None)
     if choices_of(model) is None or not _is_fused_forward(vars(model).get("forward")):
         return
     fused_forward = model.forward.__func__
@@ -295,17 +301,25 @@ def connect(models: Sequence[nn.Module], patch: Callable[..., Any]) -> None:
 
 
 def has_its_head(model: nn.Module) -> bool:
-    """Whether one of TRL's trainers has given the model its fused head."""
+    """Whether one of TRL's trainers has given the model its fused head, or has distilled into it."""
     attributes = vars(model)
-    return _SERVED in attributes or any(
-        _is_fused_forward(attributes.get(name)) for name in ("forward", "_original_forward")
-    )
+    forwards = (attributes.get(name) for name in ("forward", "_original_forward"))
+    return _SERVED in attributes or is_student(model) or any(map(_is_fused_forward, forwards))
+
+
+def is_student(model: nn.Module) -> bool:
+    """Whether the last of TRL's trainers to have the model has run a step of distillation."""
+    return _DISTILLED in vars(model)
 
 
 def obstacle(model: Any) -> str | None:
     """Why TRL's own head runs for a model that `has_its_head`."""
+    if is_student(model):
+        return None if vars(model)[_DISTILLED] else "TRL's own divergence, for a cap, the dtypes or ZeRO-3"
     if not isinstance(getattr(sys.modules.get(_UTILS), "_ChunkedLogProbFunction", None), _Seam):
         return f"TRL's own head, since warpsmith does not know that of TRL {sys.modules['trl'].__version__}"
     if _SERVED not in vars(model):
         return "TRL's own head, since patch came after training began"
-    return "TRL's own head, under ZeRO-3" if hasattr(model.get_output_embeddings().weight, "ds_id") else None
+    if hasattr(weight := model.get_output_embeddings().weight, "ds_id"):
+        return "TRL's own head, under ZeRO-3"
+    return None if weight.dtype in KERNEL_DTYPES else f"TRL's own head, since its weight is {weight.dtype}"
