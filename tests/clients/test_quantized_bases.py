@@ -99,3 +99,12 @@ def test_mxfp4_is_saved_as_it_came_and_never_merged_into(tmp_path):
         step(ours, padded_batch())
     ours.unload().save_pretrained(tmp_path / "again")
     assert_identical(*(load_file(folder / "model.safetensors") for folder in (tmp_path / "again", tmp_path)))
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_a_cast_leaves_the_codes_and_scales(base, device, tmp_path):
+    (stock, ours), batch = adapted(tmp_path, "cpu", *BASES[base][:2]), padded_batch(device)
+    exact = step(stock.to(device), batch)
+    rounded, ours = (copy.deepcopy(model).to(device, torch.bfloat16).float() for model in (stock, ours))
+    assert overall_error(step(ours, batch), exact) < 2 * overall_error(step(rounded, batch), exact)
+    assert not any("_apply" in vars(module) for module in ws.unpatch(ours).modules())

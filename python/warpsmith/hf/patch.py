@@ -164,6 +164,7 @@ def patch(
             binding.install(module, decoder.projection, recipe)
         elif stored.is_fp8_linear(module):
             binding.install(module, quantized.linear, recipe if module in in_recipe else None)
+    quantized.guard_dtypes(modules)
     quantized.tell_trainers(modules)
     options = {
         "precision": precision,
@@ -186,6 +187,7 @@ def unpatch(model: Model) -> Model:
         vars(module).pop(guards.LEFT_MARK, None)
         clients.forget_choices(module)
         binding.remove(module)
+    quantized.guard_dtypes(modules)
     quantized.tell_trainers(modules)
     forget_casts(model.parameters())
     return model

@@ -53,6 +53,11 @@ def has_blocks(module: Any) -> bool:
     return _scales(module, "weight") is not None or _scales(module, "down_proj") is not None
 
 
+def codes_and_scales(module: Any) -> list[Tensor]:
+    pairs = [(codes, _scales(module, name)) for name, codes in module._parameters.items()]
+    return [tensor for pair in pairs if pair[1] is not None for tensor in pair]
+
+
 def blocks(inputs: Inputs, module: Any, name: str) -> Blocks:
     if "parametrizations" in module._modules:
         raise RuntimeError(f"PEFT is adding an adapter to the codes of a {type(module).__name__}; see patch_report")

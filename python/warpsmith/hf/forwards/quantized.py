@@ -1,6 +1,7 @@
 """The linear modules of block-FP8 checkpoints, whose stock forward has no backward pass."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -41,6 +42,26 @@ def obstacle(module: Any) -> str | None:
     except Obstacle as found:
         return str(found)
     return None
+
+
+def _apply(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    kept = {id(tensor) for tensor in stored.codes_and_scales(module)}
+
+    def keeping_dtype(tensor: Tensor) -> Tensor:
+        if id(tensor) in kept and (sample := convert(tensor.new_empty(0))).dtype != tensor.dtype:
+            return tensor.to(sample.device)
+        return convert(tensor)
+
+    return type(module)._apply(module, keeping_dtype, *args, **kwargs)
+
+
+def guard_dtypes(modules: Sequence[Any]) -> None:
+    """`model.to(dtype)` would turn FP8 codes into floats, which the stock forward takes for the weights."""
+    for module in modules:
+        if binding.installed(module) and stored.has_blocks(module):
+            vars(module)["_apply"] = functools.partial(_apply, module)
+        elif getattr(vars(module).get("_apply"), "func", None) is _apply:
+            del vars(module)["_apply"]
 
 
 def tell_trainers(modules: Sequence[Any]) -> None:
