@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import warpsmith as ws
@@ -115,3 +115,19 @@ def test_an_export_takes_a_dtype_and_a_new_folder(train):
     assert _dtypes("apart/adapter_model.safetensors") == {torch.float16}
     assert "exists, expected a new or empty folder" in command("export", "run", "--out", "apart", status=1)
     assert "--lora does not fit" in train("--model", "model", "--lora", 2, "--lora-targets", "absent", status=1)
+
+
+@pytest.mark.parametrize(
+    ("family", "lost", "message"),
+    [
+        ("gpt_oss", "0.mlp.experts.down_proj_scales", "has no model.layers.0.mlp.experts.down_proj_scales"),
+        ("qwen3_moe", "0.self_attn.q_proj.weight_scale_inv", "has no model.layers.0.self_attn.q_proj.weight_scale"),
+        ("qwen3_moe", "experts.0.up_proj.weight_scale_inv", "some weights are missing"),
+        ("gpt_oss", "layers.1.", "some weights are missing"),
+    ],
+)
+def test_a_quantized_base_that_lacks_tensors_is_refused(train, family, lost, message):
+    write_quantized("model", family, intermediate_size=32)
+    weights = {name: x.clone() for name, x in load_file("model/model.safetensors").items() if lost not in name}
+    save_file(weights, "model/model.safetensors", {"format": "pt"})
+    assert message in train("--model", "model", "--lora", 2, "--steps", 1, status=1)

@@ -25,5 +25,8 @@ def load_quantized(name: str | os.PathLike[str], **options: Any) -> Any:
     # transformers goes by the checkpoint's method alone, and lets no one register a second quantizer for it.
     own = {method: functools.partial(_quantizer, *pair) for method, pair in KEEPING.items()}
     with mock.patch.dict(AUTO_QUANTIZER_MAPPING, own):
-        model = AutoModelForCausalLM.from_pretrained(name, **options)
-    return patch(model)
+        model, info = AutoModelForCausalLM.from_pretrained(name, **options | {"output_loading_info": True})
+    # transformers only warns, and leaves these unset.
+    if scales := [key for key in info["missing_keys"] if key.endswith(("_scale_inv", "_scales"))]:
+        raise ValueError(f"{name} has no {min(scales)}, and modules_to_not_convert does not list that module")
+    return (patch(model), info) if options.get("output_loading_info") else patch(model)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,13 @@ def loading(flag: str, name: str, expected: str) -> Iterator[None]:
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause = (explain(error) or str(error)).strip().partition("\n")[0]
         raise UsageError(f"could not load {flag} {name!r}, expected {expected}: {cause}") from None
+    except RuntimeError as error:
+        # After its report on the weights, transformers raises, or tries to draw the codes that are missing.
+        if not re.search("above report|normal_kernel.* not implemented", str(error)):
+            raise
+        raise UsageError(
+            f"could not load {flag} {name!r}: some weights are missing or do not fit its config"
+        ) from None
 
 
 @dataclass(frozen=True)
