@@ -305,3 +305,9 @@ def test_autocast_and_checkpointing(device):
     inputs = row(20, device, torch.float32)
     actual = {name: x.to(BF16) for name, x in evaluate(narrowed, inputs).items()}
     assert_identical(actual, evaluate(ws.attention, inputs, BF16))
+
+
+def test_a_learned_scale_is_refused():
+    q = torch.randn(1, 1, 2, 8)
+    with pytest.raises(TypeError, match="scale is a tensor, expected a number"):
+        ws.attention(q, q, q, scale=torch.tensor(0.5, requires_grad=True))

@@ -153,3 +153,9 @@ def test_a_bad_target_shows(device, trains):
     else:
         for result in ws.linear_logprobs(**inputs, entropy=True)[:4]:
             assert result.isnan().tolist() == [False, True, False, False]
+
+
+def test_a_learned_temperature_is_refused():
+    x, temperature = torch.randn(2, 8), torch.tensor(0.5, requires_grad=True)
+    with pytest.raises(TypeError, match="temperature is a tensor, expected a number"):
+        ws.linear_logprobs(x, x, torch.arange(2), temperature=temperature)

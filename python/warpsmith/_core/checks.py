@@ -25,6 +25,13 @@ def require_optional_tensors(op: str, **tensors: Any) -> None:
             require_type(op, name, tensor, Tensor, "a tensor or None")
 
 
+def require_numbers(op: str, **values: Any) -> None:
+    """An operator would read a tensor's value, and give it no gradient."""
+    for name, value in values.items():
+        if isinstance(value, Tensor):
+            raise TypeError(f"{op}: {name} is a tensor, expected a number")
+
+
 def require_dtype(op: str, name: str, tensor: Tensor, *dtypes: torch.dtype) -> None:
     if tensor.dtype not in dtypes:
         expected = " or ".join(str(dtype) for dtype in dict.fromkeys(dtypes))

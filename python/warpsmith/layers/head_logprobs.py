@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from warpsmith._core.checks import require_numbers
 from warpsmith._core.hooks import dtensor_rules
 from warpsmith._core.operator import refuse_double_backward
 from warpsmith._core.tensors import any_dtensor, dense_like, is_fake
@@ -142,6 +143,7 @@ def linear_logprobs(
     op = "linear_logprobs"
     operands = checked_operands(op, hidden, head_weight, bias, target)
     loop.check_chunk_tokens(op, chunk_tokens)
+    require_numbers(op, temperature=temperature, logit_scale=logit_scale, softcap=softcap)
     for name, value in (("temperature", temperature), ("logit_scale", logit_scale), ("softcap", softcap)):
         if value is not None and not 0 < value < math.inf:
             raise ValueError(f"{op}: {name} is {value}, expected a finite number above 0")

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpsmith._core.checks import require_at_least, require_optional_tensors, require_rank, require_tensors
+from warpsmith._core.checks import (
+    require_at_least,
+    require_numbers,
+    require_optional_tensors,
+    require_rank,
+    require_tensors,
+)
 from warpsmith._core.native import BackendError, native
 from warpsmith._core.operator import operator
 from warpsmith._core.tensors import autocast_operand, dense_like, is_fake, new_fp32, new_gradient, new_workspace
@@ -172,6 +178,7 @@ def attention(
     """
     require_tensors("attention", q=q, k=k, v=v)
     require_optional_tensors("attention", cu_seqlens=cu_seqlens, bounds=bounds, sinks=sinks)
+    require_numbers("attention", scale=scale, softcap=softcap)
     for name, x in (("q", q), ("k", k), ("v", v)):
         require_rank("attention", name, x, 4)
     if bounds is not None and (causal or window is not None or chunk is not None or cu_seqlens is not None):
