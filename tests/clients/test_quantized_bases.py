@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -108,3 +109,13 @@ def test_a_cast_leaves_the_codes_and_scales(base, device, tmp_path):
     rounded, ours = (copy.deepcopy(model).to(device, torch.bfloat16).float() for model in (stock, ours))
     assert overall_error(step(ours, batch), exact) < 2 * overall_error(step(rounded, batch), exact)
     assert not any("_apply" in vars(module) for module in ws.unpatch(ours).modules())
+
+
+def test_adapters_on_fp8_are_not_rounded_to_it(tmp_path):
+    config, ids = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False), padded_batch()["input_ids"]
+    stock = peft.get_peft_model(write_quantized(tmp_path, "qwen3"), config)
+    stock.save_pretrained(folder := tmp_path / "adapter")
+    ours, base = (ws.load_quantized(tmp_path, dtype=torch.float32) for _ in range(2))
+    ours.load_adapter(str(folder))
+    for model in (ours, peft.PeftModel.from_pretrained(base, folder, low_cpu_mem_usage=True)):
+        torch.testing.assert_close(model(ids).logits, stock(ids).logits, rtol=1e-4, atol=1e-4)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from warpsmith.hf import binding, steps, stored
@@ -60,8 +61,9 @@ def guard_dtypes(modules: Sequence[Any]) -> None:
     for module in modules:
         if binding.installed(module) and stored.has_blocks(module):
             vars(module)["_apply"] = functools.partial(_apply, module)
+            vars(module)["compute_dtype"] = torch.float32  # PEFT would give new adapters the dtype of the codes.
         elif getattr(vars(module).get("_apply"), "func", None) is _apply:
-            del vars(module)["_apply"]
+            del vars(module)["_apply"], vars(module)["compute_dtype"]
 
 
 def tell_trainers(modules: Sequence[Any]) -> None:
