@@ -16,6 +16,10 @@ from support.runs import command, losses, write_4_bit_model, write_model
 IDS = torch.tensor([list(b"the assert statement")])
 
 
+def _lose(file, part):
+    save_file({name: x.clone() for name, x in load_file(file).items() if part not in name}, file, {"format": "pt"})
+
+
 def _dtypes(file):
     return {weight.dtype for weight in load_file(file).values()}
 
@@ -128,6 +132,22 @@ def test_an_export_takes_a_dtype_and_a_new_folder(train):
 )
 def test_a_quantized_base_that_lacks_tensors_is_refused(train, family, lost, message):
     write_quantized("model", family, intermediate_size=32)
-    weights = {name: x.clone() for name, x in load_file("model/model.safetensors").items() if lost not in name}
-    save_file(weights, "model/model.safetensors", {"format": "pt"})
+    _lose("model/model.safetensors", lost)
     assert message in train("--model", "model", "--lora", 2, "--steps", 1, status=1)
+
+
+@pytest.mark.parametrize("lost", ["layers.1.", "model.norm.", "lm_head."])
+def test_a_base_that_lacks_weights_is_refused(train, lost):
+    write_model("model", tie_word_embeddings=False)
+    _lose("model/model.safetensors", lost)
+    message = train("--model", "model", "--steps", 1, status=1)
+    assert "some weights are missing" in message
+    assert lost in message
+
+
+def test_adapters_that_lack_tensors_are_refused(train):
+    write_model("model")
+    train("--model", "model", "--lora", 2, "--steps", 1, "--out", "run")
+    command("export", "run", "--out", "apart", "--adapters", "apart")
+    _lose("apart/adapter_model.safetensors", "layers.1.")
+    assert "missing adapter keys" in train("--model", "apart", "--steps", 1, status=1)

@@ -27,8 +27,10 @@ def load_adapter(model: Any, name: str, trains: bool) -> Any:
 
     with loading("the adapter", name, "PEFT's files for its base model"):
         try:
-            return PeftModel.from_pretrained(model, name, is_trainable=trains, torch_device="cpu")
-        except RuntimeError as error:  # Shapes that differ.
+            return PeftModel.from_pretrained(
+                model, name, is_trainable=trains, torch_device="cpu", strict_adapter_check="error"
+            )
+        except RuntimeError as error:  # Shapes that differ, or tensors that are missing or have no place.
             raise ValueError(" ".join(str(error).split()[:40])) from None
 
 

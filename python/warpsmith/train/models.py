@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +79,14 @@ def _require_folder(name: str) -> None:
         raise ValueError("there is no such folder")
 
 
+def _whole(load: Callable[..., Any], name: str, **options: Any) -> Any:
+    """transformers only warns of missing weights, and draws them at random."""
+    model, info = load(name, output_loading_info=True, **options)
+    if missing := info["missing_keys"]:
+        raise ValueError(f"some weights are missing, such as {min(missing)}")
+    return model
+
+
 def load_base(source: Source, device: torch.device, dtype: torch.dtype | str, keeps_quantized: bool = False) -> Any:
     """Quantized weights are decoded, unless they are to be kept and gradients can pass through them."""
     from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
@@ -89,13 +97,16 @@ def load_base(source: Source, device: torch.device, dtype: torch.dtype | str, ke
     register_own_models()
     with loading("--model", source.base, _A_MODEL):
         if not source.quantization:
-            return AutoModelForCausalLM.from_pretrained(source.base, dtype=dtype).to(device)
+            return _whole(AutoModelForCausalLM.from_pretrained, source.base, dtype=dtype).to(device)
         options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
         if decoding := {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}.get(source.quantization):
-            if keeps_quantized and (model := load_quantized(source.base, **options)).hf_quantizer.is_trainable:
+            if (
+                keeps_quantized
+                and (model := _whole(load_quantized, source.base, **options)).hf_quantizer.is_trainable
+            ):
                 return model
             model, options["quantization_config"] = None, decoding(dequantize=True)
-        model = AutoModelForCausalLM.from_pretrained(source.base, **options)
+        model = _whole(AutoModelForCausalLM.from_pretrained, source.base, **options)
     if source.quantization == "mxfp4" and isinstance(dtype, torch.dtype):  # Its experts come in bf16 regardless.
         for weight in (weight for weight in model.parameters() if weight.dim() == 3):
             weight.data = weight.data.to(dtype)
