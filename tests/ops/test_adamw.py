@@ -148,6 +148,30 @@ def test_it_follows_pytorch_through_groups_and_a_schedule(device):
     assert_follows(*optimizers)
 
 
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.t(), lambda x: x[:, ::2]], ids=["plain", "t", "gaps"])
+def test_fp32_weights_and_gradients_may_have_any_layout(device, view):
+    weight = torch.randn(6, 8, device=device)
+    gradient = torch.randn(view(weight).shape, device=device)
+    gradient = gradient.t().contiguous().t() if view(weight).is_contiguous() else gradient
+    wholes = weight.clone(), weight.clone()
+    for kind, whole in zip((ws.optim.AdamW, torch.optim.AdamW), wholes, strict=True):
+        parameter = torch.nn.Parameter(view(whole))
+        parameter.grad, optimizer = gradient, kind([parameter], 0.1)
+        optimizer.step(), optimizer.step()
+    torch.testing.assert_close(*wholes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_moments_of_another_shape_are_refused(device, dtype):
+    parameter = torch.nn.Parameter(torch.ones(6, 8, device=device, dtype=dtype))
+    parameter.grad, optimizer = torch.ones_like(parameter), ws.optim.AdamW([parameter])
+    optimizer.step()
+    parameter.data = parameter.data.repeat(2, 1)  # As resize_token_embeddings does.
+    parameter.grad = torch.ones_like(parameter)
+    with pytest.raises(ValueError, match=r"exp_avg has shape \[6, 8\], expected \[12, 8\]"):
+        optimizer.step()
+
+
 @pytest.mark.parametrize("ours_first", [False, True])
 def test_each_goes_on_from_the_state_of_the_other(device, ours_first):
     kinds = [torch.optim.AdamW, ws.optim.AdamW][:: -1 if ours_first else 1]

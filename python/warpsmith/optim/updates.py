@@ -28,12 +28,25 @@ class Options(NamedTuple):
     found_inf: Tensor | None
 
 
+def _copy_back(given: Sequence[list[Tensor]], dense: Sequence[list[Tensor]]) -> None:
+    for kind in _WRITTEN:
+        for original, updated in zip(given[kind], dense[kind], strict=True):
+            if updated is not original:
+                original.copy_(updated)
+
+
 def by_pytorch(tensors: Sequence[Operands], options: Options) -> None:
-    """For FP32 and FP64, which need no other rounding."""
+    """For FP32 and FP64, which need no other rounding. PyTorch's CPU kernel checks neither shapes nor strides."""
     parameters, gradients, means, squares, steps, _ = map(list, zip(*tensors, strict=True))
+    for parameter, mean in zip(parameters, means, strict=True):
+        if mean.shape != parameter.shape:
+            raise ValueError(f"AdamW: exp_avg has shape {list(mean.shape)}, expected {list(parameter.shape)}")
+    given = parameters, gradients, means, squares
+    dense = [[x.contiguous() for x in kind] for kind in given]
     fixed: dict[str, Any] = {"fused": True, "amsgrad": False, "maximize": False}
-    stock_adamw(parameters, gradients, means, squares, [], steps, **options._asdict(), **fixed)
-    torch.autograd.graph.increment_version([*parameters, *means, *squares])
+    stock_adamw(dense[0], dense[1], dense[2], dense[3], [], steps, **options._asdict(), **fixed)
+    torch.autograd.graph.increment_version([x for kind in _WRITTEN for x in dense[kind]])
+    _copy_back(given, dense)
 
 
 def by_kernel(tensors: Sequence[Operands], options: Options) -> None:
@@ -52,10 +65,7 @@ def by_kernel(tensors: Sequence[Operands], options: Options) -> None:
         torch._foreach_add_(steps, (found_inf == 0).to(found_inf).view(()), alpha=1)
     rates = lr, options.beta1, options.beta2, options.eps, options.weight_decay
     adamw_op(*dense, steps, keys, *rates, device_lr, grad_scale, found_inf)
-    for kind in _WRITTEN:
-        for original, updated in zip(given[kind], dense[kind], strict=True):
-            if updated is not original:
-                original.copy_(updated)
+    _copy_back(given, dense)
 
 
 def _round_stochastically(x: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
