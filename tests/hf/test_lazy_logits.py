@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -47,6 +48,9 @@ def test_the_fields_keep_their_places(call, training):
         lambda x: (x.clone(), x.mul_(2))[0],
         lambda x: (x.detach(), x.add_(1))[0] - 1,
         lambda x: x.double().clone(),
+        lambda x: (setattr(x, "data", x.data.double() * 2), x / 2)[1],
+        lambda x: x.detach().share_memory_(),
+        lambda x: safetensors.torch.load(safetensors.torch.save({"logits": x.detach()}))["logits"],
         lambda x: ws.softmax(x).log() + x.logsumexp(-1, keepdim=True),
     ],
 )

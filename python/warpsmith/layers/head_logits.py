@@ -183,6 +183,21 @@ class LazyLogits(Tensor):
     def data_ptr(self) -> int:
         return self._plain().data_ptr()
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._plain().untyped_storage()
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        plain = value.detach().view(value.shape)
+        cell = _Cell(lambda: plain, plain.dtype, caches=True)
+        cell.read()
+        vars(torch._C.TensorBase)["data"].__set__(self, LazyLogits.of(cell, plain.shape, plain.device))
+        self._cell = cell
+
     def tolist(self) -> Any:
         return self._plain().tolist()
 
