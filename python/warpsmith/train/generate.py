@@ -13,6 +13,8 @@ from warpsmith.train.tokenizer import load_tokenizer, tokenizer_name
 from warpsmith.train.trained import load_trained, open_weights
 from warpsmith.usage import UsageError, add_device_argument, at_least, use_device
 
+_COLDEST = 1e-6  # Lower temperatures count as 0, since dividing by them may overflow.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a run's folder, a checkpoint, an export, or a Hub name")
@@ -35,6 +37,8 @@ def _prompt_ids(arguments: argparse.Namespace, tokenizer: Any, is_chat: bool) ->
     from jinja2 import TemplateError
 
     if not is_chat:
+        if arguments.system:
+            raise UsageError("--system needs the chat template; leave out --no-chat")
         return list(tokenizer(arguments.prompt)["input_ids"]) or [tokenizer.eos_token_id]
     turns = {"system": arguments.system, "user": arguments.prompt}
     messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
@@ -42,7 +46,7 @@ def _prompt_ids(arguments: argparse.Namespace, tokenizer: Any, is_chat: bool) ->
         raise UsageError(f"{arguments.model} has no chat template; leave out --chat and --system")
     try:
         return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
-    except TemplateError as error:
+    except (TemplateError, TypeError, ValueError) as error:
         raise UsageError(f"the chat template refuses this prompt: {error}") from None
 
 
@@ -72,13 +76,21 @@ def run(arguments: argparse.Namespace) -> None:
     own_ends = model.generation_config.eos_token_id
     ends = {tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
     options: dict[str, Any] = {"eos_token_id": sorted(ends), "pad_token_id": min(ends)} if ends else {}
-    if (temperature := arguments.temperature) is not None:
-        options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    options |= {"num_beams": 1, "num_return_sequences": 1}  # One answer is printed as it is made.
+    temperature = model.generation_config.temperature if arguments.temperature is None else arguments.temperature
+    if temperature is not None and temperature < _COLDEST:
+        options["do_sample"] = False
+    elif arguments.temperature is not None:
+        options |= {"do_sample": True, "temperature": temperature}
     torch.manual_seed(arguments.seed)
-    model.generate(
-        input_ids=ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=min(arguments.max_new_tokens, room),
-        streamer=TextStreamer(tokenizer, skip_prompt=bool(is_chat), skip_special_tokens=True),
-        **options,
-    )
+    try:
+        model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=min(arguments.max_new_tokens, room),
+            streamer=TextStreamer(tokenizer, skip_prompt=bool(is_chat), skip_special_tokens=True),
+            tokenizer=tokenizer,  # For the model's stop strings.
+            **options,
+        )
+    except ValueError as error:
+        raise UsageError(f"could not generate with the settings of {arguments.model}: {error}") from None

@@ -52,7 +52,6 @@ class Source:
 
     @staticmethod
     def find(name: str) -> "Source":
-        from transformers import AutoConfig
         from transformers.utils.peft_utils import find_adapter_config_file
 
         if name in PRESETS:
@@ -67,11 +66,23 @@ class Source:
                     raise ValueError("its adapter is not a LoRA that names its base model")
         with loading(f"the base of {name}," if adapter else "--model", base, _A_MODEL):
             _require_folder(base)
-            config = AutoConfig.from_pretrained(base)
+            config = _checked_config(base)
         longest = getattr(config.get_text_config(), "max_position_embeddings", None)
         quantization = getattr(config, "quantization_config", None)
         method = quantization.get("quant_method", "bitsandbytes") if quantization else None
         return Source(base, name if adapter else None, adapter.get("r"), longest, method)
+
+
+def _checked_config(name: str) -> Any:
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import AutoConfig, GenerationConfig
+
+    if Path(name, "generation_config.json").exists():  # Loading the model would drop a broken one with no word.
+        GenerationConfig.from_pretrained(name)
+    try:
+        return AutoConfig.from_pretrained(name)
+    except (StrictDataclassError, KeyError, AttributeError, TypeError) as error:
+        raise ValueError(f"in config.json: {' '.join(str(error).split())}") from None
 
 
 def _require_folder(name: str) -> None:

@@ -44,6 +44,8 @@ def load_tokenizer(name: str) -> Any:
         # Without its files, a tokenizer of the model's class may load empty.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no vocabulary")
+    if isinstance(tokenizer.chat_template, str):  # An editor's byte order mark would start every chat.
+        tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
     return tokenizer
 
 
