@@ -151,3 +151,11 @@ def test_adapters_that_lack_tensors_are_refused(train):
     command("export", "run", "--out", "apart", "--adapters", "apart")
     _lose("apart/adapter_model.safetensors", "layers.1.")
     assert "missing adapter keys" in train("--model", "apart", "--steps", 1, status=1)
+
+
+def test_every_target_must_name_something(train):
+    write_model("model"), write_model("sparse", "qwen3_moe")
+    flags = "--lora", 2, "--steps", 1, "--save-every", 0, "--lora-targets"
+    assert "'vproj', which names nothing" in train("--model", "model", *flags, "q_proj", "vproj", status=1)
+    train("--model", "model", *flags, "all-linear")
+    train("--model", "sparse", *flags, "q_proj", "gate_proj", "up_proj", "down_proj")

@@ -45,17 +45,24 @@ def adapt(model: Any, source: Source, settings: Settings) -> Any:
         wrapper = load_adapter(model, source.adapter, trains=True)
         wrapper.active_peft_config.base_model_name_or_path = base
         return wrapper
+    targets = [] if settings.lora_targets == ["all-linear"] else settings.lora_targets or []
     stacks = [f".{name}" for name, weight in model.named_parameters() if weight.dim() > 2]
-    on_experts = [name for name in settings.lora_targets or () if any(each.endswith(f".{name}") for each in stacks)]
+    on_experts = [name for name in targets if any(each.endswith(f".{name}") for each in stacks)]
     config = LoraConfig(
         r=settings.lora,
         lora_alpha=settings.lora_alpha or 2 * settings.lora,
-        target_modules=settings.lora_targets or "all-linear",
+        target_modules=targets or "all-linear",
         target_parameters=on_experts or None,
         task_type="CAUSAL_LM",
         base_model_name_or_path=base,
     )
-    return inject(model, config)
+    wrapper = inject(model, config)
+    adapted = [f".{name}" for name in (*wrapper.targeted_module_names, *wrapper.targeted_parameter_names)]
+    # PEFT takes the names of separate experts' modules out of its config, and adapts the stacked weights.
+    for name in sorted(set(targets) & set(wrapper.active_peft_config.target_modules or ())):
+        if not any(each.endswith(f".{name}") for each in adapted):
+            raise UsageError(f"--lora-targets has {name!r}, which names nothing in this {type(model).__name__}")
+    return wrapper
 
 
 def adapter_weights(wrapper: Any) -> dict[str, torch.Tensor]:
