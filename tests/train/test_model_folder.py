@@ -57,3 +57,9 @@ def test_broken_generation_settings_are_not_dropped(train):
 def test_a_templates_byte_order_mark_is_no_text():
     Path("model/chat_template.jinja").write_text("{{ messages[0].content }}", encoding="utf-8-sig")
     assert load_tokenizer("model").apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi"
+
+
+@pytest.mark.parametrize("values", [{"temperature": "0.7"}, {"eos_token_id": ["2"]}, {"max_new_tokens": "9"}])
+def test_a_quoted_number_is_blamed_on_its_file(values):
+    _set("generation_config.json", **values)
+    assert "generation_config.json" in _generate(status=1)

@@ -50,6 +50,20 @@ def _prompt_ids(arguments: argparse.Namespace, tokenizer: Any, is_chat: bool) ->
         raise UsageError(f"the chat template refuses this prompt: {error}") from None
 
 
+def _options(own: Any, tokenizer: Any, given_temperature: float | None) -> dict[str, Any]:
+    """What overrides the model's own generation settings."""
+    own_ends = own.eos_token_id
+    ends = {tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
+    options: dict[str, Any] = {"eos_token_id": sorted(ends), "pad_token_id": min(ends)} if ends else {}
+    options |= {"num_beams": 1, "num_return_sequences": 1}  # One answer is printed as it is made.
+    temperature = own.temperature if given_temperature is None else given_temperature
+    if temperature is not None and temperature < _COLDEST:
+        options["do_sample"] = False
+    elif given_temperature is not None:
+        options |= {"do_sample": True, "temperature": temperature}
+    return options
+
+
 def run(arguments: argparse.Namespace) -> None:
     from transformers import TextStreamer
     from transformers.utils import logging
@@ -73,15 +87,6 @@ def run(arguments: argparse.Namespace) -> None:
     room = (getattr(model.config, "max_position_embeddings", None) or 2**31) - ids.shape[1]
     if room < 1:
         raise UsageError(f"the prompt has {ids.shape[1]} tokens, which leaves the model no room to answer")
-    own_ends = model.generation_config.eos_token_id
-    ends = {tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
-    options: dict[str, Any] = {"eos_token_id": sorted(ends), "pad_token_id": min(ends)} if ends else {}
-    options |= {"num_beams": 1, "num_return_sequences": 1}  # One answer is printed as it is made.
-    temperature = model.generation_config.temperature if arguments.temperature is None else arguments.temperature
-    if temperature is not None and temperature < _COLDEST:
-        options["do_sample"] = False
-    elif arguments.temperature is not None:
-        options |= {"do_sample": True, "temperature": temperature}
     torch.manual_seed(arguments.seed)
     try:
         model.generate(
@@ -90,7 +95,9 @@ def run(arguments: argparse.Namespace) -> None:
             max_new_tokens=min(arguments.max_new_tokens, room),
             streamer=TextStreamer(tokenizer, skip_prompt=bool(is_chat), skip_special_tokens=True),
             tokenizer=tokenizer,  # For the model's stop strings.
-            **options,
+            **_options(model.generation_config, tokenizer, arguments.temperature),
         )
-    except ValueError as error:
-        raise UsageError(f"could not generate with the settings of {arguments.model}: {error}") from None
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"could not generate with the generation_config.json of {arguments.model}: {error}"
+        ) from None

@@ -77,12 +77,14 @@ def _checked_config(name: str) -> Any:
     from huggingface_hub.errors import StrictDataclassError
     from transformers import AutoConfig, GenerationConfig
 
-    if Path(name, "generation_config.json").exists():  # Loading the model would drop a broken one with no word.
-        GenerationConfig.from_pretrained(name)
+    file = "generation_config.json"
     try:
+        if Path(name, file).exists():  # Loading the model would drop a broken one with no word.
+            GenerationConfig.from_pretrained(name)
+        file = "config.json"
         return AutoConfig.from_pretrained(name)
     except (StrictDataclassError, KeyError, AttributeError, TypeError) as error:
-        raise ValueError(f"in config.json: {' '.join(str(error).split())}") from None
+        raise ValueError(f"in {file}: {' '.join(str(error).split())}") from None
 
 
 def _require_folder(name: str) -> None:
