@@ -84,11 +84,11 @@ class DecoderLayer(NamedTuple):
         """The values that each result has for a token."""
         hidden, heads = inputs[0].shape[-1], self.attention.heads
         dense = (self.mlp.gate_up, self.mlp.down) if isinstance(self.mlp, Mlp) else ()
-        projections = self.attention.qkv, self.attention.out, *dense
+        projections = self.attention.qkv, self.out, *dense
         return {
             "qkv": self.attention.qkv.outputs(inputs),
             "attention": heads.queries * heads.width,
             "attended": hidden,
-            "unscaled": sum([each.outputs(inputs) for each in projections if each and each.magnitudes]),
+            "unscaled": sum([each.outputs(inputs) for each in projections if each.magnitudes]),
             "mlp": self.mlp.kept_width(inputs) + (hidden if self.ends else 0),
         }
