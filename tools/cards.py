@@ -36,6 +36,7 @@ def most_dynamic(limit: int) -> dict[str, int]:
         "few_rows_gemm": 91 * KIB,
         "transpose_kernel": 68 * KIB,
         "portable_gemm": 80 * KIB,
+        "sum_dropped": 64 * KIB,
         "tile_kernel": 64 * KIB,
         "gate_kernel": 48 * KIB,
     }
