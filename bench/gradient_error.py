@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import warpsmith as ws
 from warpsmith.layers.recipe import PRECISIONS
+from warpsmith.selftest.compare import relative_error
 from warpsmith.train.data.examples import builtin_documents
 
 
@@ -48,10 +49,6 @@ def gradient(model: Any, ids: Tensor) -> Tensor:
     return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
-def distance(actual: Tensor, expected: Tensor) -> float:
-    return float((actual - expected).square().sum().sqrt() / expected.square().sum().sqrt())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -68,7 +65,9 @@ def main() -> None:
     print("| Recipe | Error by norm | Its range |\n| --- | --- | --- |")
     for name, convert in contenders().items():
         converted = convert(copy.deepcopy(model))
-        errors = [distance(gradient(converted, ids), wanted) for ids, wanted in zip(batches, exact, strict=True)]
+        errors = [
+            relative_error(gradient(converted, ids), wanted) for ids, wanted in zip(batches, exact, strict=True)
+        ]
         print(f"| {name} | {sum(errors) / len(errors):.1%} | {min(errors):.1%} to {max(errors):.1%} |", flush=True)
 
 

@@ -26,7 +26,6 @@ _SPLIT_GATE = "transformers.integrations.moe._default_apply_gate"
 _CLAMPED_GATE = "transformers.models.gpt_oss.modeling_gpt_oss._apply_gate"
 _CLAMPED_SPLIT_GATE = "transformers.models.deepseek_v4.modeling_deepseek_v4._apply_gate"
 _FP8_GATE = f"{stored.FP8_HOME}._apply_gate"
-_PROJECTIONS = "gate_up_proj", "down_proj"
 
 
 def _gate_name(module: Any) -> str | None:
@@ -99,10 +98,12 @@ def _unwrapped(module: Any) -> tuple[Any, dict[str, list[Any]]]:
 def module_step(inputs: Inputs, module: Any, recipe: Recipe | None, adapters: dict[str, list[Any]]) -> Mlp:
     """Experts with these adapters. The recipe does not hold for weights that are stored in another format."""
     glu, recipe, projections = glu_of(module), precision_for(module, recipe), []
-    parts = [stored.blocks(inputs, module, name) for name in _PROJECTIONS] if stored.has_blocks(module) else []
+    parts = (
+        [stored.blocks(inputs, module, name) for name in stored.EXPERT_WEIGHTS] if stored.has_blocks(module) else []
+    )
     if recipe is not None and not all(part.takes(recipe) for part in parts):
         recipe = None
-    for index, name in enumerate(_PROJECTIONS):
+    for index, name in enumerate(stored.EXPERT_WEIGHTS):
         weights = () if parts else (inputs.add(stored.floats(inputs, module, name)),)
         biases = (inputs.add(getattr(module, f"{name}_bias")),) if module.has_bias else ()
         own, inputs_first = adapter_steps(inputs, adapters.pop(name, ())), module.is_transposed and not parts

@@ -60,7 +60,7 @@ def quantized_modules(
 
 
 def _is_stored_in(module: Any, recipe: Recipe) -> bool:
-    names = ("weight",) if hasattr(module, "in_features") else ("gate_up_proj", "down_proj")
+    names = ("weight",) if hasattr(module, "in_features") else stored.EXPERT_WEIGHTS
     try:
         return all(stored.blocks(stored.any_inputs(), module, name).takes(recipe) for name in names)
     except Obstacle:

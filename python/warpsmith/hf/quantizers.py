@@ -12,9 +12,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from warpsmith.hf.stored import Mxfp4Codes
-
-_PROJECTIONS = "gate_up_proj", "down_proj"
+from warpsmith.hf.stored import EXPERT_WEIGHTS, Mxfp4Codes
 
 
 def _accept_environment(*_: Any, **__: Any) -> None:
@@ -45,7 +43,7 @@ class Mxfp4Quantizer(Mxfp4HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, use_kernels: bool = False, **kwargs: Any) -> None:
         for module in self._experts(model):
-            for name in _PROJECTIONS:
+            for name in EXPERT_WEIGHTS:
                 experts, inputs, outputs = (floats := getattr(module, name)).shape
                 _set_frozen(module, name, floats.new_empty((experts, outputs, inputs // 32, 16), dtype=torch.uint8))
                 _set_frozen(
@@ -54,11 +52,11 @@ class Mxfp4Quantizer(Mxfp4HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         for module in self._experts(model):
-            for name in _PROJECTIONS:
+            for name in EXPERT_WEIGHTS:
                 _set_frozen(module, name, getattr(module, name).data, Mxfp4Codes)
 
     def get_weight_conversions(self) -> list[Any]:
-        return [WeightRenaming(f"{name}_blocks$", f"{name}$") for name in _PROJECTIONS]
+        return [WeightRenaming(f"{name}_blocks$", f"{name}$") for name in EXPERT_WEIGHTS]
 
 
 #: By a config's `quant_method`, the quantizer that transformers has and the one that takes its place.

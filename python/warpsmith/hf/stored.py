@@ -14,6 +14,7 @@ from warpsmith.layers.node import Inputs
 
 #: Where transformers defines the modules of block-FP8 checkpoints.
 FP8_HOME = "transformers.integrations.finegrained_fp8"
+EXPERT_WEIGHTS = "gate_up_proj", "down_proj"
 _ELEMENTS = {torch.float8_e4m3fn: ("e4m3", 1), torch.uint8: ("e2m1", 2), torch.int8: ("e2m1", 2)}
 _MX_WIDTH = 32
 

@@ -17,6 +17,7 @@ from warpsmith.ops.matmul_operands import Groups, LayerGroups, Parts, Stack
 from warpsmith.quant import casts
 from warpsmith.quant.buffers import DATA_DTYPES, SCALE_DTYPES
 from warpsmith.quant.format import PRESETS, QuantFormat
+from warpsmith.quant.parts import NVFP4_RANGE
 from warpsmith.quant.tensor import QuantizedTensor
 
 #: The formats that PyTorch multiplies, with their blocks as they are stored: lines of codes, then along K.
@@ -35,7 +36,6 @@ _SCALING = {
 }
 #: An atom of swizzled scales is for this many lines, by four blocks.
 ATOM_LINES = 128
-_NVFP4_LARGEST = 6 * 448
 
 
 def stored_block(format: QuantFormat) -> Any:
@@ -153,7 +153,7 @@ class _Lines(NamedTuple):
         if scaling == [ScalingType.RowWise]:
             scales = [self.scales.view(codes.shape[:-1] if count else (-1, 1) if side == "a" else (1, -1))]
         if amax is not None:
-            scales.append(amax.expand(max(count, 1)) / _NVFP4_LARGEST)
+            scales.append(amax.expand(max(count, 1)) / NVFP4_RANGE)
             scaling.append(ScalingType.TensorWise)
             swizzles.append(SwizzleType.NO_SWIZZLE)
         named = {

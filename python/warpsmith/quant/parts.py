@@ -10,7 +10,7 @@ from warpsmith.quant import buffers
 from warpsmith.quant.format import QuantFormat
 
 #: The largest E2M1 value times the largest E4M3 scale.
-_NVFP4_RANGE = 6.0 * 448.0
+NVFP4_RANGE = 6.0 * 448.0
 #: FP32 holds each of their values.
 _NARROW_SCALES = (torch.bfloat16, torch.float16, torch.float8_e8m0fnu)
 
@@ -71,7 +71,7 @@ def given_amax(op: str, format: QuantFormat, **given: Tensor | None) -> tuple[st
     name, x = found[0]
     require_dtype(op, name, x, torch.float32, torch.bfloat16, torch.float16)
     x = x.detach().float()
-    return name, x if name == "amax" else x * _NVFP4_RANGE if name == "tensor_scale" else _NVFP4_RANGE / x
+    return name, x if name == "amax" else x * NVFP4_RANGE if name == "tensor_scale" else NVFP4_RANGE / x
 
 
 def stored_amax(

@@ -30,7 +30,7 @@ def _product(call: ProductCall, dtype: torch.dtype) -> Iterator[Tensor]:
 
 @operator("scaled_outer")
 def _outer(call: OuterCall, dtype: torch.dtype) -> Iterator[Tensor]:
-    shape = 1 if call.groups.bounds is None else call.groups.bounds.numel(), call.a.shape[1], call.b.shape[1]
+    shape = call.groups.number, call.a.shape[1], call.b.shape[1]
     require_extents("scaled_mm", *shape)
     yield call.into(call.b.codes.new_empty(shape, dtype=dtype))
 
