@@ -49,6 +49,10 @@ def test_the_fields_keep_their_places(call, training):
         lambda x: (x.detach(), x.add_(1))[0] - 1,
         lambda x: x.double().clone(),
         lambda x: (setattr(x, "data", x.data.double() * 2), x / 2)[1],
+        lambda x: (setattr(y := x.new_empty(0), "data", x.detach()), y)[1],
+        lambda x: (setattr(y := x.new_empty(0), "data", x.data), y)[1],
+        lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach())),
+        lambda x: torch.detach(x).cpu().apply_(float),
         lambda x: x.detach().share_memory_(),
         lambda x: safetensors.torch.load(safetensors.torch.save({"logits": x.detach()}))["logits"],
         lambda x: ws.softmax(x).log() + x.logsumexp(-1, keepdim=True),
@@ -57,6 +61,15 @@ def test_the_fields_keep_their_places(call, training):
 def test_ways_to_read_them(call, read):
     model, batch, expected = call
     torch.testing.assert_close(torch.as_tensor(read(model(**batch).logits)).to(expected), expected)
+
+
+@pytest.mark.parametrize(
+    "read", [torch.utils.dlpack.to_dlpack, lambda x: (setattr(y := x.new_empty(0), "data", x), y + 1)]
+)
+def test_their_raw_memory_is_refused(call, read):
+    model, batch, _ = call
+    with pytest.raises(RuntimeError, match="made on first use"):
+        read(model(**batch).logits.clone())
 
 
 class _Doubled(torch.autograd.Function):

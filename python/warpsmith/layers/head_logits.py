@@ -17,6 +17,10 @@ from warpsmith._core.tensors import any_dtensor, is_capturing
 Formula = Callable[..., Tensor]
 
 _aten = torch.ops.aten
+_NO_MEMORY = (
+    "this is the memory of a patched model's logits, which have none since they are made on first use: pass"
+    " `logits.detach()` in their place, or skip_logits=False to the model's call"
+)
 
 
 def _local(x: Any) -> Tensor:
@@ -154,6 +158,8 @@ class LazyLogits(Tensor):
     def of(cell: _Cell, shape: Sequence[int], device: torch.device) -> "LazyLogits":
         lazy = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=cell.dtype, device=device)
         lazy._cell = cell
+        # Whatever goes round both the dispatcher and the methods below would read a null pointer.
+        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(lazy), _NO_MEMORY)
         return lazy
 
     @property
@@ -175,10 +181,17 @@ class LazyLogits(Tensor):
         args, kwargs = tree_map_only(LazyLogits, lambda lazy: lazy._cell.read(), (args, kwargs))
         return operator(*args, **kwargs)
 
-    # These reach for the memory without an operator.
+    # These reach for the memory without an operator, or give what is handed to code that does.
 
     def _plain(self) -> Tensor:
         return self.view(self.shape)
+
+    def detach(self) -> Tensor:
+        return self._plain().detach()
+
+    def apply_(self, callable: Callable[..., Any]) -> Tensor:
+        self._plain().apply_(callable)
+        return self
 
     def data_ptr(self) -> int:
         return self._plain().data_ptr()
@@ -188,7 +201,7 @@ class LazyLogits(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return super().data
+        return self._plain().data
 
     @data.setter
     def data(self, value: Tensor) -> None:
