@@ -66,6 +66,7 @@ def test_every_family_on_a_padded_batch(name):
     stock, batch = specimen(name)
     mask = mask_of(["1111111111000", "0111111111111"])
     batch |= {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
+    batch.pop("output_router_logits", None)
     patched = ws.patch(copy.deepcopy(stock))
     assert_same_step(stock.train(name != "phi3"), patched.train(name != "phi3"), batch)  # Its dropout would differ.
     compacts = any("no padding" in text for text in ws.patch_report(patched).replaced.values())
@@ -84,11 +85,27 @@ def test_every_family_on_a_packed_batch(name):
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss", "mixtral"])
 def test_padding_anywhere(family, where, labels_padding):
     (stock, patched), batch = pair(family), padded(PADDING[where], labels_padding=labels_padding)
-    if family != "qwen3":
-        batch["output_router_logits"] = True
     assert_same_training(stock, patched, **batch)
     read = torch.cat([batch["labels"][:, 1:] != -100, torch.zeros(2, 1, dtype=torch.bool)], 1)
     assert tokens_seen(patched, **batch) == {int((batch["attention_mask"].bool() | read).sum())}
+
+
+@pytest.mark.parametrize(
+    ("where", "attention", "checkpoints"),
+    [("right", "sdpa", True), ("inner", "sdpa", False), ("left", "eager", False), ("shared", "sdpa", False)],
+)
+def test_a_loss_of_ones_own_on_the_router_logits_gets_the_stock_gradients(where, attention, checkpoints):
+    stock, patched = pair("qwen3_moe", attn_implementation=attention, use_sliding_window=False)
+    batch = prompted() | {"attention_mask": None} if where == "shared" else padded(PADDING[where])
+
+    def gradients(model):
+        if checkpoints:
+            model.gradient_checkpointing_enable()
+        output = model(**batch, output_router_logits=True)
+        (output.loss + torch.stack(output.router_logits).logsumexp(-1).square().mean()).backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    assert_same_results(gradients(patched), gradients(stock))
 
 
 def test_the_head_runs_on_labelled_tokens_alone(monkeypatch):
@@ -260,7 +277,6 @@ def prompted():
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "deepseek_v3"])
 def test_a_shared_prompt_is_computed_once(family):
     (stock, patched), batch = pair(family, use_sliding_window=False), prompted()
-    batch |= {"output_router_logits": True} if family == "qwen3_moe" else {}
     assert_same_training(stock, patched, **batch)
     assert tokens_seen(patched, **batch) == {13 + 10 + (9 - 6) + (11 - 8)}
 

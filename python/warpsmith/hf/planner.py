@@ -84,11 +84,18 @@ class Planner:
         return bool(self.arguments.get(name, getattr(self.backbone.config, name, False)))
 
     @functools.cached_property
+    def _shows_padding(self) -> bool:
+        """Whether the caller gets router logits with padding among them, and may train on them all."""
+        is_private = (labels := _labels.get()) is not None and labels.are_private
+        may_train = torch.is_grad_enabled() and not is_private and self._asks_for("output_router_logits")
+        return may_train and self.arguments.get("attention_mask") is not None
+
+    @functools.cached_property
     def _may_compact(self) -> bool:
         # Hidden states that were put back in their rows would be copies, which the loss's gradient does not reach.
         if torch.is_grad_enabled() and self._asks_for("output_hidden_states"):
             return False
-        return not plan_guards.compaction_obstacle(self.backbone, self.site)
+        return not (self._shows_padding or plan_guards.compaction_obstacle(self.backbone, self.site))
 
     def _read_positions(self, x: Tensor) -> Tensor | None:
         """`[B, T]`, if it is known which a loss reads."""
@@ -158,7 +165,7 @@ class Planner:
             return
         # A query that sees no key gives zeros, but the eager function spreads it over all keys.
         reads_all = read is None and (labels is not None or not self.site.kind.compacts)
-        read_padding = ~batch.present if reads_all else batch.live & ~batch.present
+        read_padding = ~batch.present if reads_all or self._shows_padding else batch.live & ~batch.present
         is_blind = backbone.config._attn_implementation == "eager" and read_padding.any()
         if is_blind and not hasattr(plan_guards.attentions(self.layers)[0], "sinks"):
             return
@@ -193,7 +200,7 @@ class Planner:
         batch = Batch.read(shape, None, read, None, False, None, None)
         if len(dense) == len(masks):
             batch = batch._replace(present=np.any([intervals.seen for intervals in dense.values()], 0))
-        reads_all = labels is not None and read is None
+        reads_all = self._shows_padding or (labels is not None and read is None)
         if any((intervals.spread & (batch.live | reads_all)).any() for intervals in dense.values()):
             return None
         compacts = compacts and not reads_all and self._may_compact
