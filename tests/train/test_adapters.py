@@ -1,5 +1,6 @@
 """LoRA, quantized bases, and exports."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -134,6 +135,21 @@ def test_a_quantized_base_that_lacks_tensors_is_refused(train, family, lost, mes
     write_quantized("model", family, intermediate_size=32)
     _lose("model/model.safetensors", lost)
     assert message in train("--model", "model", "--lora", 2, "--steps", 1, status=1)
+
+
+@pytest.mark.parametrize("lost", ["0.self_attn.q_proj.weight_scale_inv", "down_proj.weight_scale_inv"])
+def test_fp8_codes_are_not_decoded_without_their_scales(train, lost):
+    write_quantized("model", "qwen3_moe", intermediate_size=32)
+    _lose("model/model.safetensors", lost)
+    assert f"{lost}, expected the scales" in train("--model", "model", "--steps", 1, status=1)
+
+
+def test_fp8_codes_are_not_taken_for_the_weights_of_a_plain_config(train):
+    write_quantized("model", "llama")
+    config = json.loads((file := Path("model/config.json")).read_text())
+    del config["quantization_config"]
+    file.write_text(json.dumps(config))
+    assert "weight_scale_inv, but no quantization_config" in train("--model", "model", "--steps", 1, status=1)
 
 
 @pytest.mark.parametrize("lost", ["layers.1.", "model.norm.", "lm_head."])

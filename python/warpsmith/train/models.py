@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,8 @@ from warpsmith.presets import PRESETS, register_own_models
 from warpsmith.usage import UsageError
 
 _A_MODEL = f"a Hub name, a folder or a preset ({', '.join(PRESETS)})"
+#: In an FP8 checkpoint: safetensors' dtypes of codes, and what takes the place of "weight" in their scales' name.
+_CODES, _SCALES = ("F8_E4M3", "F8_E5M2", "I8"), ("weight_scale_inv", "_scale_inv", "scale", "qscale_weight")
 
 
 @contextmanager
@@ -92,11 +94,32 @@ def _require_folder(name: str) -> None:
         raise ValueError("there is no such folder")
 
 
+def _require_scales(name: str, unused: Collection[str]) -> None:
+    """transformers takes FP8 codes whose scale it does not find for the weights themselves."""
+    from safetensors import safe_open
+    from transformers.utils import cached_file
+
+    dtypes: dict[str, str] = {}
+    for path in Path(cached_file(name, "config.json") or name).parent.glob("model*.safetensors"):
+        with safe_open(path, "pt") as file:
+            dtypes |= {key: file.get_slice(key).get_dtype() for key in sorted(file.keys())}
+    for key, dtype in dtypes.items():
+        is_codes = dtype in _CODES and key not in unused and not key.endswith(_SCALES)
+        if is_codes and not any(key.removesuffix("weight") + end in dtypes for end in _SCALES):
+            raise ValueError(f"it has no {key}_scale_inv, expected the scales of those FP8 codes")
+
+
 def _whole(load: Callable[..., Any], name: str, **options: Any) -> Any:
-    """transformers only warns of missing weights, and draws them at random."""
+    """transformers only warns of missing weights, which it draws at random, and of scales that it leaves out."""
     model, info = load(name, output_loading_info=True, **options)
     if missing := info["missing_keys"]:
         raise ValueError(f"some weights are missing, such as {min(missing)}")
+    unused, weights = info["unexpected_keys"], model.state_dict()
+    for key in sorted(unused):
+        if (scale := re.fullmatch(r"(.+)_scale(_inv)?", key)) and scale[1] in weights:
+            raise ValueError(f"it has {key}, but no quantization_config by which transformers applies that")
+    if getattr(options.get("quantization_config"), "quant_method", None) == "fp8":
+        _require_scales(name, unused)
     return model
 
 
