@@ -76,6 +76,22 @@ def test_default_chunks(tokens, row_bytes, expected):
     assert head.default_chunk_tokens(tokens, row_bytes, on_gpu=True) == expected
 
 
+@pytest.mark.parametrize(
+    ("width", "row_bytes", "expected"), [(2048, 303872, 1024), (1024, 303872, 2048), (4096, 64000, 5120)]
+)
+def test_lean_chunks(width, row_bytes, expected):
+    assert head.lean_chunk_tokens(width, row_bytes) == expected
+
+
+@pytest.mark.parametrize(("trains_head", "is_lean"), [(False, True), (True, False)])
+def test_log_probabilities_under_a_frozen_head_take_lean_chunks(device, chunks, monkeypatch, trains_head, is_lean):
+    monkeypatch.setattr(head, "lean_chunk_tokens", lambda *_: 16)
+    inputs = linear_loss_inputs(40, 64, torch.float16, device)
+    inputs["hidden"].requires_grad_(), inputs["head_weight"].requires_grad_(trains_head)
+    ws.linear_logprobs(**inputs).sum().backward()
+    assert chunks[-1][0] == (16 if is_lean else 40) * 64 * 2
+
+
 def test_no_gradient_is_made_without_grad_mode(device, chunks):
     with torch.no_grad():
         ws.linear_cross_entropy(**leaves(linear_loss_inputs(9, 41, BF16, device)))

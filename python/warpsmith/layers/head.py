@@ -25,6 +25,9 @@ _GPU_CHUNK_TOKENS = 4096
 _CPU_CHUNK_TOKENS = 512
 _CHUNK_BYTES = 5 << 28  # Room for that many at a vocabulary of 160,000.
 _FEWEST_CHUNKS = 3
+# With no accumulator, a chunk needs only a 128 x 128 tile of the hidden states' gradient for each SM, and enough
+# logits to hide its launches.
+_LEAN_GRADIENT_VALUES, _LEAN_BYTES = 1 << 21, 1 << 28
 # cuBLAS is fastest on whole multiples of the first, and needs the second.
 _GOOD_TOKENS, _TILE_TOKENS = 1024, 128
 _ROW_ALIGNMENT = 64  # Elements. Keeps cuBLAS on its fast kernels at any vocabulary size.
@@ -62,6 +65,11 @@ def default_chunk_tokens(tokens: int, row_bytes: int, on_gpu: bool) -> int:
     most = min(share, _GPU_CHUNK_TOKENS if on_gpu else _CPU_CHUNK_TOKENS, _CHUNK_BYTES // row_bytes)
     step = _GOOD_TOKENS if most >= 2 * _GOOD_TOKENS else _TILE_TOKENS
     return max(most // step * step, _TILE_TOKENS)
+
+
+def lean_chunk_tokens(width: int, row_bytes: int) -> int:
+    """The fewest that keep a GPU busy, if the head gets no gradient."""
+    return round_up(max(_LEAN_GRADIENT_VALUES // max(width, 1), _LEAN_BYTES // row_bytes, 1), _GOOD_TOKENS)
 
 
 def _logit_buffer(beside: Tensor, rows: int, classes: int) -> Tensor:

@@ -100,10 +100,11 @@ def _chunks(call: _Call, gradients: Gradients, all_classes: int) -> Iterable[Chu
     hidden, tokens = call.hidden, call.hidden.shape[0]
     if gradients.is_whole and (whole := gradients.head_rest) is not None:
         return [Chunk(slice(0, tokens), loop.overlaid_bands(whole, loop.spare_logits(whole, tokens))[0])]
-    size = call.chunk_tokens or loop.default_chunk_tokens(
-        tokens, all_classes * hidden.element_size(), hidden.is_cuda
-    )
-    return loop.token_chunks(hidden, call.head.shape[0], size)
+    row_bytes = all_classes * hidden.element_size()
+    size = loop.default_chunk_tokens(tokens, row_bytes, hidden.is_cuda)
+    if gradients.head_rest is None and call.options.reduction == "none" and not call.recipe:
+        size = min(size, loop.lean_chunk_tokens(hidden.shape[1], row_bytes))
+    return loop.token_chunks(hidden, call.head.shape[0], call.chunk_tokens or size)
 
 
 def _save(ctx: Any, outputs: _Outputs, call: _Call, _upstream: Upstream, needs: Sequence[bool]) -> None:
