@@ -116,13 +116,9 @@ def module_step(inputs: Inputs, module: Any, recipe: Recipe | None, adapters: di
 
 def weights_obstacle(module: Any) -> str | None:
     """Why `run_experts` cannot take the module."""
-    if not stored.has_blocks(module):
-        return guards.weight_obstacle(module, "gate_up_proj") or guards.weight_obstacle(module, "down_proj")
-    try:
-        module_step(stored.any_inputs(), module, None, {})
-    except Obstacle as obstacle:
-        return str(obstacle)
-    return None
+    if stored.has_blocks(module):
+        return stored.obstacle_to(module_step, module, None, {})
+    return guards.weight_obstacle(module, "gate_up_proj") or guards.weight_obstacle(module, "down_proj")
 
 
 def experts_step(inputs: Inputs, block: Any) -> Mlp:

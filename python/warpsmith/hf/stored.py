@@ -1,6 +1,7 @@
 """Describes a module's weight, in floats or frozen in a quantized format, or raises the obstacle."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,6 +35,15 @@ def any_inputs(dtype: torch.dtype | None = None) -> Inputs:
     inputs = Inputs(torch.empty(1, 1, 1, dtype=dtype, device="meta"))
     inputs.is_autocasting = True
     return inputs
+
+
+def obstacle_to(describe: Callable[..., Any], *args: Any) -> str | None:
+    """What `describe(inputs, *args)` would raise in a training step."""
+    try:
+        describe(any_inputs(), *args)
+    except Obstacle as obstacle:
+        return str(obstacle)
+    return None
 
 
 def _is(module: Any, home: str, name: str) -> bool:

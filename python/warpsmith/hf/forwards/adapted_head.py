@@ -9,7 +9,6 @@ from torch import Tensor
 
 from warpsmith.hf import stored
 from warpsmith.hf.deferred import DeferredLogits, finished
-from warpsmith.hf.guards import Obstacle
 from warpsmith.hf.projections import lone_projection
 from warpsmith.layers import head_adapted
 from warpsmith.layers.head_logits import lazy_logits
@@ -18,10 +17,8 @@ from warpsmith.layers.recipe import Recipe
 
 
 def obstacle(head: Any) -> str | None:
-    try:
-        lone_projection(stored.any_inputs(), head, "lm_head", None)
-    except Obstacle as found:
-        return str(found)
+    if found := stored.obstacle_to(lone_projection, head, "lm_head", None):
+        return found
     if torch.compiler.is_compiling():
         return "lm_head has adapters, in a compiled graph"
     return "lm_head has adapters, and is trained itself" if head.weight.requires_grad else None

@@ -36,13 +36,7 @@ def obstacle(module: Any) -> str | None:
     """Why no gradient passes through a module that `has_blocks`."""
     if not binding.installed(module):
         return "is not patched"
-    if not stored.is_fp8_linear(module):
-        return weights_obstacle(module)
-    try:
-        _step(stored.any_inputs(), module, None)
-    except Obstacle as found:
-        return str(found)
-    return None
+    return stored.obstacle_to(_step, module, None) if stored.is_fp8_linear(module) else weights_obstacle(module)
 
 
 def _apply(module: Any, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
