@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from importlib.machinery import ModuleSpec, PathFinder
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -21,6 +20,7 @@ from warpsmith._core.tensors import KERNEL_DTYPES, product_dtype
 from warpsmith.hf import guards, switches
 from warpsmith.hf.clients import Choices, choices_of, setting
 from warpsmith.hf.planner import labelled
+from warpsmith.hf.registration import after_import
 from warpsmith.layers.head_jsd import token_divergences
 from warpsmith.layers.head_logprobs import linear_logprobs
 from warpsmith.layers.recipe import precision_for
@@ -202,7 +202,7 @@ def _replace_switch(module: ModuleType, name: str, find_changes: Callable[..., A
     _rename_everywhere(name, stock, switch)
 
 
-def _connect_checkpointing(utils: ModuleType, _patch: Any) -> None:
+def _connect_checkpointing(utils: ModuleType) -> None:
     _replace_switch(utils, "disable_gradient_checkpointing", switches.checkpointing_changes)
 
 
@@ -244,53 +244,27 @@ def _wrap_method(module: ModuleType, trainer: str, method: str, scope: Callable[
     setattr(owner, method, scoped)
 
 
-def _connect_reference(trainer: str, module: ModuleType, _patch: Any) -> None:
+def _connect_reference(trainer: str, module: ModuleType) -> None:
     """The only model that such a trainer builds, once it is given a policy, is that policy's reference."""
     _wrap_method(module, trainer, "__init__", lambda policy: setting(_policy, policy and choices_of(policy)))
 
 
-def _connect_distillation(module: ModuleType, _patch: Any) -> None:
+def _connect_distillation(module: ModuleType) -> None:
     if _replace_function(module, "ChunkedDivergenceFunction", _divergence):
         _wrap_method(module, "DistillationTrainer", "_compute_loss", functools.partial(setting, _model))
 
 
-_SEAMS: dict[str, Callable[[ModuleType, Any], None]] = {
-    _UTILS: _connect_utils,
-    "trl.models.utils": _connect_checkpointing,
-    "trl.trainer.distillation_trainer": _connect_distillation,
-    **{
-        f"trl.trainer.{name.lower()}_trainer": functools.partial(_connect_reference, f"{name}Trainer")
-        for name in ("DPO", "KTO", "GRPO", "RLOO")
-    },
-}
-
-
-class _AfterImport:
-    """TRL imports each trainer on first use, which may come after `patch`."""
-
-    def __init__(self, patch: Callable[..., Any]) -> None:
-        self.patch = patch
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name in _SEAMS else None
-        if spec is None:
-            return None
-        run = spec.loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            run(module)
-            _SEAMS[name](module, self.patch)
-
-        spec.loader.exec_module = exec_module
-        return spec  # type: ignore[no-any-return]
-
-
 @functools.cache
 def _open_seams(patch: Callable[..., Any]) -> None:
-    for name, connect_module in _SEAMS.items():
-        if name in sys.modules:
-            connect_module(sys.modules[name], patch)
-    sys.meta_path.insert(0, _AfterImport(patch))
+    """TRL imports each trainer on first use, which may come after `patch`."""
+    seams: dict[str, Callable[[ModuleType], None]] = {
+        _UTILS: functools.partial(_connect_utils, patch=patch),
+        "trl.models.utils": _connect_checkpointing,
+        "trl.trainer.distillation_trainer": _connect_distillation,
+    }
+    for name in ("DPO", "KTO", "GRPO", "RLOO"):
+        seams[f"trl.trainer.{name.lower()}_trainer"] = functools.partial(_connect_reference, f"{name}Trainer")
+    after_import(seams)
 
 
 def connect(models: Sequence[nn.Module], patch: Callable[..., Any]) -> None:
