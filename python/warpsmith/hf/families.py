@@ -1,6 +1,7 @@
 """The model families that `patch` knows: the classes of each, and where they depart from Llama's."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from warpsmith.hf import rotations
@@ -164,7 +165,7 @@ _CLASSES: dict[str, Classes] = {
     "olmo3": _dense(
         "Olmo3", Attention(_layer_window, QkNorm.ALL_HEADS, keeps_dtype=True), DecoderLayer=_POST_NORM_LAYER
     ),
-    "glm4": _dense("Glm4", Rotating(rotations.pairs_by_halves), MLP=_PACKED_MLP, DecoderLayer=_GLM_LAYER),
+    "glm4": _dense("Glm4", Rotating(rotations.pairs), MLP=_PACKED_MLP, DecoderLayer=_GLM_LAYER),
     "nemotron": _dense(
         "Nemotron",
         LayerNorm1P=LayerNorm(offset=1.0),
@@ -275,7 +276,9 @@ _CLASSES: dict[str, Classes] = {
         "Qwen3VLMoeText", Attention(_no_options, QkNorm.HEAD), TopKRouter=_ROUTER, SparseMoeBlock=Block()
     )
     | _multimodal("Qwen3VLMoe", VisionAttention=_VISION),
-    "glm4v": _dense("Glm4vText", Rotating(rotations.pairs), MLP=_PACKED_MLP, DecoderLayer=_GLM_LAYER)
+    "glm4v": _dense(
+        "Glm4vText", Rotating(partial(rotations.pairs, doubled=True)), MLP=_PACKED_MLP, DecoderLayer=_GLM_LAYER
+    )
     | _multimodal("Glm4v", RMSNorm=Norm(), VisionAttention=_VISION)
     | {"Glm4VisionMlp": Mlp()},
     "glm4v_moe": _sparse("Glm4vMoeText", _PLAIN, TopkRouter=_GROUPED_ROUTER, MoE=_SHARING)

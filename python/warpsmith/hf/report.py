@@ -231,23 +231,19 @@ def _as_in_a_call(model: nn.Module) -> Iterator[None]:
 
 def patch_report(model: nn.Module) -> PatchReport:
     """How the model would run a training step now, given its hooks, adapters and dtypes. Print it for a summary."""
-    with _as_in_a_call(model):
-        return _report(model)
-
-
-def _report(model: nn.Module) -> PatchReport:
     report = PatchReport()
     absorbed: set[nn.Module] = set()
-    for name, module in model.named_modules():
-        if module in absorbed:
-            continue
-        absorbed.update(_adapter_parts(module))
-        status = _status(module)
-        absorbed.update(part for child in status.absorbed for part in module.get_submodule(child).modules())
-        if status.replaced:
-            report.replaced[name] = status.replaced
-        if status.left:
-            report.left[name] = status.left
-        elif status.replaced and guards.has_foreign_forward(module) and not trl.has_its_head(module):
-            report.left[name] = "has a forward of its own around the patched one, which it may not call"
+    with _as_in_a_call(model):
+        for name, module in model.named_modules():
+            if module in absorbed:
+                continue
+            absorbed.update(_adapter_parts(module))
+            status = _status(module)
+            absorbed.update(part for child in status.absorbed for part in module.get_submodule(child).modules())
+            if status.replaced:
+                report.replaced[name] = status.replaced
+            if status.left:
+                report.left[name] = status.left
+            elif status.replaced and guards.has_foreign_forward(module) and not trl.has_its_head(module):
+                report.left[name] = "has a forward of its own around the patched one, which it may not call"
     return report

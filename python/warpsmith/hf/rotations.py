@@ -73,17 +73,12 @@ def _turn_pairs(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor,
     return tuple(torch.cat(x, -1) if len(x) > 1 else x[0] for x in joined)
 
 
-def pairs_by_halves(stock: Stock, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
-    """Neighbours turn, by the first half of the tables."""
+def pairs(
+    stock: Stock, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1, *, doubled: bool = False
+) -> Any:
+    """Neighbours turn, by the first half of the tables, or by `doubled` ones, which have each column twice."""
     if _spans_heads(q, cos, unsqueeze_dim) and fits(q, cos, sin):
-        return _turn_pairs(q, k, cos, sin)
-    return stock(q, k, cos, sin, unsqueeze_dim)
-
-
-def pairs(stock: Stock, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1) -> Any:
-    """Neighbours turn, by tables that have each column twice."""
-    if _spans_heads(q, cos, unsqueeze_dim) and fits(q, cos, sin):
-        return _turn_pairs(q, k, _regrouped(cos, (-1, 2)), _regrouped(sin, (-1, 2)))
+        return _turn_pairs(q, k, *(_regrouped(table, (-1, 2)) if doubled else table for table in (cos, sin)))
     return stock(q, k, cos, sin, unsqueeze_dim)
 
 

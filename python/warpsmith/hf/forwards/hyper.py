@@ -9,7 +9,8 @@ from warpsmith import mhc
 from warpsmith._core.limits import MAX_STREAMS
 from warpsmith.hf import guards
 from warpsmith.hf.checkpointing import checkpointed, stock_forward
-from warpsmith.hf.sites import Site
+from warpsmith.hf.parts import HyperHead
+from warpsmith.hf.sites import Site, site_of
 
 _CONNECTIONS = ("attn_hc", "ffn_hc")
 #: What a layer hands its attention even when it was not given them, in releases where it names them.
@@ -46,19 +47,15 @@ def _pre(self: Any, site: Site, streams: Tensor) -> Any:
     return mhc.pre(streams, **_operands(self, site), pre_eps=eps, sinkhorn_eps=eps, post_mult=2.0, repeat=repeat)
 
 
-def connection(self: Any, site: Site, /, *args: Tensor, **kwargs: Tensor) -> Any:
+def mixer(self: Any, site: Site, /, *args: Tensor, **kwargs: Tensor) -> Any:
+    """A connection, or the head."""
     streams = site.only_argument(args, kwargs)
     if not _fits(streams) or mixer_obstacle(self, site):
         return type(self).forward(self, streams)
+    if type(site.kind) is HyperHead:
+        return mhc.head(streams, **_operands(self, site), pre_eps=self.eps)
     mixed = _pre(self, site, streams)
     return mixed.post, mixed.comb, mixed.layer_input
-
-
-def head(self: Any, site: Site, /, *args: Tensor, **kwargs: Tensor) -> Any:
-    streams = site.only_argument(args, kwargs)
-    if not _fits(streams) or mixer_obstacle(self, site):
-        return type(self).forward(self, streams)
-    return mhc.head(streams, **_operands(self, site), pre_eps=self.eps)
 
 
 def layer_obstacle(self: Any) -> str | None:
@@ -66,7 +63,7 @@ def layer_obstacle(self: Any) -> str | None:
         if obstacle := guards.child_obstacle(self, name, weight=None):
             return obstacle
         child = getattr(self, name)
-        if obstacle := mixer_obstacle(child, child.forward.args[1]):
+        if obstacle := mixer_obstacle(child, site_of(child)):
             return f"{name}{'.' if obstacle.startswith('input_norm') else ' '}{obstacle}"
     return None
 
@@ -83,12 +80,12 @@ def layer(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     if not _fits(streams) or layer_obstacle(self):
         return stock_forward(self, site)(self, streams, input_ids=input_ids, **kwargs)
     kwargs = {name: None for name in _ALWAYS_PASSED if name in site.parameters} | kwargs
-    mixed = _pre(self.attn_hc, self.attn_hc.forward.args[1], streams)
+    mixed = _pre(self.attn_hc, site_of(self.attn_hc), streams)
     normed = self.input_layernorm(mixed.layer_input)
     # As the stock layer passes it, for hooks that read their arguments.
     if "position_embeddings" in site.parameters:
         attended, _ = self.self_attn(hidden_states=normed, **kwargs)
     else:
         attended, _ = self.self_attn(normed, **kwargs)
-    mixed = _pre(self.ffn_hc, self.ffn_hc.forward.args[1], _post(attended, mixed))
+    mixed = _pre(self.ffn_hc, site_of(self.ffn_hc), _post(attended, mixed))
     return _post(self.mlp(self.post_attention_layernorm(mixed.layer_input), input_ids=input_ids), mixed)
