@@ -205,7 +205,7 @@ def test_bad_arguments_are_named(device):
     for change, error, message in (
         ({"ends": ends.long()}, TypeError, "ends has dtype int64, expected int32"),
         ({"ends": ends[:2]}, ValueError, r"b has shape \[3, 8, 16\], expected \[2, 8, 16\]"),
-        ({"ends": [4, 8, 12]}, TypeError, "ends is a list, expected an int32 tensor"),
+        ({"ends": [4, 8, 12]}, TypeError, "ends is of type list, expected an int32 tensor"),
         ({"ends": None}, ValueError, "neither of ends and counts"),
         ({"counts": ends}, ValueError, "both of ends and counts"),
         ({"alignment": 0}, ValueError, "alignment is 0, expected 1 to"),

@@ -133,7 +133,7 @@ def test_bad_outputs_are_refused(device):
     out = torch.zeros(2, 8, 16, device=device)
     for options, error, message in (
         ({"out": out.half(), "accumulate": True}, TypeError, "out has dtype float16, expected bfloat16 or float32"),
-        ({"out": list(out)}, TypeError, "out is a list, expected a tensor or ExpertBuffers"),
+        ({"out": list(out)}, TypeError, "out is of type list, expected a tensor or ExpertBuffers"),
         ({"out": out[:1]}, ValueError, r"out has shape \[1, 8, 16\], expected \[2, 8, 16\]"),
         ({"out": out[:1].expand(2, 8, 16)}, ValueError, "out overlaps itself"),
         ({"out": ws.ExpertBuffers(out[:1])}, ValueError, r"out_pointers has shape \[1\], expected \[2\]"),

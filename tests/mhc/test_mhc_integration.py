@@ -66,7 +66,7 @@ BAD_VALUES = {
     "mhc_pre: fn has shape [24, 32], expected [4, 32]": lambda: mhc.head(R, FN, SCALE, BASE),
     "mhc_pre: scale has shape [1], expected [3]": lambda: mhc.pre(R, FN, SCALE[:1], BASE),
     "mhc_pre: norm_weight has shape [24], expected [32]": lambda: mhc.pre(R, FN, SCALE, BASE, norm_weight=BASE),
-    "mhc_pre: repeat is 0, expected 1 or more": lambda: mhc.pre(R, FN, SCALE, BASE, repeat=0),
+    "mhc_pre: repeat is 0, expected 1 to": lambda: mhc.pre(R, FN, SCALE, BASE, repeat=0),
     "mhc_pre: post_mult is nan, expected a finite": lambda: mhc.pre(R, FN, SCALE, BASE, post_mult=torch.nan),
     "base.main_grad has shape [23], expected [24]": lambda: mhc.pre(R, FN, SCALE, WRONG_BUFFER),
     "mhc_project: rms_eps is -1, expected a finite number from 0 up": lambda: mhc.project(R, FN, rms_eps=-1.0),

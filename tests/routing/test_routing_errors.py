@@ -13,7 +13,7 @@ POSITIONS, OWNERS = torch.arange(6, dtype=torch.int32).view(3, 2), torch.zeros(6
 ROWS = torch.ones(6, 8)
 BAD_VALUES = {
     "topk_gate: k is 9, expected 1 to 8": lambda: ws.topk_gate(X, 9),
-    "topk_gate: k is 0, expected 1 or more": lambda: ws.topk_gate(X, 0),
+    "topk_gate: k is 0, expected 1 to 8": lambda: ws.topk_gate(X, 0),
     "topk_gate: scores has shape [8], expected rank 2": lambda: ws.topk_gate(X[0], 1),
     "group_topk: k is 3, expected 1 to 2": lambda: routing.group_topk(X.view(3, 2, 4), 3),
     "group_topk: summed is 5, expected 1 to 4": lambda: routing.group_topk(X.view(3, 2, 4), 1, summed=5),
@@ -34,7 +34,7 @@ BAD_VALUES = {
     ),
     "expert_mapping: alignment is 0, expected 1 or more": lambda: routing.expert_mapping(IDS, 4, alignment=0),
     "expert_mapping: the mapping has 3221225472 rows": lambda: routing.expert_mapping(IDS, 3, alignment=2**30),
-    "group_count: num_experts is 0, expected 1 or more": lambda: routing.group_count(IDS, 0),
+    "group_count: num_experts is 0, expected 1 to": lambda: routing.group_count(IDS, 0),
     "aux_fi: aux_topk is 0, expected 1 to": lambda: routing.aux_fi(IDS, 4, 0),
     "expand: token_topk_to_pos has shape [3, 2], expected [6, 2]": lambda: routing.expand(ROWS, POSITIONS, OWNERS),
     "expand_with_scales: scales has shape [3, 8], expected [3, 1]": lambda: routing.expand_with_scales(

@@ -13,12 +13,13 @@ MAX_STREAMS = 8
 MAX_TAPS = 4
 
 
-def require_at_most(op: str, name: str, value: int, highest: int, lowest: int = 0) -> None:
-    """For an operator's `allocate`. A symbolic size gets no guard, since the real call allocates again."""
-    if not isinstance(value, torch.SymInt) and not isinstance(highest, torch.SymInt) and value > highest:
+def require_within(op: str, name: str, value: int, highest: int, lowest: int = 0) -> None:
+    """For an operator's allocation. A symbolic size gets no upper guard, since the real call allocates again."""
+    is_symbolic = isinstance(value, torch.SymInt) or isinstance(highest, torch.SymInt)
+    if value < lowest or (not is_symbolic and value > highest):
         raise ValueError(f"{op}: {name} is {value}, expected {lowest} to {highest}")
 
 
 def require_extents(op: str, *sizes: int) -> None:
     for size in sizes:
-        require_at_most(op, "the length of an axis", size, MAX_EXTENT)
+        require_within(op, "the length of an axis", size, MAX_EXTENT)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpsmith._core.checks import require_axes, require_shape
+from warpsmith._core.checks import require_axes, require_operand, require_shape
 from warpsmith._core.entries import bind
 from warpsmith._core.native import native
 from warpsmith._core.tensors import by_token, dense_like, new_workspace
@@ -116,8 +116,6 @@ def gate(
     `g = sigmoid(sign(z) * sqrt(max(|z|, clamp)))`. A weight with a `main_grad` has its gradient added there.
     """
     require_axes(_OP, "x", x, "streams", "width")
-    require_shape(_OP, "weight_hidden", weight_hidden.shape, x.shape[-2:])
-    if weight_hidden.device != x.device:
-        raise ValueError(f"{_OP}: weight_hidden is on {weight_hidden.device}, expected {x.device}")
+    require_operand(_OP, "weight_hidden", weight_hidden, x.shape[-2:], (weight_hidden.dtype,), x)
     weight = fused_weight(weight_hidden, weight_embed, backend=backend)
     return gate_forward(x, k, v, weight, eps=eps, clamp=clamp, add_x=add_x, backend=backend)[0]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from warpsmith._core.checks import require_axes, require_shape
-from warpsmith._core.limits import MAX_TAPS
+from warpsmith._core.limits import MAX_TAPS, require_within
 from warpsmith._core.native import native
 from warpsmith._core.operator import operator
 from warpsmith._core.tensors import by_token, dense_like, new_fp32, new_workspace
@@ -82,8 +82,7 @@ def gated_conv(
     require_shape(_OP, "norm_weight", norm_weight.shape, (streams, width))
     require_shape(_OP, "conv_weight", conv_weight.shape, (streams, width, *(conv_weight.shape[2:3] or (1,))))
     require_shape(_OP, "depth", depth.shape, tokens)
-    if conv_weight.shape[2] > MAX_TAPS:
-        raise ValueError(f"{_OP}: the filter's number of taps is {conv_weight.shape[2]}, expected 1 to {MAX_TAPS}")
+    require_within(_OP, "the filter's number of taps", conv_weight.shape[2], MAX_TAPS, 1)
     taps = (conv_weight.movedim(2, 0) * norm_weight.float()).contiguous()
     inputs = by_token(x, 2), by_token(kv, 2), weight, taps, by_token(depth, 0)
     return _forward(_Call(*inputs, dilation, eps, clamp, norm_eps, backend or ""))[0].view(x.shape)

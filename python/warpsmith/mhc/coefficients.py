@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpsmith._core.checks import require_axes, require_shape
 from warpsmith._core.entries import bind
-from warpsmith._core.limits import MAX_COUNT, MAX_STREAMS, require_at_most, require_extents
+from warpsmith._core.limits import MAX_COUNT, MAX_STREAMS, require_extents, require_within
 from warpsmith._core.operator import Operator
 from warpsmith._core.tensors import new_fp32
 from warpsmith.mhc.arguments import BY_TOKEN, residual_sizes, workspace
@@ -24,12 +24,6 @@ class Coefficients(NamedTuple):
 def require_fn(op: str, residual: Tensor, fn: Tensor, head: bool) -> None:
     _, streams, width = residual_sizes(op, residual)
     require_shape(op, "fn", fn.shape, (streams if head else streams * (streams + 2), streams * width))
-
-
-def require_repeat(op: str, repeat: int) -> None:
-    """The library takes 32 bits of it."""
-    if not 1 <= repeat <= MAX_COUNT:
-        raise ValueError(f"{op}: repeat is {repeat}, expected 1 or more, up to {MAX_COUNT}")
 
 
 def _new_mixes(residual: Tensor, fn: Tensor) -> Tensor:
@@ -111,7 +105,7 @@ def _split(mixes: Tensor, scale: Tensor, base: Tensor, head: bool, *options: Any
     if count == 0 or not (head or streams * (streams + 2) == count):
         expected = "one for each stream" if head else "streams * (streams + 2)"
         raise ValueError(f"mhc_split: mixes has {count} columns, expected {expected}")
-    require_at_most("mhc_split", "the number of streams", streams, MAX_STREAMS, 1)
+    require_within("mhc_split", "the number of streams", streams, MAX_STREAMS, 1)
     scale, base = with_main_grad("mhc_split", "scale", scale), with_main_grad("mhc_split", "base", base)
     return _split_op(mixes, scale, base, streams, *options)
 
@@ -162,6 +156,6 @@ def sinkhorn(logits: Tensor, *, repeat: int = 10, eps: float = 1e-6, backend: st
     """
     require_axes("mhc_sinkhorn", "logits", logits, "streams", "streams")
     require_shape("mhc_sinkhorn", "logits", logits.shape, (*logits.shape[:-1], logits.shape[-2]))
-    require_at_most("mhc_sinkhorn", "the number of streams", logits.shape[-1], MAX_STREAMS, 1)
-    require_repeat("mhc_sinkhorn", repeat)
+    require_within("mhc_sinkhorn", "the number of streams", logits.shape[-1], MAX_STREAMS, 1)
+    require_within("mhc_sinkhorn", "repeat", repeat, MAX_COUNT, 1)
     return _sinkhorn_op(logits, eps, repeat, backend or "")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._core.entries import bind
+from warpsmith._core.limits import MAX_COUNT, require_within
 from warpsmith._core.operator import Gradients, refuse_double_backward
 from warpsmith._core.tensors import new_fp32
 from warpsmith.mhc import coefficients as steps
@@ -89,7 +90,7 @@ def pre(
 ) -> PreStep:
     """All that comes before a sublayer: `project`, `split`, `sinkhorn` and `apply`, to their bits."""
     steps.require_fn("mhc_pre", residual, fn, head=False)
-    steps.require_repeat("mhc_pre", repeat)
+    require_within("mhc_pre", "repeat", repeat, MAX_COUNT, 1)
     options = rms_eps, pre_eps, sinkhorn_eps, post_mult, repeat, backend or ""
     return PreStep(*_run(residual, (fn, norm_weight, scale, base), *options))
 

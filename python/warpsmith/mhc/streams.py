@@ -7,7 +7,7 @@ from torch import Tensor
 
 from warpsmith._core.checks import require_axes, require_shape
 from warpsmith._core.entries import bind
-from warpsmith._core.limits import MAX_STREAMS
+from warpsmith._core.limits import MAX_STREAMS, require_within
 from warpsmith._core.native import native
 from warpsmith._core.operator import Operator, operator
 from warpsmith._core.tensors import by_token, dense_like
@@ -39,8 +39,7 @@ _post_op: Operator[Tensor] = bind(
 def expand(x: Tensor, streams: int, *, backend: str | None = None) -> Tensor:
     """Copies `x[..., H]` into every stream of a residual `[..., streams, H]`."""
     require_axes("mhc_expand", "x", x, "width")
-    if not 1 <= streams <= MAX_STREAMS:
-        raise ValueError(f"mhc_expand: streams is {streams}, expected 1 to {MAX_STREAMS}")
+    require_within("mhc_expand", "streams", streams, MAX_STREAMS, 1)
     return _expand_op(x, streams, backend or "")
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from warpsmith import engram
 from warpsmith._core.checks import require_at_least, require_shape
-from warpsmith._core.limits import MAX_TAPS
+from warpsmith._core.limits import MAX_TAPS, require_within
 from warpsmith._core.tensors import is_autocasting
 
 _TABLE_STD = 0.02
@@ -92,8 +92,7 @@ class Engram(nn.Module):
             require_at_least("Engram", name, value, 1)
         for name, value, lowest in (("max_ngram", max_ngram, 2), ("layer_id", layer_id, 0), ("seed", seed, 0)):
             require_at_least("Engram", name, value, lowest)
-        if not 1 <= conv_taps <= MAX_TAPS:
-            raise ValueError(f"Engram: conv_taps is {conv_taps}, expected 1 to {MAX_TAPS}")
+        require_within("Engram", "conv_taps", conv_taps, MAX_TAPS, 1)
         if pad_id >= vocab_size:
             raise ValueError(f"Engram: pad_id is {pad_id}, expected less than vocab_size, {vocab_size}")
         self.layer_id, self.pad_id, self.max_ngram, self.sparse = layer_id, pad_id, max_ngram, sparse

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from warpsmith import routing
 from warpsmith._core.hooks import SpreadExperts
+from warpsmith._core.limits import require_within
 from warpsmith.layers.moe import moe
 from warpsmith.layers.recipe import Recipe, precision_for, resolve
 from warpsmith.ops.glu import Glu
@@ -87,8 +88,7 @@ class MoE(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        if not 1 <= top_k <= num_experts:
-            raise ValueError(f"MoE: top_k is {top_k}, expected 1 to {num_experts}")
+        require_within("MoE", "top_k", top_k, num_experts, 1)
         self.top_k, self.scoring, self.normalize = top_k, scoring, normalize
         placement = {name: options.get(name) for name in ("device", "dtype")}
         self.gate = nn.Linear(hidden_size, num_experts, bias=False, **placement)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpsmith._core.checks import require_operand
+from warpsmith._core.checks import require_operand, require_optional_tensors
 from warpsmith._core.native import native
 from warpsmith._core.tensors import new_fp32, new_workspace
 
@@ -93,8 +93,7 @@ def flat_labels(op: str, labels: Tensor | None, rows: Tensor) -> Tensor | None:
     """`labels`, one for each of the `rows` `[..., N]`, as a vector that the kernels read."""
     if labels is None:
         return None
-    if not isinstance(labels, Tensor):
-        raise TypeError(f"{op}: labels is {type(labels).__name__}, expected a tensor or None")
+    require_optional_tensors(op, labels=labels)
     labels = kernel_target(labels)
     require_operand(op, "labels", labels, rows.shape[:-1], (torch.int64, torch.int32), rows)
     return labels.reshape(-1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warpsmith._core.checks import require_type
 from warpsmith._core.operator import operator
 from warpsmith._core.records import Written
 from warpsmith.ops.matmul import Groups, weight_gradient
@@ -89,8 +90,7 @@ def grouped_weight_gradient(
     """
     op = "grouped_weight_gradient"
     groups = describe_groups(op, ends, counts, alignment)
-    if not isinstance(out, (Tensor, ExpertBuffers)):
-        raise TypeError(f"{op}: out is a {type(out).__name__}, expected a tensor or ExpertBuffers")
+    require_type(op, "out", out, (Tensor, ExpertBuffers), "a tensor or ExpertBuffers")
     outs, pointers, addresses = (
         ([out], None, []) if isinstance(out, Tensor) else (out.buffers, out.pointers, out.addresses)
     )

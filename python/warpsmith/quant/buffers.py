@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warpsmith._core.checks import require_dtype, require_shape
-from warpsmith._core.limits import MAX_QUANTIZED, require_at_most
+from warpsmith._core.limits import MAX_QUANTIZED, require_within
 from warpsmith._core.tensors import round_up
 from warpsmith.quant.format import QuantFormat, Side
 
@@ -81,7 +81,7 @@ def buffer_specs(format: QuantFormat, rows: int, columns: int) -> list[tuple[tup
 
 def new_buffers(beside: Tensor, format: QuantFormat, rows: int, columns: int, first: int = 0) -> list[Tensor]:
     """Those of `buffer_specs`, from the `first` on."""
-    require_at_most("quantize", "the number of values", rows * columns, MAX_QUANTIZED)
+    require_within("quantize", "the number of values", rows * columns, MAX_QUANTIZED)
     return [beside.new_empty(shape, dtype=dtype) for shape, dtype in buffer_specs(format, rows, columns)[first:]]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from warpsmith._core.checks import require_optional_tensors, require_shape, require_tensors, require_type
-from warpsmith._core.limits import MAX_EXTENT, require_at_most
+from warpsmith._core.limits import MAX_EXTENT, require_within
 from warpsmith._core.operator import operator
 from warpsmith._core.tensors import as_matrix
 from warpsmith.ops.glu import PLAIN_SWIGLU, Glu
@@ -35,7 +35,7 @@ def _backward(
     backend: str,
 ) -> Iterator[list[Tensor]]:
     for size in x.shape:
-        require_at_most("glu_backward_quantize", "the length of an axis", size, MAX_EXTENT - 1)
+        require_within("glu_backward_quantize", "the length of an axis", size, MAX_EXTENT - 1)
     results = (rowwise, x.shape), (columnwise, x.shape), (columnwise, tuple(grad_y.shape))
     buffers = [buffer for format, shape in results for buffer in casts.empty(grad_y, format, shape).buffers()]
     dots = None if row_scale is None else casts.new_row_dots(grad_y, *grad_y.shape)

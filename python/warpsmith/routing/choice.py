@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpsmith._core.checks import require_at_least, require_rank
+from warpsmith._core.checks import require_dtype, require_rank, require_shape
 from warpsmith._core.entries import bind
-from warpsmith._core.limits import MAX_GATED, require_at_most
+from warpsmith._core.limits import MAX_GATED, require_within
 from warpsmith._core.native import native
 from warpsmith._core.operator import Operator
 from warpsmith._core.tensors import KERNEL_DTYPES, dense_like, gpu_workspace
@@ -39,10 +39,9 @@ def _workspace(scores: Tensor, k: int) -> Tensor | None:
 
 def _new_ids(op: str, name: str, scores: Tensor, k: int, shared: int = 0, groups: int | None = None) -> Tensor:
     require_rank(op, name, scores, 2)
-    require_at_least(op, "k", k, 1)
     tokens, experts = scores.shape
-    require_at_most(op, "the number of experts", experts, MAX_GATED, 1)
-    require_at_most(op, "k", k, experts if groups is None else groups, 1)
+    require_within(op, "the number of experts", experts, MAX_GATED, 1)
+    require_within(op, "k", k, experts if groups is None else groups, 1)
     return scores.new_empty((tokens, k + shared), dtype=torch.int64)
 
 
@@ -72,8 +71,7 @@ gate_backward_op: Operator[Tensor] = bind(
 
 
 def _new_slots(logits: Tensor, k: int, weight_dtype: torch.dtype, shared_experts: int) -> Tensor:
-    require_at_least("gate", "shared_experts", shared_experts, 0)
-    require_at_most("gate", "shared_experts", shared_experts, MAX_GATED)
+    require_within("gate", "shared_experts", shared_experts, MAX_GATED)
     if weight_dtype not in KERNEL_DTYPES:
         raise TypeError(f"gate: weight_dtype is {weight_dtype}, expected float32 or bfloat16 or float16")
     return _new_ids("gate", "logits", logits, k, shared_experts)
@@ -144,13 +142,8 @@ def gate(
     choice = bias, mask, fixed_ids, fixed_mask, groups, top_groups, *(placement or _ONE_RANK)
     weights, ids, logical_ids = gate_op(logits, *sizes, *choice, scoring, normalize, scale, backend or "")
     if logical_ids_out is not None:
-        _copy_ids(logical_ids_out, ids if logical_ids is None else logical_ids)
+        chosen = ids if logical_ids is None else logical_ids
+        require_dtype("gate", "logical_ids_out", logical_ids_out, torch.int64, torch.int32)
+        require_shape("gate", "logical_ids_out", logical_ids_out.shape, chosen.shape)
+        logical_ids_out.copy_(chosen)
     return Routes(ids, weights)
-
-
-def _copy_ids(out: Tensor, ids: Tensor) -> None:
-    if out.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"gate: logical_ids_out has dtype {out.dtype}, expected int64 or int32")
-    if out.shape != ids.shape:
-        raise ValueError(f"gate: logical_ids_out has shape {list(out.shape)}, expected {list(ids.shape)}")
-    out.copy_(ids)

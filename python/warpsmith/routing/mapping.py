@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from warpsmith._core.checks import require_at_least, require_rank
-from warpsmith._core.limits import MAX_COUNT, require_at_most
+from warpsmith._core.limits import MAX_COUNT, require_within
 from warpsmith._core.native import native
 from warpsmith._core.operator import operator
 from warpsmith._core.tensors import gpu_workspace
@@ -34,13 +34,12 @@ def _mapping(
     ids: Tensor, num_experts: int, alignment: int, rows: int | None, backend: str
 ) -> Iterator[ExpertMapping]:
     require_rank("expert_mapping", "ids", ids, 2)
-    require_at_least("expert_mapping", "num_experts", num_experts, 1)
+    require_within("expert_mapping", "num_experts", num_experts, MAX_COUNT, 1)
     require_at_least("expert_mapping", "alignment", alignment, 1)
     if rows is None:
         rows = (ids.numel() + (alignment - 1) * num_experts) // alignment * alignment
     require_at_least("expert_mapping", "rows", rows, 0)
-    require_at_most("expert_mapping", "the number of slots in ids", ids.numel(), MAX_COUNT)
-    require_at_most("expert_mapping", "num_experts", num_experts, MAX_COUNT, 1)
+    require_within("expert_mapping", "the number of slots in ids", ids.numel(), MAX_COUNT)
     if rows > MAX_COUNT:
         raise ValueError(f"expert_mapping: the mapping has {rows} rows, expected at most {MAX_COUNT}")
     shapes = (rows, rows, rows, ids.shape, num_experts, num_experts, num_experts)
@@ -62,8 +61,7 @@ def expert_mapping(
 @operator("group_count")
 def _count(ids: Tensor, num_experts: int, aux_topk: int | None, backend: str) -> Iterator[Tensor]:
     op = "group_count" if aux_topk is None else "aux_fi"
-    require_at_least(op, "num_experts", num_experts, 1)
-    require_at_most(op, "num_experts", num_experts, MAX_COUNT, 1)
+    require_within(op, "num_experts", num_experts, MAX_COUNT, 1)
     yield (totals := ids.new_empty(num_experts, dtype=torch.int32 if aux_topk is None else torch.float32))
     if aux_topk is None:
         native.group_count(ids, totals, _workspace(ids, num_experts), backend)

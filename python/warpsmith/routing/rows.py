@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpsmith._core.checks import require_at_least, require_movable, require_rank
+from warpsmith._core.checks import require_at_least, require_dtype, require_movable, require_rank, require_shape
 from warpsmith._core.entries import bind
-from warpsmith._core.limits import MAX_COUNT, require_at_most
+from warpsmith._core.limits import MAX_COUNT, require_within
 from warpsmith._core.operator import Gradients, Operator
 from warpsmith._core.tensors import as_bits
 
@@ -16,7 +16,7 @@ def _new_expanded(x: Tensor, pos_to_expert: Tensor, column_major: bool) -> Tenso
     require_rank("expand", "x", x, 2)
     require_movable("expand", "x", x)
     shape = (pos_to_expert.numel(), x.shape[1])
-    require_at_most("expand", "the length of pos_to_expert", shape[0], MAX_COUNT)
+    require_within("expand", "the length of pos_to_expert", shape[0], MAX_COUNT)
     return x.new_empty_strided(shape, (1, (shape[0] + 3) // 4 * 4)) if column_major else x.new_empty(shape)
 
 
@@ -52,12 +52,9 @@ def expand_with_scales(
     op = "expand_with_scales"
     require_rank(op, "x", x, 2)
     require_at_least(op, "block_size", block_size, 1)
-    if scales.dtype not in (torch.float32, torch.int32):
-        raise TypeError(f"{op}: scales has dtype {scales.dtype}, expected float32 or int32")
+    require_dtype(op, "scales", scales, torch.float32, torch.int32)
     covered = block_size * (4 if scales.dtype == torch.int32 else 1)
-    expected = [x.shape[0], (x.shape[1] + covered - 1) // covered]
-    if list(scales.shape) != expected:
-        raise ValueError(f"{op}: scales has shape {list(scales.shape)}, expected {expected}")
+    require_shape(op, "scales", scales.shape, (x.shape[0], (x.shape[1] + covered - 1) // covered))
     return (
         expand(x, token_topk_to_pos, pos_to_expert, backend=backend),
         expand_op(scales, token_topk_to_pos, pos_to_expert, column_major, backend or ""),
@@ -69,7 +66,7 @@ def _new_reduced(x: Tensor, token_topk_to_pos: Tensor, dtype: torch.dtype) -> Te
     require_rank("reduce", "token_topk_to_pos", token_topk_to_pos, 2)
     if dtype not in (x.dtype, torch.float8_e4m3fn):
         raise TypeError(f"reduce: out_dtype is {dtype}, expected {x.dtype} or torch.float8_e4m3fn")
-    require_at_most("reduce", "the number of rows of x", x.shape[0], MAX_COUNT)
+    require_within("reduce", "the number of rows of x", x.shape[0], MAX_COUNT)
     return x.new_empty((token_topk_to_pos.shape[0], x.shape[1]), dtype=dtype)
 
 

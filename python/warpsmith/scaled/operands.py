@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from warpsmith._core.checks import require_optional_tensors, require_type
+from warpsmith._core.checks import require_optional_tensors, require_rank, require_type
 from warpsmith._core.limits import require_extents
 from warpsmith._core.tensors import as_matrix, autocast_operand, is_autocasting
 from warpsmith.ops.matmul import Groups, Product, Stack, weight_gradient
@@ -65,9 +65,7 @@ def describe_groups(op: str, ends: Tensor | None, counts: Tensor | None, alignme
     bounds = counts if ends is None else ends
     if bounds is None or (ends is not None and counts is not None):
         raise ValueError(f"{op}: {'neither' if bounds is None else 'both'} of ends and counts came, expected one")
-    if not isinstance(bounds, Tensor):
-        name = "counts" if ends is None else "ends"
-        raise TypeError(f"{op}: {name} is a {type(bounds).__name__}, expected an int32 tensor")
+    require_type(op, "counts" if ends is None else "ends", bounds, Tensor, "an int32 tensor")
     return Groups(bounds, alignment, ends is None)
 
 
@@ -125,7 +123,9 @@ def product_call(
     require_quantized(op, "b", b)
     require_optional_tensors(op, gather=gather, bias=bias, alpha=alpha)
     refuse_gradients(op, a=a, bias=bias, alpha=alpha)
-    _require_product_shapes(op, tuple(a.shape), b.shape, groups, gather)
+    if gather is not None:
+        require_rank(op, "gather", gather, 1)
+    _require_product_shapes(op, tuple(a.shape), b.shape, groups)
     if bias is not None:
         bias = bias.to(dtype) if is_autocasting(bias) else bias
         bias = bias[None] if groups.bounds is None and bias.dim() == 1 else bias
@@ -137,11 +137,7 @@ def product_call(
     return tuple(leading), ProductCall(_matrix(op, "a", a), stack, groups, gather, bias, alpha, backend or "")
 
 
-def _require_product_shapes(
-    op: str, a: tuple[int, ...], b: tuple[int, ...], groups: Groups, gather: Tensor | None
-) -> None:
-    if gather is not None and gather.dim() != 1:
-        raise ValueError(f"{op}: gather has shape {list(gather.shape)}, expected rank 1")
+def _require_product_shapes(op: str, a: tuple[int, ...], b: tuple[int, ...], groups: Groups) -> None:
     if groups.bounds is None:
         if a and len(b) == 2:
             return
