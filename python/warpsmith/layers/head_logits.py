@@ -159,7 +159,8 @@ class LazyLogits(Tensor):
         lazy = Tensor._make_wrapper_subclass(LazyLogits, shape, dtype=cell.dtype, device=device)
         lazy._cell = cell
         # Whatever goes round both the dispatcher and the methods below would read a null pointer.
-        torch._C._set_storage_data_ptr_access_error_msg(torch._C._storage_address(lazy), _NO_MEMORY)
+        storage = torch._C._storage_address(lazy)  # type: ignore[attr-defined]
+        torch._C._set_storage_data_ptr_access_error_msg(storage, _NO_MEMORY)
         return lazy
 
     @property
