@@ -24,6 +24,7 @@ from support.models import (
     small_batch,
     small_model,
 )
+from support.steps import kernel_calls
 from warpsmith.selftest.compare import assert_close, assert_identical, relative_error
 
 
@@ -146,13 +147,42 @@ def test_compiles_as_one_graph(family, device):
     assert_same_training(model, patched, **small_batch(device), use_cache=False)
 
 
+@pytest.mark.compiles
+@pytest.mark.parametrize("form", ["padded", "packed", "own mask"])
+def test_a_compiled_model_attends_without_transformers_dense_masks(form, device):
+    torch.compiler.reset()
+    model, batch = small_model("mistral", device, num_hidden_layers=1), small_batch(device)
+    if form == "padded":
+        batch["attention_mask"] = torch.tensor(
+            [[0] * 3 + [1] * 10, [1] * 4 + [0] + [1] * 6 + [0] * 2], device=device
+        )
+    elif form == "packed":
+        batch |= {"position_ids": torch.arange(13, device=device)[None] % 7, "use_cache": False}
+    else:  # Its keys are not seen by intervals of queries.
+        batch["attention_mask"] = (torch.arange(169, device=device) % 3 > 0).view(1, 1, 13, 13)
+    patched, graphs = ws.patch(copy.deepcopy(model)), []
+    patched.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    assert_same_training(model, patched, **batch)
+    assert ("scaled_dot_product_attention" in graphs[0]) == (form == "own mask" or device.type == "cuda")  # FP32.
+
+
+def test_few_tokens_without_gradients_run_only_the_ops_that_save_launches(device):
+    model, ids = small_model("qwen3", device).eval(), small_batch(device)["input_ids"]
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(ids, **options).logits
+    with kernel_calls() as calls:
+        logits = ws.patch(model).generate(ids, **options).logits
+    assert_close(torch.stack(logits), torch.stack(expected), ulps=32)
+    assert set(calls) == {"rms_norm_forward", "rope"}
+
+
 def test_a_checkpointed_model_traces_as_one_graph():
     torch.compiler.reset()
     model = small_model(num_hidden_layers=1)
     patched = ws.patch(copy.deepcopy(model))
     patched.gradient_checkpointing_enable()
     graphs = []
-    patched.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    patched.compile(fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     assert_same_training(model, patched, **small_batch(), use_cache=False)
     assert ["tag_activation_checkpoint" in code for code in graphs] == [True]
 

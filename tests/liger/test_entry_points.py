@@ -145,7 +145,7 @@ def test_a_device_map_wraps_the_patched_forwards(tmp_path):
     )
     with torch.no_grad(), profiled() as profile:
         assert_close(model(**batch).logits, stock(**batch).logits, ulps=32)
-    assert {"warpsmith::rms_norm", "warpsmith::swiglu"} <= {event.name for event in profile.events()}
+    assert {"warpsmith::rms_norm", "warpsmith::rope"} <= {event.name for event in profile.events()}
 
 
 def test_the_auto_class_patches_what_it_builds_and_nothing_else(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from warpsmith.hf import binding, clients, guards, parts, stored, trl
+from warpsmith.hf import binding, brief, clients, guards, parts, stored, trl
 from warpsmith.hf.forwards import attention, backbone, balance, causal_lm, decoder, hyper, norms, quantized, sparse
 from warpsmith.hf.parts import Part
 from warpsmith.hf.precisions import quantized_modules, require_quantizable
@@ -54,6 +54,8 @@ _LEAVES: dict[str, tuple[Part, ...]] = {
 def forward(module: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     """That of every recognised module. A forward that has been set on its class since is not skipped."""
     stock = type(module).forward
+    if brief.is_left_to_compiler(module, site, args, kwargs):
+        return stock(module, *args, **kwargs)
     if site.kind.takes is not None and not site.describes(stock, module):
         return stock(module, *args, **kwargs)
     return _FORWARDS[type(site.kind)](module, site, *args, **kwargs)

@@ -6,6 +6,7 @@ A description is made afresh for each call, from the modules as they are then. `
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from warpsmith.hf import guards, parts, rotations, stored
@@ -55,13 +56,20 @@ def norm_weight(module: Any, kind: parts.Norm, inputs: Inputs) -> Tensor | None:
     return weight  # type: ignore[no-any-return]
 
 
+def norm_options(module: Any, kind: parts.Norm) -> tuple[float, float, str]:
+    eps, offset = getattr(module, kind.eps_name), kind.offset
+    if torch.compiler.is_dynamo_compiling():  # It loses a symbolic float that it first meets in a checkpoint.
+        eps, offset = map(torch.fx.experimental.symbolic_shapes.guard_scalar, (eps, offset))
+    return eps, offset, kind.casting
+
+
 def norm(inputs: Inputs, parent: Any, name: str) -> Norm:
     module, site = _child(parent, name, parts.Norm)
     try:
         weight = norm_weight(module, kind := site.kind, inputs)
     except Obstacle as obstacle:
         raise Obstacle(f"{name} {obstacle.args[0]}") from None
-    return Norm(inputs.optional(weight), getattr(module, kind.eps_name), kind.offset, kind.casting)
+    return Norm(inputs.optional(weight), *norm_options(module, kind))
 
 
 def mlp_glu(module: Any, kind: parts.Mlp) -> Glu:

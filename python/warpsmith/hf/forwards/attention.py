@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from warpsmith.hf import steps
+from warpsmith.hf import brief, steps, traced_masks
 from warpsmith.hf.guards import Obstacle
 from warpsmith.hf.masks import PlannedFunctions, PlannedMask
 from warpsmith.hf.projections import projection
@@ -36,6 +36,9 @@ def _output_projection(self: Any, site: Site, x: Tensor) -> Any:
 
 def attention(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     named = site.by_name(args, kwargs)
+    is_planned = isinstance(named.get("attention_mask"), PlannedMask)
+    if not is_planned and brief.calls_projections(self, site, named["hidden_states"]):
+        return rotating(self, site, *args, **kwargs)
     try:
         inputs = steps.inputs_for(named["hidden_states"])
         step = steps.self_attention(inputs, self, site, named)
@@ -51,6 +54,8 @@ def attention(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     attend = modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
         self.config._attn_implementation, modeling.eager_attention_forward
     )
+    if named.pop(traced_masks.KEYWORD, False) and traced_masks.takes(self, outputs[0], mask):
+        attend = traced_masks.attend
     options = {"dropout": getattr(self, kind.dropout) if self.training else 0.0, "scaling": self.scaling}
     output, weights = attend(self, outputs[0], k, v, mask, **options, **kind.options(self), **named)
     return _output_projection(self, site, output.reshape(*inputs.x.shape[:-1], -1)), weights

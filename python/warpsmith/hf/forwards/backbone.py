@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from warpsmith._core.tensors import is_capturing
-from warpsmith.hf import checkpointing, guards, parts, plan_guards
+from warpsmith.hf import checkpointing, guards, parts, plan_guards, traced_masks
 from warpsmith.hf.deferred import StandIn
 from warpsmith.hf.experts import parallel_of
 from warpsmith.hf.forwards.decoder import whole_layer
@@ -139,25 +139,29 @@ class _Pass(Planner):
             self.updates.defer_to(output.past_key_values)
 
 
+def _attends_plainly(self: Any, arguments: dict[str, Any]) -> bool:
+    """Not a call that makes or continues a cache for generation, or that wants more than attention's result."""
+    if arguments.get("use_cache") or guards.has_cache(arguments):
+        return False
+    if arguments.get("output_attentions", self.config.output_attentions):
+        return False
+    return arguments.get("is_causal", getattr(self.config, "is_causal", None)) is not False
+
+
 def _is_training_call(self: Any, arguments: dict[str, Any]) -> bool:
-    """Not one that makes or continues a cache for generation, nor one that wants more than attention's result."""
     config, use_cache = self.config, arguments.get("use_cache")
-    if use_cache or guards.has_cache(arguments):
-        return False
-    if arguments.get("output_attentions", config.output_attentions):
-        return False
-    if arguments.get("is_causal", getattr(config, "is_causal", None)) is False:
-        return False
-    if is_capturing():  # A graph cannot wait.
+    if not _attends_plainly(self, arguments) or is_capturing():  # A graph cannot wait.
         return False
     return self.training or has_loss() or use_cache is False or not getattr(config, "use_cache", False)
 
 
 def backbone(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     forward = type(self).forward
-    if torch.compiler.is_compiling():
-        return forward(self, *args, **kwargs)
     arguments = site.by_name(args, kwargs)
+    if torch.compiler.is_compiling():
+        if _attends_plainly(self, arguments):
+            kwargs |= traced_masks.keywords(self, site, arguments.get("attention_mask"))
+        return forward(self, *args, **kwargs)
     if not (_is_training_call(self, arguments) and guards.is_stock_class(self)) or plan_guards.plan_obstacle(
         self, site
     ):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from warpsmith.hf import guards, steps, stored
+from warpsmith.hf import brief, guards, steps, stored
 from warpsmith.hf.checkpointing import checkpointed, stock_forward
 from warpsmith.hf.forwards.attention import cached
 from warpsmith.hf.forwards.sparse import show_routing
@@ -52,6 +52,8 @@ def _separate_mlp(self: Any, site: Site, glu: Glu, x: Tensor) -> Any:
 
 def mlp(self: Any, site: Site, /, *args: Tensor, **kwargs: Tensor) -> Any:
     x, glu = site.only_argument(args, kwargs), None
+    if brief.calls_projections(self, site, x):
+        return type(self).forward(self, x)
     try:
         inputs, glu = steps.inputs_for(x), steps.mlp_glu(self, site.kind)
         step = steps.mlp(inputs, self, site)
@@ -120,6 +122,8 @@ def layer(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     x, kind = kwargs.pop("hidden_states"), site.kind
     if (y := whole_layer(self, site, x, kwargs)) is not None:
         return y
+    if brief.is_brief(self, site, x):
+        return stock_forward(self, site)(self, x, **kwargs)
     try:
         inputs = steps.inputs_for(x)
         first, second = residual_norms(inputs, self, kind)

@@ -22,7 +22,7 @@ def norm(self: Any, site: Site, /, *args: Tensor, **kwargs: Tensor) -> Any:
         weight = steps.norm_weight(self, kind, steps.inputs_for(x))
     except Obstacle:
         return type(self).forward(self, x)
-    given = weight, getattr(self, kind.eps_name), kind.offset, kind.casting
+    given = weight, *steps.norm_options(self, kind)
     if x.dim() == 4 and x.stride(1) < x.stride(2):  # Heads first, over memory that has tokens first.
         return rms_norm_op(x.transpose(1, 2), *given, "").transpose(1, 2)
     return rms_norm_op(x, *given, "")
