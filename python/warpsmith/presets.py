@@ -22,15 +22,17 @@ class Preset:
     seq_len: int
     lr: float
     balance_loss: float | None = None
+    #: The end of its Auto class's name.
+    task: str = "CausalLM"
 
     def build(self, device: torch.device, dtype: torch.dtype) -> Any:
-        from transformers import AutoConfig, AutoModelForCausalLM
+        import transformers
 
         register_own_models()
         tokens = {"bos_token_id": END_OF_TEXT, "eos_token_id": END_OF_TEXT}
-        config = AutoConfig.for_model(self.model_type, **tokens, **self.config)
+        config = transformers.AutoConfig.for_model(self.model_type, **tokens, **self.config)
         with device:
-            return AutoModelForCausalLM.from_config(config, dtype=dtype)
+            return getattr(transformers, f"AutoModelFor{self.task}").from_config(config, dtype=dtype)
 
 
 def _decoder(layers: int, hidden: int, heads: tuple[int, int], vocabulary: int) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 
 import warpsmith as ws
 from warpsmith.backends import op_names
-from warpsmith.bench import experts, grouped, layer, ops, quant, report, step, timing
+from warpsmith.bench import experts, grouped, layer, ops, quant, report, step, timing, wide
 from warpsmith.bench.step import Training
 from warpsmith.bench.timing import Contender, Setting, race
 from warpsmith.bench.workloads import WORKLOADS
@@ -256,6 +256,19 @@ def test_a_sparse_model_without_one_layers_experts_is_not_timed(bench, monkeypat
 
     monkeypatch.setitem(step._VARIANTS, "warpsmith", broken)
     assert "off the stock ones" in bench("step", "--models", "tiny-moe", "--peers", "--device", "cpu", status=1)
+
+
+def test_a_wide_row_that_is_wrong_is_reported_after_the_others_have_run(bench, monkeypatch):
+    def broken(model):
+        model.model.layers[0].mlp.register_forward_hook(lambda _module, _inputs, y: 8 * y)
+        return model
+
+    monkeypatch.setitem(wide.ROWS, "qwen2", dataclasses.replace(wide.ROWS["qwen2"], patch=broken))
+    rows = ["vision", "own-loss", "evaluation", "generate", "train"]
+    flags = "--dtype", "fp32", "--device", "cpu", "--out", "a.jsonl"
+    assert "qwen2: UsageError: the patched model has" in bench("wide", "--rows", "qwen2", *rows, *flags, status=1)
+    written = [(record["op"], record["contender"], record["correct"]) for record in records("a.jsonl")]
+    assert written == [(row, contender, True) for row in rows for contender in ("warpsmith", "stock")]
 
 
 def test_a_suite_names_the_peers_that_it_misses(bench):

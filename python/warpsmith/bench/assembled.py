@@ -44,7 +44,7 @@ def as_one_row(batch: dict[str, Any]) -> dict[str, Any]:
     return batch | lengths
 
 
-def _assembled(model: Any, attend: Any, compiles: bool) -> step.Forward:
+def assemble(model: Any, attend: Any, compiles: bool) -> step.Forward:
     # The compiler does better on the stock layers than on Liger's.
     forward = step.with_liger(model, **dict.fromkeys(("rms_norm", "swiglu", "rope") if compiles else (), False))
     importlib.import_module("torch._dynamo").config.recompile_limit = 256
@@ -75,6 +75,6 @@ def variants(peers: Sequence[str], job: Job) -> dict[str, step.Variant]:
     if job.suits_sdpa or not chosen:
         chosen["assembled, stock attention"] = None
     return {
-        name: functools.partial(_assembled, attend=attend, compiles=not job.is_4bit)
+        name: functools.partial(assemble, attend=attend, compiles=not job.is_4bit)
         for name, attend in chosen.items()
     }

@@ -18,6 +18,7 @@ from warpsmith.bench.quant import CASTS
 from warpsmith.bench.suites import SUITES, SWEEP_OPS, Selection
 from warpsmith.bench.timing import Setting
 from warpsmith.bench.trial import ROUNDING
+from warpsmith.bench.wide import ROWS
 from warpsmith.bench.workloads import WORKLOADS
 from warpsmith.info import versions
 from warpsmith.presets import PRESETS
@@ -42,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for step (default: llama-1b and qwen3-moe-4l, or the tiny ones with the small shapes)",
     )
     parser.add_argument("--jobs", nargs="+", choices=JOBS, help="for jobs, only these")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, help="for wide, only these")
     parser.add_argument(
         "--precisions",
         nargs="+",
@@ -63,7 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", choices=_DTYPES, default="bf16", help="(default: bf16)")
     parser.add_argument(
-        "--repeats", type=at_least(2), help="(default: 30, but 20 for scaled and fp4, 7 for step, 3 for jobs)"
+        "--repeats",
+        type=at_least(2),
+        help="(default: 30, but 20 for scaled and fp4, 7 for step, 3 for jobs and wide)",
     )
     parser.add_argument("--small", action="store_true", help="use the small shapes of the CPU on a GPU too")
     add_device_argument(parser)
@@ -86,6 +90,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.casts or list(CASTS),
         list(dict.fromkeys(arguments.precisions)),
         arguments.jobs,
+        arguments.rows,
     )
     wanted = {name: suite.chosen_peers(arguments.peers) for name, suite in suites.items()}
     usable = usable_peers((peer for peers in wanted.values() for peer in peers), dtype, device, selection.small)

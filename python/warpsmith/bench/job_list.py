@@ -15,7 +15,7 @@ _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 PROJECTIONS = [*_ATTENTION, "gate_proj", "up_proj", "down_proj"]
 
 
-def _qwen3(hidden: int) -> Preset:
+def qwen3(hidden: int) -> Preset:
     sizes = {"hidden_size": hidden, "intermediate_size": 3 * hidden, "vocab_size": 151936, "head_dim": 128}
     counts = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
     return replace(PRESETS["llama-1b"], model_type="qwen3", config=sizes | counts | {"tie_word_embeddings": True})
@@ -39,8 +39,8 @@ class Job:
     rank: int = 0
     dropout: float = 0.0
     is_4bit: bool = False
-    #: The one of TRL's that runs it, on texts of its own.
-    trainer: Literal["SFT", "DPO", "GRPO", None] = None
+    #: The one of TRL's that runs it, on texts of its own. "" is transformers' own.
+    trainer: Literal["", "SFT", "DPO", "KTO", "GRPO", "Reward", None] = None
     #: It runs with `memory="auto"` too.
     with_auto: bool = False
     #: The median length of a chat.
@@ -82,9 +82,9 @@ class Job:
 _LORA = Job(_LLAMA_8B, 8, checkpoints=True, rank=16)
 JOBS = {
     "llama-1b": Job(PRESETS["llama-1b"], 4, 4096),
-    "chat": Job(_qwen3(2048), 8),
-    "packed": Job(_qwen3(2048), 24, is_packed=True),
-    "long": Job(_qwen3(2048), 1, 32768, checkpoints=True, with_auto=True),
+    "chat": Job(qwen3(2048), 8),
+    "packed": Job(qwen3(2048), 24, is_packed=True),
+    "long": Job(qwen3(2048), 1, 32768, checkpoints=True, with_auto=True),
     "gpt-oss": Job(_GPT_OSS, 1, 4096),
     "lora": replace(_LORA, with_auto=True),
     **{f"lora-rank-{rank}": replace(_LORA, rank=rank) for rank in (8, 64, 128)},
@@ -93,11 +93,11 @@ JOBS = {
     "qlora-short": replace(_LORA, rows=2, is_4bit=True, median=192),
     "lora-kept": Job(_LLAMA_8B, 2, 2048, rank=16),
     "moe-lora": Job(PRESETS["qwen3-moe-4l"], 2, 2048, rank=16),
-    "small": Job(_qwen3(1024), 2, 512, rank=16),
-    "small-full": Job(_qwen3(1024), 2, 512),
-    "trl-sft": Job(_qwen3(2048), 8, checkpoints=True, trainer="SFT", with_auto=True),
-    "trl-dpo": Job(_qwen3(2048), 4, checkpoints=True, rank=16, trainer="DPO", with_auto=True),
-    "trl-grpo": Job(_qwen3(2048), 8, checkpoints=True, trainer="GRPO"),
+    "small": Job(qwen3(1024), 2, 512, rank=16),
+    "small-full": Job(qwen3(1024), 2, 512),
+    "trl-sft": Job(qwen3(2048), 8, checkpoints=True, trainer="SFT", with_auto=True),
+    "trl-dpo": Job(qwen3(2048), 4, checkpoints=True, rank=16, trainer="DPO", with_auto=True),
+    "trl-grpo": Job(qwen3(2048), 8, checkpoints=True, trainer="GRPO"),
 }
 SMALL_JOBS = {"tiny-chat": Job(PRESETS["tiny"], 3, checkpoints=True, rank=16, with_auto=True, median=16)}
 

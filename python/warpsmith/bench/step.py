@@ -56,9 +56,9 @@ def with_liger(model: Any, **options: bool) -> Forward:
         importlib.import_module("liger_kernel.transformers")._apply_liger_kernel_to_instance(model=base, **options)
         rotation = namespace[_ROTATION]
     if rotation is not (stock := namespace[_ROTATION]):
-        for layer in base.get_decoder().layers:
-            layer.self_attn.register_forward_pre_hook(lambda *_: namespace.update({_ROTATION: rotation}))
-            layer.self_attn.register_forward_hook(lambda *_: namespace.update({_ROTATION: stock}), always_call=True)
+        for attention in [layer.self_attn for layer in base.get_decoder().layers if hasattr(layer, "self_attn")]:
+            attention.register_forward_pre_hook(lambda *_: namespace.update({_ROTATION: rotation}))
+            attention.register_forward_hook(lambda *_: namespace.update({_ROTATION: stock}), always_call=True)
     forward: Forward = model
     return forward
 

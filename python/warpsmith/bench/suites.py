@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from warpsmith.bench import attention, engram, experts, grouped, jobs, mhc, quant, scaled
+from warpsmith.bench import attention, engram, experts, grouped, jobs, mhc, quant, scaled, wide
 from warpsmith.bench.card import time_card
 from warpsmith.bench.host import time_host
 from warpsmith.bench.job_list import JOBS, SMALL_JOBS
@@ -51,6 +51,7 @@ class Selection:
     casts: Sequence[str]
     precisions: Sequence[str]
     jobs: Sequence[str] | None = None
+    rows: Sequence[str] | None = None
 
 
 Races = Iterator[list[Record]]
@@ -196,6 +197,12 @@ SUITES = {
         "a training step on chats, long rows, with adapters and in TRL",
         _jobs,
         ("compile", "liger", "fa4"),
+        repeats=3,
+    ),
+    "wide": Suite(
+        "other families and sizes, through each interface, beside the stock model",
+        lambda selection, setting: wide.time_rows(selection.rows, selection.small, setting),
+        ("liger",),
         repeats=3,
     ),
     "step": Suite("a whole training step", _steps, repeats=7),

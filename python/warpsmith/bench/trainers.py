@@ -1,4 +1,4 @@
-"""Times the steps of TRL's trainers with their defaults, on random texts, so that every step has a new shape."""
+"""Times the steps of Trainer and TRL's trainers with their defaults, on random texts, so no shape repeats."""
 
 import importlib
 import itertools
@@ -25,16 +25,22 @@ def word_tokenizer(job: Job) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=words[0], pad_token=words[0])
 
 
-def _texts(job: Job, words: int) -> list[dict[str, str]]:
+def _texts(job: Job, words: int, steps: int) -> list[dict[str, Any]]:
     draw = random.Random(0)
 
     def text(share: float) -> str:
         length = 2 + min(500, int(share * job.median * draw.lognormvariate(0, 0.7)))
         return "".join(f" {draw.randrange(1, words)}" for _ in range(length))
 
-    shares = {"chosen": 200 / 512, "rejected": 200 / 512} if job.trainer == "DPO" else {"completion": 250 / 512}
+    has_pairs = job.trainer in ("DPO", "Reward")
+    shares = {"chosen": 200 / 512, "rejected": 200 / 512} if has_pairs else {"completion": 250 / 512}
     shares = {"prompt": 250 / 512} | shares
-    return [{name: text(share) for name, share in shares.items()} for _ in range(job.rows * _STEPS)]
+    texts = [{name: text(share) for name, share in shares.items()} for _ in range(job.rows * steps)]
+    if job.trainer == "KTO":
+        return [each | {"label": index % 2 == 0} for index, each in enumerate(texts)]
+    if not job.trainer:
+        return [{"input_ids": list(map(int, "".join(each.values()).split()))} for each in texts]
+    return texts
 
 
 def _scored_group(job: Job, words: int, device: torch.device, generator: torch.Generator) -> dict[str, Any]:
@@ -52,9 +58,10 @@ def _scored_group(job: Job, words: int, device: torch.device, generator: torch.G
     return {name: x.to(device) for name, x in group.items()}
 
 
-def time_trainer(job: Job, model: Any) -> Record:
+def time_trainer(job: Job, model: Any, steps: int = _STEPS) -> Record:
     """For GRPO it is the training pass alone."""
-    datasets, transformers, trl = map(importlib.import_module, ("datasets", "transformers", "trl"))
+    datasets, transformers = map(importlib.import_module, ("datasets", "transformers"))
+    library = importlib.import_module("trl") if job.trainer else transformers
     device, tokenizer, ends = model.device, word_tokenizer(job), []
 
     def note_time(*_: Any, **__: Any) -> None:
@@ -64,11 +71,11 @@ def time_trainer(job: Job, model: Any) -> Record:
     clock = transformers.TrainerCallback()
     clock.on_step_end = note_time
     options: dict[str, Any] = {"num_generations": job.rows} if job.trainer == "GRPO" else {}
-    arguments = getattr(trl, f"{job.trainer}Config")(
+    arguments = getattr(library, f"{job.trainer}Config" if job.trainer else "TrainingArguments")(
         "run",
         per_device_train_batch_size=job.rows,
         gradient_accumulation_steps=1,
-        max_steps=_STEPS,
+        max_steps=steps,
         optim="adamw_torch_fused",
         learning_rate=1e-6,
         use_cpu=device.type == "cpu",
@@ -80,8 +87,10 @@ def time_trainer(job: Job, model: Any) -> Record:
         **options,
     )
     options = {"reward_funcs": lambda completions, **_: [0.0] * len(completions)} if job.trainer == "GRPO" else {}
-    texts = datasets.Dataset.from_list(_texts(job, words := len(tokenizer)))
-    trainer = getattr(trl, f"{job.trainer}Trainer")(
+    if not job.trainer:
+        options = {"data_collator": transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)}
+    texts = datasets.Dataset.from_list(_texts(job, words := len(tokenizer), steps))
+    trainer = getattr(library, f"{job.trainer}Trainer")(
         model, args=arguments, train_dataset=texts, processing_class=tokenizer, callbacks=[clock], **options
     )
     if job.trainer == "GRPO":
