@@ -1,6 +1,7 @@
 """docs/api.md, from the package's docstrings. `PYTHONPATH=tests python -m support.api_page` writes it."""
 
 import inspect
+import re
 from pathlib import Path
 
 import warpsmith as ws
@@ -9,8 +10,8 @@ PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 _HEAD = """# API reference
 
 Every public name, with `import warpsmith as ws`. `help()` on any of them has the rest, and the C++ API is in the
-headers under `include/warpsmith/`. Keyword-only arguments are listed without their defaults. Modules that
-are not listed here or in the guides are internal.
+headers under `include/warpsmith/`. Keyword-only arguments are listed without their defaults, and
+the ops' [`backend`](backends.md) is left out. Modules that are not listed here or in the guides are internal.
 """
 _GUIDES = {
     ws: "[Patching](patching.md), [Ops](ops.md), [Experts](moe.md), [Low precision](precision.md)",
@@ -39,13 +40,14 @@ def _call(name, thing):
         default = (
             parameter.default if is_simple and parameter.kind is not parameter.KEYWORD_ONLY else parameter.empty
         )
-        parameters.append(parameter.replace(annotation=parameter.empty, default=default))
+        if parameter.name != "backend":
+            parameters.append(parameter.replace(annotation=parameter.empty, default=default))
     return name + str(inspect.Signature(parameters, __validate_parameters__=False))
 
 
 def _summary(name, thing):
-    text = _CONSTANTS.get(name) or thing.__doc__.split("\n\n")[0]
-    return "A named tuple." if text.startswith(f"{name}(") else " ".join(text.split()).replace("|", "\\|")
+    text = _CONSTANTS.get(name) or re.split(r"(?<=\.)\s", thing.__doc__)[0]
+    return None if text.startswith(f"{name}(") else " ".join(text.split()).replace("|", "\\|")
 
 
 def fresh_page():
@@ -53,11 +55,15 @@ def fresh_page():
     for module, guides in _GUIDES.items():
         lines += [f"## `{module.__name__.replace('warpsmith', 'ws')}`", "", f"See {guides}.", ""]
         lines += ["| Name | Summary |", "| --- | --- |"]
+        tuples = []
         for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
             if not inspect.ismodule(thing := getattr(module, name)) and id(thing) not in listed:
                 listed.add(id(thing))
-                lines.append(f"| `{_call(name, thing)}` | {_summary(name, thing)} |")
-        lines.append("")
+                if summary := _summary(name, thing):
+                    lines.append(f"| `{_call(name, thing)}` | {summary} |")
+                else:
+                    tuples.append(f"`{_call(name, thing)}`")
+        lines += [f"| {', '.join(tuples)} | Named tuples |", ""] if tuples else [""]
     return "\n".join(lines)
 
 

@@ -10,12 +10,10 @@ _COLUMNS = {
     "Plan": {"no padding": "live tokens", "planned attention\n": "whole rows"},
     "Norms": {"rms_norm": "RMS", "layer_norm": "layer"},
     "Residual adds": {"residual adds": "yes", "mhc.post": "mHC"},
-    "QKV": {"one QKV matmul": "one matmul"},
+    "QKV": {"one QKV matmul": "yes"},
     "Rotation": {"rope": "yes"},
     "MLP": {"matmul, swiglu": "SwiGLU", "matmul, geglu": "GeGLU"},
-    "Router": {"routing.gate": "yes"},
-    "Experts": {"moe": "`moe`"},
-    "Loss": {"linear_cross_entropy": "yes"},
+    "MoE": {"routing.gate": "router", "moe": "experts"},
 }
 
 
@@ -25,6 +23,7 @@ def _row(cells):
 
 def _cells(name):
     texts = "\n".join(ws.patch_report(ws.patch(specimen(name)[0])).replaced.values())
+    assert "linear_cross_entropy" in texts, f"the page says that every family's loss is fused, but {name}'s is not"
     return [", ".join(cell for key, cell in column.items() if key in texts) for column in _COLUMNS.values()]
 
 

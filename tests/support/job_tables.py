@@ -95,11 +95,11 @@ def _details():
 
 
 def _wide():
-    yield "Row", "Work", "Ours, ms (peak GiB)", "Stock", "Liger", "Speed-up over the faster"
+    yield "Row", "Ours, ms (peak GiB)", "Stock", "Liger", "Speed-up"
     for row, title in WIDE.items():
         race, fastest = _race(row, "wide")
         costs = map(_cost, (race["warpsmith"], race.get("stock"), race.get("liger", race.get("assembled"))))
-        yield f"`{row}`", title, *costs, _speed_up(race["warpsmith"], fastest)
+        yield f"`{row}`: {title}", *costs, _speed_up(race["warpsmith"], fastest)
 
 
 def fresh_pages():
