@@ -137,19 +137,23 @@ def _graphs_memory() -> Record:
     return {"graphs_gib": sum(segment["total_size"] - segment["allocated_size"] for segment in pools) / 2**30}
 
 
+def _use(row: Row, job: Job, contender: str, is_small: bool, setting: Setting) -> Record:
+    if row.use is None:
+        sizes = ["--batch-size", str(job.rows), "--seq-len", str(job.tokens)]
+        flags = ["--model", "tiny" if is_small else "llama-1b", *sizes, *["--stock"] * (contender == "stock")]
+        return uses.command(flags, setting)
+    model = job.build(setting.device, row.dtype or setting.dtype)
+    record = row.use(job, model, _RIVALS.get(contender, row.patch)(model), setting)
+    return record | _graphs_memory() if setting.device.type == "cuda" else record
+
+
 def measure(name: str, contender: str, is_small: bool, setting: Setting) -> Record:
     """On a model of its own, so that the peak has all that it holds."""
     row, record = ROWS[name], Record()
     job = _small(row.job) if is_small else row.job
 
     def run() -> None:
-        if row.use is None:
-            sizes = ["--batch-size", str(job.rows), "--seq-len", str(job.tokens)]
-            flags = ["--model", "tiny" if is_small else "llama-1b", *sizes, *["--stock"] * (contender == "stock")]
-            return record.update(uses.command(flags, setting))
-        model = job.build(setting.device, row.dtype or setting.dtype)
-        record.update(row.use(job, model, _RIVALS.get(contender, row.patch)(model), setting))
-        return record.update(_graphs_memory() if setting.device.type == "cuda" else {})
+        record.update(_use(row, job, contender, is_small, setting))
 
     step.make_room()
     if setting.device.type == "cuda":
