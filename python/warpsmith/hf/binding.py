@@ -52,6 +52,15 @@ class PatchedForward(_BoundForward):
     """A forward that `patch` has set on one module."""
 
 
+class OwnMethod(functools.partial[Any]):
+    """A quicker form of a method, that `patch` has set on one module. Its one argument is the module."""
+
+
+def _drop_own_methods(module: nn.Module) -> None:
+    for name in [name for name, value in vars(module).items() if type(value) is OwnMethod]:
+        del vars(module)[name]
+
+
 def _become(forward: Any, kind: type[_BoundForward], function: Callable[..., Any], *args: Any) -> None:
     """Changes a forward in place, where a wrapper holds it."""
     forward.__class__ = kind
@@ -59,11 +68,12 @@ def _become(forward: Any, kind: type[_BoundForward], function: Callable[..., Any
 
 
 def _replicate(module: nn.Module) -> nn.Module:
-    """`nn.DataParallel` copies a module's attributes, and the replica's forward would run the original."""
+    """`nn.DataParallel` copies a module's attributes, and the replica's methods would run the original."""
     replica: nn.Module = type(module)._replicate_for_data_parallel(module)
-    forward = vars(replica).pop(_FORWARD)
+    forward = vars(replica).pop(_FORWARD, None)
     del vars(replica)[_REPLICATE]
-    if vars(replica).get("forward") is forward:
+    _drop_own_methods(replica)
+    if forward is not None and vars(replica).get("forward") is forward:
         del replica.forward
         if isinstance(forward, PatchedForward):
             install(replica, forward.func, *forward.args[1:])
@@ -117,13 +127,24 @@ def install(module: nn.Module, function: Callable[..., Any], *args: Any) -> None
         attributes[_REPLICATE] = functools.partial(_replicate, module)
 
 
+def set_method(module: nn.Module, function: Callable[..., Any]) -> None:
+    """In place of the method of the same name, unless the instance has one already."""
+    name, method = function.__name__, OwnMethod(function, module)
+    # torch.compile asks whether the method is PyTorch's. Ours has the same results as the class's.
+    vars(method)["__func__"] = getattr(type(module), name)
+    vars(module).setdefault(name, method)
+    vars(module).setdefault(_REPLICATE, functools.partial(_replicate, module))
+
+
 def remove(module: nn.Module) -> None:
-    """Undoes `install`. Another library's wrapper stays, and wraps the stock forward from now on."""
+    """Undoes `install` and `set_method`. Another library's wrapper stays, round the stock forward from now on."""
     attributes = vars(module)
+    _drop_own_methods(module)
     if _FORWARD in attributes:
         _become(attributes[_FORWARD], _BoundForward, type(module).forward, module)
     if isinstance(attributes.get("forward"), _BoundForward):
         del attributes["forward"]
     if "forward" not in attributes:
         attributes.pop(_FORWARD, None)
+    if _FORWARD not in attributes:
         attributes.pop(_REPLICATE, None)

@@ -40,6 +40,10 @@ def is_known(function: Any) -> bool:
     return isinstance(function, FunctionType) and function.__globals__.get("__name__", "").startswith(_KNOWN)
 
 
+#: The commonest known ones.
+_PYTORCH_FORWARDS = tuple(filter(is_known, (nn.Linear.forward, nn.Identity.forward, nn.Dropout.forward)))
+
+
 def is_stock_class(module: nn.Module) -> bool:
     """Whether nobody has replaced the forward of its class."""
     return is_known(type(module).forward)
@@ -83,23 +87,36 @@ def has_global_hooks() -> bool:
     return bool(forward or torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
 
 
-def skip_obstacle(module: nn.Module, is_called: bool = False) -> str | None:
+def may_be_changed(module: nn.Module) -> bool:
+    """Whether the instance has a hook or a forward. Most have neither."""
+    own = module.__dict__
+    hooks = (
+        own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]
+    )
+    return bool(hooks) or "forward" in own
+
+
+def skip_obstacle(module: nn.Module, is_called: bool = False, knows_pre_hooks: bool = False) -> str | None:
     """Why something would be lost if the module's work were done outside it.
 
     One that `is_called` all the same, and returns that work, may have hooks on its output.
     """
-    output_hooks = module._forward_hooks and not is_called
-    return "has a hook" if output_hooks or module._forward_pre_hooks else _other_obstacle(module)
-
-
-def _other_obstacle(module: nn.Module) -> str | None:
-    if module._backward_hooks or module._backward_pre_hooks:
+    own = module.__dict__  # A layer with adapters asks this forty times in every call.
+    if (own["_forward_hooks"] and not is_called) or (own["_forward_pre_hooks"] and not knows_pre_hooks):
+        return "has a hook"
+    if own["_backward_hooks"] or own["_backward_pre_hooks"]:
         return "has a hook"
     if has_global_hooks():
         return "is under a global hook"
-    if not is_stock_class(module):
+    if (forward := type(module).forward) not in _PYTORCH_FORWARDS and not is_known(forward):
         return "is of a class whose forward was replaced"
-    return "has a forward of its own" if has_foreign_forward(module) else None
+    return "has a forward of its own" if "forward" in own and has_foreign_forward(module) else None
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr`, without its slow way to a module's parameters."""
+    own = module.__dict__
+    return getattr(module, name) if name in own or name not in own["_parameters"] else own["_parameters"][name]
 
 
 def only_records(module: nn.Module) -> bool:
@@ -116,7 +133,7 @@ def is_fsdp_linear(module: Any) -> bool:
         return False
     hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
     are_its_own = all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp.") for hook in hooks)
-    return are_its_own and not _other_obstacle(module)
+    return are_its_own and not skip_obstacle(module, is_called=True, knows_pre_hooks=True)
 
 
 def weight_obstacle(module: Any, name: str = "weight") -> str | None:

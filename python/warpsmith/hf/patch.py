@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from warpsmith.hf import binding, brief, clients, guards, parts, stored, trl
+from warpsmith.hf import binding, brief, clients, guards, parts, stored, trl, walks
 from warpsmith.hf.forwards import attention, backbone, balance, causal_lm, decoder, hyper, norms, quantized, sparse
 from warpsmith.hf.parts import Part
 from warpsmith.hf.precisions import quantized_modules, require_quantizable
@@ -176,6 +176,7 @@ def patch(
         "memory": memory,
     }
     trl.connect(clients.note_choices(modules, options), patch)
+    walks.quicken(model)
     if not any(binding.installed(module) or guards.LEFT_MARK in vars(module) for module in modules):
         known = "warpsmith.hf.families.FAMILIES lists the families that it knows"
         message = f"warpsmith.patch left all of this {type(model).__name__} as it is; {known}"

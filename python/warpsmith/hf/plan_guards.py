@@ -1,6 +1,6 @@
 """When a backbone may plan its forward pass. As in `guards`, each function returns the obstacle, or None."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from warpsmith.hf import guards, parts
+from warpsmith.hf.projections import is_peft
 from warpsmith.hf.sites import Site, site_of
 
 #: The homes of hooks that neither read a mask nor mind how many tokens there are.
@@ -79,13 +80,19 @@ def plan_obstacle(backbone: Any, site: Site) -> str | None:
     return None
 
 
-def _within(*modules: Any) -> Iterator[Any]:
-    """These and all that is inside them. `modules()` would take several times as long."""
-    pending = list(modules)
-    while pending:
-        if (module := pending.pop()) is not None:
-            pending += module._modules.values()
-            yield module
+def called_within(*modules: Any) -> list[Any]:
+    """These and all inside them that a call may reach. Most of what is inside a LoRA layer is never called."""
+    found = [module for module in modules if module is not None]
+    for module in found:
+        if not (children := module._modules):
+            continue
+        if (is_peft(module, "Linear") or is_peft(module, "Linear4bit")) and not module.lora_variant:
+            by_adapter = [children[name]._modules for name in ("lora_A", "lora_B", "lora_dropout")]
+            found += [each[name] for name in module.active_adapters for each in by_adapter if name in each]
+            found.append(children["base_layer"])
+        else:
+            found += [child for child in children.values() if child is not None]
+    return found
 
 
 def compaction_obstacle(backbone: Any, site: Site) -> str | None:
@@ -94,14 +101,14 @@ def compaction_obstacle(backbone: Any, site: Site) -> str | None:
         return "its layers or the model's loss need whole rows"
     if guards.has_global_hooks():
         return "a global hook would see other shapes"
-    classes = set()
-    for module in _within(backbone.layers, backbone.norm):
+    modules = called_within(backbone.layers, backbone.norm)
+    for module in filter(guards.may_be_changed, modules):
         hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
         if any(hooks) and any(map(_has_other_hooks, hooks)):
             return f"a hook on a {type(module).__name__} would see other shapes"
-        if "forward" in module.__dict__ and guards.has_foreign_forward(module):
+        if guards.has_foreign_forward(module):
             return f"a {type(module).__name__} has a forward of its own"
-        classes.add(type(module))
+    classes: set[Any] = set(map(type, modules))
     unknown = (
         cls for cls in classes if not (guards.is_known(cls.forward) or cls.__module__.startswith("warpsmith."))
     )
@@ -110,7 +117,7 @@ def compaction_obstacle(backbone: Any, site: Site) -> str | None:
 
 def sharing_obstacle(backbone: Any) -> str | None:
     """Why rows that begin alike may still differ there."""
-    for module in _within(backbone.embed_tokens):
+    for module in called_within(backbone.embed_tokens):
         hooks = (
             module._forward_pre_hooks | module._forward_hooks | module._backward_hooks | module._backward_pre_hooks
         )
@@ -119,7 +126,7 @@ def sharing_obstacle(backbone: Any) -> str | None:
         }
         if _has_other_hooks(others) or guards.has_foreign_forward(module) or not guards.is_stock_class(module):
             return "its embeddings may be changed"
-    for module in _within(backbone.embed_tokens, backbone.layers, backbone.norm):
+    for module in called_within(backbone.embed_tokens, backbone.layers, backbone.norm):
         drops = isinstance(module, nn.Dropout) and module.p > 0
         if module.training and (drops or module.__dict__.get("jitter_noise")):
             return "its layers draw random numbers"

@@ -40,8 +40,9 @@ def is_peft(module: Any, name: str) -> bool:
 
 def _factor(module: Any) -> Any:
     stored.require_plain_linear(module)
-    require(guards.skip_obstacle(module))
-    if obstacle := guards.tensor_obstacle(weight := module.weight):
+    if obstacle := guards.skip_obstacle(module):
+        raise Obstacle(obstacle)
+    if obstacle := guards.tensor_obstacle(weight := guards.parameter(module, "weight")):
         raise Obstacle(f"has a weight that {obstacle}")
     return weight
 
@@ -80,9 +81,9 @@ def active_adapters(wrapper: Any) -> list[Lora]:
         if name not in downs:
             continue
         magnitude = _magnitude(wrapper, name) if name in wrapper.lora_variant else None
-        a, b = _factor(downs[name]), _factor(ups[name])
+        a, b, bias = _factor(downs[name]), _factor(ups[name]), guards.parameter(ups[name], "bias")
         dropout = _dropout(children["lora_dropout"]._modules[name])
-        adapters.append(Lora(a, b, ups[name].bias, float(wrapper.scaling[name]), dropout, magnitude))
+        adapters.append(Lora(a, b, bias, float(wrapper.scaling[name]), dropout, magnitude))
     if len(adapters) > 1 and any(adapter.magnitude is not None for adapter in adapters):
         raise Obstacle("has DoRA beside another active adapter")
     return adapters
@@ -93,7 +94,7 @@ def _part(module: Any, inputs: Inputs) -> tuple[Any, Tensor | None, list[Lora]]:
     adapters = []
     if is_peft(module, "Linear") or is_peft(module, "Linear4bit"):
         adapters, module = active_adapters(module), module._modules["base_layer"]
-    weight, bias = stored.linear_weight(inputs, module), module.bias
+    weight, bias = stored.linear_weight(inputs, module), guards.parameter(module, "bias")
     for adapter in adapters:
         if adapter.bias is not None:
             bias = adapter.bias * adapter.scale if bias is None else adapter.bias * adapter.scale + bias

@@ -111,7 +111,7 @@ def _require_dtype(inputs: Inputs, name: str, dtype: torch.dtype) -> None:
 
 
 def floats(inputs: Inputs, module: Any, name: str = "weight") -> Tensor:
-    weight: Tensor = getattr(module, name)
+    weight: Tensor = guards.parameter(module, name)
     if obstacle := guards.tensor_obstacle(weight):
         raise Obstacle(f"has a {name} that {obstacle}")
     _require_dtype(inputs, name, weight.dtype)
@@ -125,10 +125,11 @@ def require_plain_linear(module: Any) -> None:
 
 def linear_weight(inputs: Inputs, module: Any) -> Tensor | Encoded:
     """That of a linear module whose call nothing would miss."""
+    if type(module) is nn.Linear:
+        require(guards.skip_obstacle(module))
+        return floats(inputs, module)
     is_4_bit = _is(module, "bitsandbytes.nn.modules", "Linear4bit")
     if not (is_4_bit or is_fp8_linear(module)):
         require_plain_linear(module)
     require(guards.skip_obstacle(module))
-    if type(module) is nn.Linear:
-        return floats(inputs, module)
     return _codebook(inputs, module) if is_4_bit else blocks(inputs, module, "weight")
