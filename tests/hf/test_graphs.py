@@ -115,6 +115,16 @@ def test_other_streams_and_recipes_launch_every_layer(hopper):
     assert launched_layers(ws.patch(model, "fp8"), batch) == LAYERS
 
 
+def test_a_key_is_captured_at_its_second_call_and_the_least_recent_is_dropped(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", mock.Mock())
+    monkeypatch.setattr(graphs, "_MOST_KEYS", 2)
+    monkeypatch.setattr(graphs._DeviceGraphs, "_capture", capture := mock.Mock())
+    own = graphs._DeviceGraphs(None)
+    launched = [own.call(key, lambda _: None, []) is None for key in "aabbacab"]
+    assert launched == [True, False, True, False, False, True, False, True]
+    assert capture.call_count == 2
+
+
 @pytest.mark.parametrize("hazard", [None, "deterministic", "uncached", "allocator", "plug-in"])
 def test_no_graph_is_asked_for_where_it_would_be_wrong(hazard, monkeypatch):
     x, asked = torch.ones(1), mock.Mock()

@@ -7,9 +7,11 @@ graphs of a device work in the same memory.
 
 import contextlib
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -39,11 +41,13 @@ def is_small(inputs: Sequence[Tensor], sizes: Mapping[Result, int], stores: Sequ
     `sizes` has the bytes of the layer's results. If it is replayed, it keeps only those in `stores`.
     """
     x, results = inputs[0], sum(sizes.values())
-    given, trained = (
-        sum([each.nbytes for each in inputs]),
-        sum([each.nbytes for each in inputs if each.requires_grad]),
-    )
-    codes = sum([each.nbytes for each in inputs if each.dtype is torch.uint8])
+    given = trained = codes = 0
+    for each in inputs:
+        given += (size := each.nbytes)
+        if each.requires_grad:
+            trained += size
+        elif each.dtype is torch.uint8:
+            codes += size
     kept = 1.5 * results if stores is None else sum([sizes.get(name, 0) for name in stores])
     # Decoding 4-bit codes takes about as long as copying them three times.
     copies = (2 * (given + kept + 3 * codes) + trained) / _COPY_RATE
@@ -98,11 +102,18 @@ class _Graph(NamedTuple):
     note: Any
 
 
+@dataclass
+class _Entry:
+    last_use: int
+    is_tried: bool = False
+    graph: _Graph | None = None
+
+
 class _DeviceGraphs:
     def __init__(self, device: torch.device) -> None:
         self._stream, self._lock = torch.cuda.Stream(device), threading.Lock()
-        #: The least recently used comes first. For a key with no graph, whether its next call is to make one.
-        self._graphs: dict[Hashable, _Graph | bool] = {}
+        self._entries: dict[Hashable, _Entry] = {}
+        self._clock = itertools.count()
         #: The latest, which keeps the memory that all of them share.
         self._latest: torch.cuda.CUDAGraph | None = None
 
@@ -120,17 +131,18 @@ class _DeviceGraphs:
             return _Graph(graph, _Buffers(inputs), _Buffers(results), note)
 
     def call(self, key: Any, function: Pass, tensors: Sequence[Any]) -> tuple[list[Any], Any]:
+        """A key's first call launches the kernels, and its second captures them."""
         key = key, *[None if x is None else (x.shape, x.stride(), x.dtype) for x in tensors]
         with self._lock:
-            graph = self._graphs.pop(key, None)
-            if graph is True:
-                graph = False
+            entry = self._entries.setdefault(key, new := _Entry(next(self._clock)))
+            entry.last_use = new.last_use
+            if len(self._entries) > _MOST_KEYS:
+                del self._entries[min(self._entries.items(), key=lambda item: item[1].last_use)[0]]
+            if not (entry is new or entry.is_tried):
+                entry.is_tried = True
                 with contextlib.suppress(torch.OutOfMemoryError):  # A capture cannot free what PyTorch has cached.
-                    graph = self._capture(function, tensors)
-            self._graphs[key] = True if graph is None else graph
-            if len(self._graphs) > _MOST_KEYS:
-                del self._graphs[next(iter(self._graphs))]
-            if isinstance(graph, _Graph):
+                    entry.graph = self._capture(function, tensors)
+            if (graph := entry.graph) is not None:
                 graph.inputs.fill(tensors)
                 graph.graph.replay()
                 return graph.results.copies(), graph.note
