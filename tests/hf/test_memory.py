@@ -8,7 +8,7 @@ import torch
 import warpsmith as ws
 from support.families import step
 from support.lora import config, peft
-from support.models import VOCABULARY, small_batch, small_model
+from support.models import VOCABULARY, loss_and_gradients, small_batch, small_model
 from support.steps import layer_runs
 from warpsmith.layers import keeping
 from warpsmith.selftest.compare import assert_identical
@@ -73,3 +73,14 @@ def test_a_longer_batch_after_short_ones_fits(precision, has_adapters, is_hooked
             train(32)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("has_ranks", [False, True])
+def test_a_layer_whose_hooks_may_reach_other_ranks_is_replayed_though_it_fits(has_ranks, monkeypatch):
+    model, calls = ws.patch(small_model(), memory="auto"), []
+    model.gradient_checkpointing_enable()
+    model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda *_: calls.append(None))
+    monkeypatch.setattr(keeping, "_free_and_total", lambda _: (1e11, 1e11))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: has_ranks)
+    loss_and_gradients(model, **small_batch())
+    assert len(calls) == 1 + has_ranks

@@ -1,5 +1,6 @@
 """A text decoder. Its stock forward runs, with planned masks, and with layers that get the live tokens alone."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -39,8 +40,15 @@ def _replays_on_all_ranks(layer: Any) -> bool:
     """Whether something inside it may reach other ranks, which would wait for a rank that skipped the replay."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
-    inside = [module for child in layer.children() for module in child.modules()]
+    inside = plan_guards.called_within(*layer.children())
     return any(parallel_of(each) or guards.skip_obstacle(each, guards.only_records(each)) for each in inside)
+
+
+def _whole_site(layer: Any) -> Site | None:
+    """Its site, if a layer is of the kind that `whole_layer` takes."""
+    if not (guards.is_patched(layer) and guards.is_stock_class(layer) and "self_attn" in layer._modules):
+        return None
+    return site if type((site := site_of(layer)).kind) is parts.Layer else None
 
 
 class _Pass(Planner):
@@ -60,9 +68,7 @@ class _Pass(Planner):
     def _whole(self, layer: Any, x: Tensor, arguments: dict[str, Any], is_last: bool) -> Any:
         """The layer without its module's call, and with a replay of its own in place of PyTorch's checkpoint."""
         is_idle = guards.only_records(layer) and not self._asks_for("output_hidden_states")
-        if not guards.is_patched(layer) or guards.skip_obstacle(layer, is_called=is_idle):
-            return None
-        if type((site := site_of(layer)).kind) is not parts.Layer or "self_attn" not in layer._modules:
+        if (site := _whole_site(layer)) is None or guards.skip_obstacle(layer, is_called=is_idle):
             return None
         read = self.tokens_read() if is_last and not self._asks_for("output_hidden_states") else None
         if not (layer.gradient_checkpointing and layer.training):
@@ -86,20 +92,19 @@ class _Pass(Planner):
         """Under FSDP or "auto", what is kept is decided within the layer's hooks."""
         is_due = layer.training and _replays_plainly(layer) and layer.gradient_checkpointing
         decides = is_due and (self.site.memory == "auto" or is_under_fsdp(layer))
-        if not decides or guards.has_cache(arguments) or _replays_on_all_ranks(layer):
+        if not decides or guards.has_cache(arguments):
             return layer(x, *args, **arguments)
-        site = site_of(layer) if guards.is_patched(layer) and guards.is_stock_class(layer) else None
-        may_be_whole = site and type(site.kind) is parts.Layer and "self_attn" in layer._modules and not args
-        stock, budget = layer.forward, self._budget(x)
+        site, stock, budget = None if args else _whole_site(layer), layer.forward, self._budget(x)
 
         def plain(*args: Any, **arguments: Any) -> Any:
             with checkpointing.unchecked(layer, stock):
                 return stock(*args, **arguments)
 
         def forward(x: Tensor, *args: Any, **arguments: Any) -> Any:
-            if site and may_be_whole and (y := whole_layer(layer, site, x, arguments, budget)) is not None:
+            if site and (y := whole_layer(layer, site, x, arguments, budget)) is not None:
                 return y
-            with budget.other_layer(x) as fits:
+            must_replay = self.site.memory == "auto" and _replays_on_all_ranks(layer)  # A whole one reaches none.
+            with contextlib.nullcontext(False) if must_replay else budget.other_layer(x) as fits:
                 run = functools.partial(plain, **arguments)
                 return run(x, *args) if fits else getattr(layer, checkpointing.FUNCTION)(run, x, *args)
 
