@@ -277,6 +277,9 @@ def test_the_report_follows_the_head_that_runs(tmp_path):
     assert ws.patch_report(model).left[""].startswith("TRL's own divergence")
     sft_trainer(model, tmp_path)
     assert ws.patch_report(model).replaced[""] == "linear_logprobs for TRL"
+    model.train()(small_batch()["input_ids"])  # As GKD, which derives from the SFT trainer, calls it.
+    assert "reads whole logits" in ws.patch_report(model).left[""]
+    model(**small_batch(), fused_lm_head=True)
     assert ws.patch_report(model.double()).left[""] == "TRL's own head, since its weight is torch.float64"
 
 

@@ -108,8 +108,9 @@ def test_a_loss_of_ones_own_on_the_router_logits_gets_the_stock_gradients(where,
     assert_same_results(gradients(patched), gradients(stock))
 
 
-def test_the_head_runs_on_labelled_tokens_alone(monkeypatch):
-    batch, seen = padded(PADDING["inner"]), []
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_the_head_runs_on_labelled_tokens_alone(has_mask, monkeypatch):
+    batch, seen = padded(PADDING["inner"]) | ({} if has_mask else {"attention_mask": None}), []
     monkeypatch.setattr(
         loss, "linear_cross_entropy", lambda hidden, *_, **__: seen.append(len(hidden)) or hidden.sum()
     )
@@ -474,11 +475,22 @@ def test_image_spans_see_both_ways(has_images, where, implementation):
     assert tokens_seen(patched, **batch) == {int(mask.sum())}
 
 
-def test_ids_as_labels_need_no_wait(gpu):
-    model, ids = ws.patch(small_model("llama", gpu, torch.bfloat16)), padded(PADDING["right"], gpu)["input_ids"]
-    model(ids, labels=ids).loss.backward()
+@pytest.mark.parametrize("are_ids", [False, True])
+def test_whole_rows_need_no_wait_for_the_stream(are_ids, gpu):
+    model, batch = ws.patch(small_model("llama", gpu, torch.bfloat16)), padded(PADDING["right"], gpu)
+    ids, labels = batch["input_ids"], batch["input_ids" if are_ids else "labels"]
+    model(ids, labels=labels).loss.backward()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert tokens_seen(model, input_ids=ids, labels=ids) == {26}
+        assert tokens_seen(model, input_ids=ids, labels=labels) == {26}
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_labels_that_a_busy_gpu_has_yet_to_make_are_awaited(gpu):
+    model, batch = ws.patch(small_model("llama", gpu, torch.bfloat16)), padded(PADDING["right"], gpu)
+    ids, labels = batch["input_ids"], batch["labels"]
+    expected = model(ids, labels=labels).loss
+    model(ids, labels=labels.flip(0))  # What the host's buffer would still hold.
+    torch.cuda._sleep(10**8)
+    assert torch.equal(model(ids, labels=labels).loss, expected)

@@ -1,7 +1,7 @@
 """Makes the plan of a backbone's forward pass from its arguments, and from what its loss reads."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from warpsmith.hf.pending_cache import Updates
 from warpsmith.hf.sites import Site
 from warpsmith.layers.dense_masks import Intervals
 from warpsmith.layers.graphs import MIN_LAYERS, Graphs
-from warpsmith.layers.plan import Batch, Plan, Sharing
+from warpsmith.layers.plan import Arriving, Batch, Plan, Sharing
 from warpsmith.ops.attention import MAX_HEAD_SIZE, is_tuned
 
 _PLAIN_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "past_key_values", "position_ids"}
@@ -34,8 +34,8 @@ class Labels:
     are_private: bool
     #: False for a call without labels, whose caller may or may not make a loss of the logits.
     is_loss: bool
-    #: Those among the flattened tokens, if the plan has found them and they are worth picking out.
-    rows: Tensor | None = None
+    #: Gives those among the flattened tokens, if the plan can find them and they are worth picking out.
+    rows: Callable[[], Tensor | None] = lambda: None
 
 
 _labels: ContextVar[Labels | None] = ContextVar("labels", default=None)
@@ -144,6 +144,11 @@ class Planner:
             arguments.get("input_ids") if may_share and self.site.kind.compacts else None,
         )
 
+    def _only_head_needs_labels(self, mask: Tensor | None) -> bool:
+        """With whole rows, the layers can start before the host has seen any of the batch."""
+        labels, layouts = _labels.get(), (mask, *map(self.arguments.get, ("position_ids", "cu_seq_lens_q")))
+        return labels is not None and labels.is_loss and not labels.are_private and all(x is None for x in layouts)
+
     def _decide(self, given: dict[str, Any]) -> None:
         x: Any = given.get("inputs_embeds")
         backbone, mask = self.backbone, given.get("attention_mask")
@@ -154,13 +159,14 @@ class Planner:
         labels, read = _labels.get(), self._read_positions(x)
         # Asked before the wait, while the device still has work.
         compacts = mask is not None and (labels is None or read is not None) and self._may_compact
-        batch = self._read(x, given, read)
+        late = Arriving(read) if read is not None and self._only_head_needs_labels(mask) else None
+        batch = self._read(x, given, None if late else read)
         sharing = Sharing.find(batch) if compacts or mask is None else None
         if sharing and (not self._may_compact or plan_guards.sharing_obstacle(backbone)):
             sharing = None
         plan = Plan(batch, x.device, compacts, sharing)
         if labels is not None:
-            labels.rows = plan.labelled_rows()
+            labels.rows = lambda: plan.labelled_rows(late.wait() if late else batch.labelled)
         if not (self.is_ours or plan.is_documents(bool(getattr(backbone.config, "sliding_window", None)))):
             return
         # A query that sees no key gives zeros, but the eager function spreads it over all keys.
@@ -206,7 +212,7 @@ class Planner:
         compacts = compacts and not reads_all and self._may_compact
         self._follow(plan := Plan(batch, x.device, compacts, None))
         if labels is not None:
-            labels.rows = plan.labelled_rows()
+            labels.rows = lambda: plan.labelled_rows(batch.labelled)
         bounds = {
             name: plan.bounds_of(dense[name].bounds) if name in dense else plan.bounds(None, None) for name in masks
         }

@@ -25,6 +25,7 @@ from warpsmith.layers.head_jsd import token_divergences
 from warpsmith.layers.head_logprobs import linear_logprobs
 from warpsmith.layers.recipe import precision_for
 
+#: On a model whose head we serve: whether a training call has asked for that head. None before the first.
 _SERVED = "_warpsmith_serves_trl"
 _DISTILLED = "_warpsmith_distilled_by_ours"
 _IGNORED = -100
@@ -168,12 +169,14 @@ def _serve(model: Any) -> None:
 
     @functools.wraps(fused_forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.training and not torch.compiler.is_compiling():
+            vars(self)[_SERVED] = bool(vars(self).get(_SERVED) or kwargs.get("fused_lm_head"))
         if not kwargs.get("fused_lm_head"):  # As in generation, which may be compiled.
             return fused_forward(self, *args, **kwargs)
         with setting(_model, self), labelled(_positions_read(kwargs), are_private=True):
             return fused_forward(self, *args, **kwargs)
 
-    model.forward, vars(model)[_SERVED] = MethodType(forward, model), True
+    model.forward, vars(model)[_SERVED] = MethodType(forward, model), None
 
 
 def _rename_everywhere(name: str, stock: Any, replacement: Any) -> None:
@@ -287,9 +290,11 @@ def is_student(model: nn.Module) -> bool:
 
 
 def obstacle(model: Any) -> str | None:
-    """Why TRL's own head runs for a model that `has_its_head`."""
+    """Why our head does not run for a model that `has_its_head`."""
     if is_student(model):
         return None if vars(model)[_DISTILLED] else "TRL's own divergence, for a cap, the dtypes or ZeRO-3"
+    if vars(model).get(_SERVED) is False:
+        return "no training call has asked for TRL's head; a trainer such as GKD reads whole logits"
     if not isinstance(getattr(sys.modules.get(_UTILS), "_ChunkedLogProbFunction", None), _Seam):
         return f"TRL's own head, since warpsmith does not know that of TRL {sys.modules['trl'].__version__}"
     if _SERVED not in vars(model):

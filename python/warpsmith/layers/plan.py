@@ -81,6 +81,19 @@ def _on_host(tensors: list[Tensor | None]) -> list[Any]:
     return [None if x is None else next(parts).reshape(x.shape) for x in tensors]
 
 
+class Arriving:
+    """A tensor on its way to the host. Waiting for it is not waiting for the work that was launched since."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._copy = x.to("cpu", non_blocking=x.is_cuda)
+        self._event = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
+
+    def wait(self) -> Any:
+        if self._event is not None:
+            self._event.synchronize()
+        return self._copy.numpy()
+
+
 class Sharing(NamedTuple):
     """Rows in an order in which those that begin alike are neighbours."""
 
@@ -159,19 +172,15 @@ class Plan:
     def _if_few(self, rows: Indices, count: int) -> Tensor | None:
         return self._on_device(rows, np.int64) if 0 < len(rows) < _WORTH_PICKING * count else None
 
-    def labelled_rows(self) -> Tensor | None:
+    def labelled_rows(self, labelled: Flags | None) -> Tensor | None:
         """Among the flattened tokens, unless the labels are not known or nearly all tokens have one."""
-        labelled = self.batch.labelled
         return None if labelled is None else self._if_few(np.flatnonzero(labelled), labelled.size)
 
     def labelled_tokens(self) -> Tensor | None:
         """The same among the live tokens."""
-        labelled = self.batch.labelled
-        return (
-            None
-            if labelled is None
-            else self._if_few(np.unique(self._places[labelled.ravel()]), len(self._sources))
-        )
+        if (labelled := self.batch.labelled) is None:
+            return None
+        return self._if_few(np.flatnonzero(np.bincount(self._places[labelled.ravel()])), len(self._sources))
 
     def _document_ends(self) -> Indices:
         starts = self.batch.starts.ravel()

@@ -105,7 +105,7 @@ class LossRequest:
 
     def _labelled(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """The rows that the loss reads, if the plan has found them."""
-        hidden, rows = hidden.flatten(0, -2), None if self.planned is None else self.planned.rows
+        hidden, rows = hidden.flatten(0, -2), None if self.planned is None else self.planned.rows()
         if rows is None or len(hidden) != len(target) or self.wants_metrics:
             return hidden, target
         rows = rows.to(hidden.device)
