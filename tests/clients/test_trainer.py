@@ -89,7 +89,7 @@ def test_resumes_to_the_same_bits(tmp_path):
 def test_torch_compile_in_mixed_precision(tmp_path, monkeypatch):
     torch.compiler.reset()
     model = small_model(num_hidden_layers=1)
-    eager = make_trainer(ws.patch(copy.deepcopy(model), leave=["plan"]), tmp_path, bf16=True)
+    eager = make_trainer(ws.patch(copy.deepcopy(model)), tmp_path, bf16=True)
     eager.train()
     graphs, compile_ = [], torch.compile
 
