@@ -89,7 +89,6 @@ class Run:
     def _step(self) -> None:
         loss, plain = self._losses(self.batches[self.index][0])
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), Settings.max_grad_norm)
         self.rate.copy_(self.rates[self.index][0])
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -14,7 +14,7 @@ struct GluBackwardQuantize {
   OptionalTensor row_scale;        ///< float32 [R]: what each row of y was multiplied by.
   Quantized grad_rowwise;          ///< Output, [R, 2n] in blocks of 1 x 128: the preactivation's gradient.
   Quantized grad_columnwise;       ///< Output: the same in blocks of 128 x 1, with transposed data.
-  Quantized scaled_y;              ///< Output, [R, n] in blocks of 128 x 1, with transposed data: row_scale · y.
+  Quantized scaled_y;              ///< Output, [R, n] likewise, or in blocks of 128 x 128: row_scale · y.
   OptionalTensor row_dots;         ///< Output, float32 [R, n / 128]: the sums of grad_y · y over each 128 columns.
   OptionalTensor grad_floats;      ///< Output, bfloat16 [R, 2n]: the preactivation's gradient before its casts.
   OptionalTensor scaled_y_floats;  ///< Output, bfloat16 [R, n], likewise.

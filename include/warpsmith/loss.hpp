@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "warpsmith/backend.hpp"
+#include "warpsmith/quant.hpp"
 #include "warpsmith/tensor.hpp"
 
 /// Cross-entropy comes in steps, so that a caller can make the logits a chunk of rows at a time:
@@ -88,6 +89,21 @@ struct CrossEntropyExponentials {
 /// gradient is row_scale · powers. It writes one power of each row, and reads only the rows that have a shift.
 void cross_entropy_exponentials(const CrossEntropyExponentials& tensors, const Labels& labels,
                                 const CrossEntropyOptions& options = {}, const Execution& execution = {});
+
+/// What `matmul` made of all the classes as an `output::ExponentialsCast`.
+struct CrossEntropyCastExponentials {
+  /// [M, N] in blocks of 1 x 128, where 128 divides N: E4M3 with float32 scales, by the amax or the ceil rule.
+  Quantized powers;
+  TensorView runs;
+  TensorView picked;
+  LossTerms terms;
+  OptionalTensor upstream;
+};
+
+/// Afterwards `powers` is the logits' gradient. It changes their scales, and of each row's codes only the target's
+/// block.
+void cross_entropy_cast_exponentials(const CrossEntropyCastExponentials& tensors, const Labels& labels,
+                                     const CrossEntropyOptions& options = {}, const Execution& execution = {});
 
 /// Sums `rows` into `reduced`, which must have the same members, in FP64 and in a fixed order.
 void cross_entropy_reduce(const LossTerms& rows, const TensorView& totals, const LossTerms& reduced,

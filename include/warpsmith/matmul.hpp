@@ -93,10 +93,18 @@ struct Exponentials {
   TensorView picked;
 };
 
+/// The same for a Stack that is not NVFP4, with no tail either. The powers are rounded to bfloat16 and cast.
+struct ExponentialsCast {
+  TensorView target;
+  Quantized powers;
+  TensorView runs;
+  TensorView picked;
+};
+
 }  // namespace output
 
 using Output = std::variant<output::Store, output::Scatter, output::Glu, output::GluCast, output::GluBackward,
-                            output::Exponentials>;
+                            output::Exponentials, output::ExponentialsCast>;
 
 struct MatmulOptions {
   /// Does nothing if no kernel takes the whole call, or if separate steps are expected to be quicker. For dense

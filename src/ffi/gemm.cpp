@@ -98,6 +98,11 @@ WS_ENTRY_RETURNING(Index, matmul_glu_quantize, const Prefixed<Quantized>& y, con
   return call.run(output::GluCast{y, kept.of_shape(y.rows, 2 * y.columns), options});
 }
 
+WS_ENTRY_RETURNING(Index, matmul_exponentials_quantize, const TensorView& target, const Prefixed<Quantized>& powers,
+                   const TensorView& runs, const TensorView& picked, const Call& call) {
+  return call.run(output::ExponentialsCast{target, powers, runs, picked});
+}
+
 WS_ENTRY(head_exponentials, const TensorView& hidden, const TensorView& head, const TensorView& target,
          Index first_class, const TensorView& powers, const TensorView& runs, const TensorView& picked,
          const TensorView& workspace, std::string_view backend) {

@@ -140,16 +140,25 @@ void CallBuilder::set(const output::GluBackward& output) {
 }
 
 void CallBuilder::set(const output::Exponentials& output) {
+  set_exponentials(output.target, output.runs, output.picked);
+  check.require_between("first_class", output.first_class, 0);
+  call.first_class = output.first_class;
+  call.out = tall_output("powers", output.powers, dtype_, call.b.columns);
+}
+
+void CallBuilder::set(const output::ExponentialsCast& output) {
+  check.require(!call.has_tail(), "the product has a tail, expected none");
+  set_exponentials(output.target, output.runs, output.picked);
+  call.out = {.rows = call.groups.rows, .columns = call.b.columns, .dtype = dtype_};
+}
+
+void CallBuilder::set_exponentials(const TensorView& target, const TensorView& runs, const TensorView& picked) {
   check.require(!call.groups.bounds && !call.gather && !call.bias && !call.alpha && !call.residual,
                 "the product has groups, a gather, a bias, an alpha or a residual, expected none of them");
-  check.require_between("first_class", output.first_class, 0);
   call.epilogue = Epilogue::kExponentials;
-  call.first_class = output.first_class;
   const Index rows = call.groups.rows;
-  call.targets = check("target", output.target).dtype({DType::kInt64, DType::kInt32}).shape({rows}).vector();
-  call.out = tall_output("powers", output.powers, dtype_, call.b.columns);
-  call.picked = check("picked", output.picked).dtype(DType::kFloat32).shape({rows}).output().vector();
-  const TensorView& runs = output.runs;
+  call.targets = check("target", target).dtype({DType::kInt64, DType::kInt32}).shape({rows}).vector();
+  call.picked = check("picked", picked).dtype(DType::kFloat32).shape({rows}).output().vector();
   check("runs", runs).dtype(DType::kFloat32).shape({rows, ceil_div(call.b.columns, kRowDotColumns), 2}).output();
   call.shifts = {.data = runs.data(), .row_stride = runs.stride(0), .column_stride = runs.stride(1)};
   call.row_dots = call.shifts;

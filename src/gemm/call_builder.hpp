@@ -39,7 +39,7 @@ class CallBuilder {
   void set_steps(const Product& product, DType tail_dtype);
   [[nodiscard]] Vector per_group(std::string_view name, const OptionalTensor& tensor, DType dtype) const;
 
-  /// Of a GluCast it sets only the activation and the extents.
+  /// Of a result that is cast it sets only the extents.
   void set_output(const Output& output);
   void set_weight_gradient(const TensorView& out, const OptionalTensor& out_pointers, bool accumulate);
 
@@ -63,11 +63,13 @@ class CallBuilder {
   void set(const output::GluCast& output);
   void set(const output::GluBackward& output);
   void set(const output::Exponentials& output);
+  void set(const output::ExponentialsCast& output);
 
   /// A result with a row for each row of the groups.
   [[nodiscard]] Matrices tall_output(std::string_view name, const OptionalTensor& tensor, DType dtype,
                                      Index columns) const;
   [[nodiscard]] Vector per_row(std::string_view name, const OptionalTensor& tensor, DType dtype) const;
+  void set_exponentials(const TensorView& target, const TensorView& runs, const TensorView& picked);
   void set_activation(Epilogue epilogue, const GluOptions& options);
 
   Device device_;

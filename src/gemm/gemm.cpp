@@ -89,7 +89,8 @@ MatmulOutcome multiply_floats(std::string_view op, const Product& product, const
                               const MatmulOptions& options, const Execution& execution) {
   using enum MatmulOutcome::Status;
   const auto* const a = std::get_if<TensorView>(&product.a);
-  if (a == nullptr || std::holds_alternative<output::GluCast>(output)) {
+  if (a == nullptr || std::holds_alternative<output::GluCast>(output) ||
+      std::holds_alternative<output::ExponentialsCast>(output)) {
     fail(ErrorKind::kType, op, ": b is floats, expected it quantized since ", a == nullptr ? "a" : "y", " is");
   }
   CallBuilder builder = with_rows(op, *a, product.groups, product.gather);

@@ -15,7 +15,8 @@ std::string_view name_of(const Output& output, bool scaled) {
           [=](const output::Glu&) { return scaled ? "scaled_mm_glu" : "grouped_mm_glu"; },
           [=](const output::GluCast&) { return "scaled_mm_glu_quantize"; },
           [=](const output::GluBackward&) { return scaled ? "scaled_mm_glu_backward" : "grouped_mm_glu_backward"; },
-          [=](const output::Exponentials&) { return "head_exponentials"; }},
+          [=](const output::Exponentials&) { return "head_exponentials"; },
+          [=](const output::ExponentialsCast&) { return "head_exponentials_quantize"; }},
       output);
 }
 

@@ -8,6 +8,8 @@
 #include "core/host_values.hpp"
 #include "core/registry.hpp"
 #include "loss/exponentials.hpp"
+#include "quant/fp8_blocks.hpp"
+#include "quant/fused_output.hpp"
 
 namespace warpsmith {
 namespace {
@@ -133,32 +135,63 @@ void cross_entropy_rows(const CrossEntropyRows& tensors, const Labels& labels, c
   kCrossEntropy.run(&CrossEntropyKernels::forward, call, device, execution);
 }
 
-void cross_entropy_exponentials(const CrossEntropyExponentials& tensors, const Labels& labels,
-                                const CrossEntropyOptions& options, const Execution& execution) {
-  const Device device = tensors.powers.device();
-  const Arguments check(kCrossEntropy.name(), device);
+namespace {
+
+// What both kinds of exponentials have beside their powers.
+template <class Tensors>
+ExponentialsCall checked_sums(const Arguments& check, const Tensors& tensors, const Labels& labels,
+                              const CrossEntropyOptions& options, Index rows, Index classes) {
   check.require(!options.softcap && options.label_smoothing == 0 && !tensors.terms.accuracy,
                 "a soft cap, label smoothing and the accuracy need the logits, not their exponentials");
   ExponentialsCall call;
-  call.powers = check("powers", tensors.powers).dtype(DType::kBFloat16).rank(2, 2).output().rows();
-  const Index rows = call.powers.count;
-  if (tensors.more_powers) {
-    Argument more = check("more_powers", tensors.more_powers).dtype(DType::kBFloat16).rank(2, 2);
-    call.more_powers = more.shape({rows, tensors.more_powers->size(1)}).output().rows();
-    check.require(call.powers.width % kRowDotColumns == 0, "powers has ", call.powers.width,
-                  " columns, expected a multiple of ", kRowDotColumns, " before more_powers");
-  }
-  const Index classes = call.powers.width + call.more_powers.width;
   const Index runs = ceil_div(classes, Index{kRowDotColumns});
   Argument of_runs = check("runs", tensors.runs).dtype(DType::kFloat32).shape({rows, runs, 2});
   call.runs = {.data = of_runs.contiguous<float>(), .count = rows, .width = 2 * runs, .row_stride = 2 * runs};
   call.picked = check("picked", tensors.picked).dtype(DType::kFloat32).shape({rows}).vector();
-  call.row_scale = check("row_scale", tensors.row_scale).dtype(DType::kFloat32).shape({rows}).output().vector();
   check("target", labels.target).shape({rows});
   call.loss.setting = checked_setting(check, labels, classes, options);
   call.loss.terms = checked_terms(check, tensors.terms, {rows});
   call.loss.upstream = checked_upstream(check, tensors.upstream, rows);
-  if (device.type == DeviceType::kCpu) check_targets(check, call.loss.setting.target, call.loss.setting);
+  if (tensors.runs.device().type == DeviceType::kCpu)
+    check_targets(check, call.loss.setting.target, call.loss.setting);
+  return call;
+}
+
+}  // namespace
+
+void cross_entropy_exponentials(const CrossEntropyExponentials& tensors, const Labels& labels,
+                                const CrossEntropyOptions& options, const Execution& execution) {
+  const Device device = tensors.powers.device();
+  const Arguments check(kCrossEntropy.name(), device);
+  const Rows powers = check("powers", tensors.powers).dtype(DType::kBFloat16).rank(2, 2).output().rows();
+  Rows more_powers;
+  if (tensors.more_powers) {
+    Argument more = check("more_powers", tensors.more_powers).dtype(DType::kBFloat16).rank(2, 2);
+    more_powers = more.shape({powers.count, tensors.more_powers->size(1)}).output().rows();
+    check.require(powers.width % kRowDotColumns == 0, "powers has ", powers.width,
+                  " columns, expected a multiple of ", kRowDotColumns, " before more_powers");
+  }
+  ExponentialsCall call =
+      checked_sums(check, tensors, labels, options, powers.count, powers.width + more_powers.width);
+  call.powers = powers;
+  call.more_powers = more_powers;
+  call.row_scale =
+      check("row_scale", tensors.row_scale).dtype(DType::kFloat32).shape({powers.count}).output().vector();
+  kCrossEntropy.run(&CrossEntropyKernels::exponentials, call, device, execution);
+}
+
+void cross_entropy_cast_exponentials(const CrossEntropyCastExponentials& tensors, const Labels& labels,
+                                     const CrossEntropyOptions& options, const Execution& execution) {
+  const Device device = quant::device_of(tensors.powers);
+  const Arguments check(kCrossEntropy.name(), device);
+  const Index rows = tensors.powers.rows;
+  const Index classes = tensors.powers.columns;
+  const quant::Encoded cast = quant::checked_fused_output(check, "powers", tensors.powers, rows, classes);
+  check.require(quant::has_fp8_blocks(cast) && quant::scales_by_amax(cast) && !cast.transposed &&
+                    classes % kRowDotColumns == 0,
+                "powers has another format or width, expected whole blocks of 1 x 128 in E4M3 with float32 scales");
+  ExponentialsCall call = checked_sums(check, tensors, labels, options, rows, classes);
+  call.cast = cast;
   kCrossEntropy.run(&CrossEntropyKernels::exponentials, call, device, execution);
 }
 

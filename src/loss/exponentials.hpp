@@ -4,6 +4,8 @@
 
 #include "formats/powers.hpp"
 #include "loss/cross_entropy.hpp"
+#include "quant/decode_run.hpp"
+#include "quant/encode_run.hpp"
 #include "warpsmith/gemm.hpp"
 
 namespace warpsmith {
@@ -15,10 +17,13 @@ struct ExponentialsCall {
   Rows runs;  ///< A shift and a sum in turn.
   Vector picked;
   Vector row_scale;
+  quant::Encoded cast;  ///< In place of the powers and row_scale.
+
+  [[nodiscard]] WS_HOST_DEVICE bool is_cast() const { return cast.data != nullptr; }
 };
 
 /// The peak is the greatest `run_peak` and `picked`, and the total the sum of each `run_share`. With those,
-/// multiply each run by its `run_factor`, and then `finish`.
+/// multiply each run by its `run_factor` or else `finish_cast` it, and then `finish`.
 class ExponentialsRow {
  public:
   WS_HOST_DEVICE ExponentialsRow(const ExponentialsCall& call, Index row)
@@ -52,32 +57,74 @@ class ExponentialsRow {
            (is_first ? 0 : call_.powers.width);
   }
 
-  WS_HOST_DEVICE void finish(float peak, float total) const {
-    const float own = exp2f(picked_ - peak);
-    const RowSummary summary{.max = logit_of(peak), .others = total, .picked = logit_of(picked_)};
-    call_.loss.write_row(row_, label_, summary);
-    auto& scale = call_.row_scale.at<float>(row_);
-    scale = 0;
-    if (is_ignored()) return;
+  /// The logits' gradient is `unit` times a rescaled power, but at the target.
+  struct Gradient {
+    float unit = 0;
+    float at_target = 0;
+  };
 
+  [[nodiscard]] WS_HOST_DEVICE Gradient gradient(float peak, float total) const {
+    if (is_ignored()) return {};
+    const RowSummary sums = summary(peak, total);
     const float upstream = load_float_or(call_.loss.upstream, row_, 1.0F);
-    const RowLoss loss(call_.loss.setting, label_, summary);
-    const RowGradient gradient = loss.gradient(upstream);
+    const RowLoss loss(call_.loss.setting, label_, sums);
+    const RowGradient terms = loss.gradient(upstream);
     // A z-loss can cancel the other classes' gradient, and the target's must still be a multiple of it.
-    const float least = fabsf(loss.target_weight(upstream)) * 0x1p-24F / summary.sum();
-    const float probability = fabsf(gradient.probability) < least ? least : gradient.probability;
+    const float least = fabsf(loss.target_weight(upstream)) * 0x1p-24F / sums.sum();
+    const float probability = fabsf(terms.probability) < least ? least : terms.probability;
     const float unit = probability * exp2f(shift_for(peak) - peak);
-    if (fabsf(unit) < 0x1p-126F) return;
+    if (fabsf(unit) < 0x1p-126F) return {};
+    return {unit, terms.at_target(probability * exp2f(picked_ - peak))};
+  }
+
+  /// Writes the loss, and beside powers that are not cast, the row's scale and the target's power.
+  WS_HOST_DEVICE void finish(float peak, float total) const {
+    call_.loss.write_row(row_, label_, summary(peak, total));
+    if (call_.is_cast()) return;
+    const auto [unit, at_target] = gradient(peak, total);
+    auto& scale = call_.row_scale.at<float>(row_);
     scale = unit;
-    if (!has_class()) return;
+    if (unit == 0 || !has_class()) return;
     // The target has the largest gradient, so the scale takes up its rounding and leaves that to the others.
-    const float exact = gradient.at_target(probability * own) / unit;
+    const float exact = at_target / unit;
     const BFloat16 rounded = from_float<BFloat16>(exact);
     *power(label_.target) = rounded;
     if (fabsf(exact) >= 0x1p-126F) scale *= exact / to_float(rounded);
   }
 
+  /// Turns a run of cast powers into the gradient. Only the target's codes change, and an ignored row's NaNs.
+  WS_HOST_DEVICE void finish_cast(Index run, float peak, const Gradient& gradient) const {
+    using quant::kRun;
+    const quant::Encoded& cast = call_.cast;
+    const Index first = run * kRowDotColumns;
+    const Index offset = cast.scale_offset(row_, first);
+    const float factor = run_factor(run, peak);
+    const float scale = rescaled(float_of(cast.load_scale(offset)), factor) * gradient.unit;
+    const bool has_target = has_class() && label_.target / kRowDotColumns == run;
+    if (!has_target && !(is_ignored() && factor == 0)) return cast.store_scale(offset, bits_of(scale));
+
+    const auto values = [&](Index step) {
+      const Floats<kRun> codes = quant::CodedRun<kRun>::load(cast, row_, step, offset).unscaled(Element::kE4M3);
+      Floats<kRun> made;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        made[i] = step + i == label_.target ? gradient.at_target : rescaled(codes[i], scale);
+      return made;
+    };
+    std::uint32_t amax = 0;
+    for (Index step = first; step < first + kRowDotColumns; step += kRun) {
+      for (const float value : values(step)) amax = greater(amax, bits_of(fabsf(value)));
+    }
+    const float multiplier = cast.settle(cast.scaling, false, float_of(amax), offset, true);
+    for (Index step = first; step < first + kRowDotColumns; step += kRun) {
+      quant::store_run<kRun>(cast, row_, step, values(step), multiplier);
+    }
+  }
+
  private:
+  [[nodiscard]] WS_HOST_DEVICE RowSummary summary(float peak, float total) const {
+    return {.max = logit_of(peak), .others = total, .picked = logit_of(picked_)};
+  }
   [[nodiscard]] WS_HOST_DEVICE bool is_ignored() const { return label_.target == call_.loss.setting.ignore_index; }
   [[nodiscard]] WS_HOST_DEVICE bool has_class() const { return call_.loss.setting.is_class(label_.target); }
   [[nodiscard]] WS_HOST_DEVICE float shift(Index run) const { return runs_[2 * run]; }

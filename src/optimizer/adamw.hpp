@@ -8,6 +8,7 @@
 #include "formats/fast_math.hpp"
 #include "formats/philox.hpp"
 #include "formats/stochastic.hpp"
+#include "quant/encoded.hpp"
 
 namespace warpsmith {
 
@@ -47,6 +48,9 @@ struct AdamWOperands {
   std::uint64_t key = 0;
 
   [[nodiscard]] WS_HOST_DEVICE Index size() const { return parameter.count * parameter.width; }
+  [[nodiscard]] bool dense() const {
+    return parameter.dense() && gradient.dense() && exp_avg.dense() && exp_avg_sq.dense();
+  }
 
   /// Calls `body(T{}, Moment{})` with the element types of the parameter and of its moments.
   template <class Body>
@@ -56,9 +60,17 @@ struct AdamWOperands {
   }
 };
 
+/// A dense matrix of whole tiles, and what is written beside it. Each of those is absent if it has no data.
+struct AdamWCastOperands : AdamWOperands {
+  BFloat16* copy = nullptr;
+  quant::Encoded rowwise;  ///< The parameter's own part, as is the next.
+  quant::Encoded columnwise;
+};
+
 struct AdamWCall {
   AdamWSettings settings;
   std::span<const AdamWOperands> tensors;
+  std::span<const AdamWCastOperands> cast_tensors;
 };
 
 /// Elements that share one draw of random numbers, of which each takes a word.

@@ -12,7 +12,7 @@ void cast_row_blocks(const CastCall& call, const Target& target);
 /// One output with a scale for each whole row.
 void cast_whole_rows(const CastCall& call, const Target& target);
 
-/// E4M3 in blocks of 128 along the stored lines, or of 128 x 128, from the sources that `casts_fp8_lines` accepts.
+/// E4M3 in blocks of 128 or of 128 x 128, from the sources that `casts_fp8_lines` accepts.
 void cast_fp8_lines(const CastCall& call, const Target& target);
 [[nodiscard]] bool casts_fp8_lines(const CastCall& call);
 

@@ -15,6 +15,11 @@ inline bool has_fp8_blocks(const Encoded& e, int line_shift = 0) {
          e.block.step_shift == kWidestShift && e.block.line_shift == line_shift;
 }
 
+/// Those blocks, of one line or of 128.
+inline bool has_fp8_lines_or_tiles(const Encoded& e) {
+  return has_fp8_blocks(e) || has_fp8_blocks(e, kWidestShift);
+}
+
 /// Whether a size or a stride is one that those kernels hold in 32 bits, also in bytes of bfloat16.
 inline bool fits_32_bits(Index count) { return count >= 0 && count < Index{1} << 30; }
 inline bool fits_32_bits(const Encoded& e) {

@@ -14,7 +14,8 @@ const Op<GluBackwardKernels> kBackward("glu_backward_quantize", {{&kCpuBackend, 
                                                                  WS_IF_CUDA({&kCudaBackend, &kGluBackwardCuda})});
 
 void require_blocks(const Arguments& check, std::string_view name, const Encoded& e, bool down) {
-  check.require(has_fp8_blocks(e) && e.transposed == down, name,
+  const bool has_blocks = name == "scaled_y" ? has_fp8_lines_or_tiles(e) : has_fp8_blocks(e);
+  check.require(has_blocks && e.transposed == down, name,
                 " has a format that is not fused here, expected E4M3 with float32 scales in blocks of ",
                 down ? "128 x 1, with transposed data" : "1 x 128");
 }

@@ -144,12 +144,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   store_rows<Regular>(tiles.y, place, first, call.scaled_y_floats);
   cast_lines<Regular>(tiles.grad_gate, place, first, call.grad_rowwise, false);
   cast_lines<Regular>(tiles.grad_up, up_place, first, call.grad_rowwise, false);
-  __syncthreads();
+  const int y_shift = call.scaled_y.block.line_shift;
+  const unsigned y_amax = tile_amax(y_shift > 0 ? amax_of<false>(tiles.y.row_share(first)) : 0);
   if (call.grad_columnwise.data != nullptr) {
     cast_lines<Regular>(tiles.grad_gate, place, first, call.grad_columnwise, true);
     cast_lines<Regular>(tiles.grad_up, up_place, first, call.grad_columnwise, true);
   }
-  if (call.scaled_y.data != nullptr) cast_lines<Regular>(tiles.y, place, first, call.scaled_y, true);
+  if (call.scaled_y.data != nullptr)
+    cast_lines<Regular>(tiles.y, place, first, call.scaled_y, true, y_shift, y_amax);
 }
 
 void backward(const GluBackwardCall& call, const Target& target) {

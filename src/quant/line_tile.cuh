@@ -7,6 +7,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "device/block_reduce.cuh"
 #include "device/launch.cuh"
 #include "device/shared_memory.cuh"
 #include "device/warp.cuh"
@@ -144,6 +145,17 @@ __device__ __forceinline__ unsigned line_amax(unsigned share_amax) {
   return LaneGroup<LineShare::kLanes>{}.reduce(share_amax, [](unsigned a, unsigned b) { return max(a, b); });
 }
 
+/// The whole block of threads calls it, and it is a barrier.
+__device__ __forceinline__ unsigned tile_amax(unsigned own_amax) {
+  return block_reduce(own_amax, [](unsigned own) { return __reduce_max_sync(kWholeWarp, own); });
+}
+
+/// For a format that `scales_by_amax`, with what is known of it as constants.
+__device__ __forceinline__ BlockScale e4m3_scale(const Scaling& given, unsigned amax) {
+  const ScaleRule rule = given.rule == ScaleRule::kAmax ? ScaleRule::kAmax : ScaleRule::kCeil;
+  return Scaling{.rule = rule, .largest = E4M3Codec::kMax, .floor = given.floor}.choose(float_of(amax));
+}
+
 __device__ __forceinline__ Index wide_product(unsigned count, Index stride) {
   return static_cast<Index>(std::uint64_t{count} * static_cast<unsigned>(stride));
 }
@@ -165,9 +177,7 @@ template <bool Regular>
 __device__ __forceinline__ void store_share(const Encoded& out, unsigned line, unsigned step,
                                             const Floats<LineShare::kValues>& values, unsigned amax,
                                             int line_shift = 0) {
-  const ScaleRule rule = out.scaling.rule == ScaleRule::kAmax ? ScaleRule::kAmax : ScaleRule::kCeil;
-  const Scaling scaling{.rule = rule, .largest = E4M3Codec::kMax, .floor = out.scaling.floor};  // Of constants.
-  const BlockScale scale = scaling.choose(float_of(amax));
+  const BlockScale scale = e4m3_scale(out.scaling, amax);
   const bool live = line < static_cast<unsigned>(out.lines);
   if (live && LineShare::leads() && (line >> line_shift << line_shift) == line) {
     scale_at(out, line >> line_shift, step) = float_of(scale.stored);
@@ -189,13 +199,13 @@ __device__ __forceinline__ void store_share(const Encoded& out, unsigned line, u
 }
 
 /// The warp casts eight rows of a tile from `first` on, or `down` eight columns. With a `line_shift` the blocks are
-/// whole tiles, and `tile_amax` is this one's.
+/// whole tiles, and `shared_amax` is this one's.
 template <bool Regular>
 __device__ __forceinline__ void cast_lines(const LineTile<BFloat16>& tile, const TilePlace& place, unsigned first,
                                            const Encoded& out, bool down, int line_shift = 0,
-                                           unsigned tile_amax = 0) {
+                                           unsigned shared_amax = 0) {
   const auto share = down ? tile.column_share(first) : tile.row_share(first);
-  const unsigned amax = line_shift == 0 ? line_amax(amax_of<false>(share)) : tile_amax;
+  const unsigned amax = line_shift == 0 ? line_amax(amax_of<false>(share)) : shared_amax;
   store_share<Regular>(out, (down ? place.column : place.row) + first + LineShare::line(),
                        down ? place.row : place.column, share.floats(), amax, line_shift);
 }

@@ -135,9 +135,9 @@ def test_a_frozen_weight_s_casts_come_with_training_and_go_with_its_memory_or_th
         assert kept.expired()
 
 
-def test_each_weight_is_read_once_in_a_step(model, casts):
+def test_each_weight_is_read_once_in_a_step_that_reuses_casts(model, casts):
     alone = step(model)
-    assert casts.take() == 3
+    assert casts.take() == 5  # The experts' are read again in the backward pass.
     with ws.reuse_weight_casts():
         with ws.reuse_weight_casts():
             step(model)
@@ -147,7 +147,7 @@ def test_each_weight_is_read_once_in_a_step(model, casts):
             assert_identical(pool.submit(step, model).result(), alone)
     assert casts.take() == 3
     step(model)
-    assert casts.take() == 3
+    assert casts.take() == 5
 
 
 def test_the_backward_copy_is_added_when_it_is_first_needed(model, casts):

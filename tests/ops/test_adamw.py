@@ -258,6 +258,33 @@ def test_a_scaler_and_a_rate_on_the_device_change_no_bit(device, route, dtype):
         assert_equal(results[2], results[0])
 
 
+@pytest.mark.parametrize("most", [0.5, 1e6])
+@pytest.mark.parametrize("loss_scale", [1.0, 4.0])
+def test_it_clips_as_pytorch_does(device, most, loss_scale):
+    """With so large an eps, the update depends on the gradients' scale."""
+    first, *others = new_parameters(device)
+    ours = ws.optim.AdamW([{"params": [first]}, {"params": others}], eps=0.1, max_grad_norm=most)
+    stock = torch.optim.AdamW(new_parameters(device), eps=0.1)
+    if loss_scale != 1:
+        ours.grad_scale = torch.full((1,), loss_scale, device=device)
+    for optimizer, factor in ((ours, loss_scale), (stock, 1)):
+        (loss_of(train(optimizer, 0)) * factor).backward()
+    norm = torch.nn.utils.clip_grad_norm_(train(stock, 0), most)
+    ours.step(), stock.step()
+    torch.testing.assert_close(ours.grad_norm, norm)
+    assert_follows(ours, stock)
+    assert copy.deepcopy(ours).defaults["max_grad_norm"] == most
+
+
+def test_16_bit_gradients_are_clipped(device, route):
+    weight = torch.zeros(4096, dtype=torch.bfloat16, device=device, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = ws.optim.AdamW([weight], betas=(0.5, 0.5), max_grad_norm=8)
+    optimizer.step()
+    assert optimizer.grad_norm == 64
+    assert optimizer.state[weight]["exp_avg"].float().mean().item() == pytest.approx(1 / 16, rel=1e-3)
+
+
 def test_a_step_is_seen_by_autograd_and_by_hooks_once(device, dtype):
     optimizer, calls = ws.optim.AdamW(new_parameters(device, dtype)), []
     optimizer.register_step_post_hook(lambda *_: calls.append(1))
@@ -275,6 +302,8 @@ def test_what_it_lacks_is_refused_before_any_update():
         with pytest.raises(ValueError, match=message):
             ws.optim.AdamW([{"params": [dense]}, {"params": [table], **options}]).step()
     assert dense.tolist() == [1, 1, 1]
+    with pytest.raises(ValueError, match="max_grad_norm is 0, expected more than 0"):
+        ws.optim.AdamW([dense], max_grad_norm=0)
 
 
 def test_each_replay_of_a_cuda_graph_is_the_next_step(gpu):

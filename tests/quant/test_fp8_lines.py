@@ -10,6 +10,7 @@ from warpsmith.reference import quant as oracle
 from warpsmith.selftest.oracles.quant import (
     FP8_COLUMNS,
     FP8_ROWS,
+    FP8_TILES,
     array,
     assert_same_cast,
     check_cast,
@@ -23,9 +24,17 @@ CASES = {
     "rows": (FP8_ROWS,),
     "columns": (FP8_COLUMNS,),
     "both": (FP8_ROWS, FP8_COLUMNS),
+    "input": (FP8_ROWS, FP8_TILES),
     "weight": (WEIGHT, WEIGHT.columnwise()),
     "unlike": (FP8_COLUMNS.replace(rule="ceil", layout="column", amax_floor=0.5), WEIGHT.replace(layout="column")),
     "transposed-scales": tuple(each.replace(transposed_scales=True) for each in (FP8_ROWS, FP8_COLUMNS)),
+}
+CHANNELS = preset("fp8").columnwise()
+RECAST = {
+    "columns": FP8_COLUMNS,
+    "tiles": FP8_TILES,
+    "channels": CHANNELS,
+    "channels-column": CHANNELS.replace(layout="column"),
 }
 every_case = pytest.mark.parametrize("formats", CASES.values(), ids=CASES)
 
@@ -61,8 +70,9 @@ def test_nan_inf_and_subnormals(device, fenced, formats):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("rule", ["amax", "ceil"])
 @pytest.mark.parametrize("source", [FP8_ROWS, preset("fp8", rule="ceil")], ids=["column", "row"])
-def test_requantizing_rows_to_columns(device, fenced, source, rule):
-    format, index = FP8_COLUMNS.replace(rule=rule), indices(272, 144, device)
+@pytest.mark.parametrize("target", RECAST.values(), ids=RECAST)
+def test_requantizing_rows_to_columns(device, fenced, source, target, rule):
+    format, index = target.replace(rule=rule), indices(272, 144, device)
     for x in (sample(144, 384, device=device), with_bad_values(sample(144, 256, device=device))):
         q, values = quantized(x, source)
         check_cast(q, format, values=values)

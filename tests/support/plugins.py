@@ -43,8 +43,8 @@ def run_built_in(entry, arguments):
     for trial in [[*values[:i], "", *values[i:]] for i in range(len(values), -1, -1)] + [values]:
         try:
             getattr(native, entry)(*trial)
-        except TypeError as error:
-            if not re.match(rf"{entry}: (argument \d+ is|\d+ arguments came)", str(error)):
+        except (TypeError, ValueError) as error:
+            if not re.match(rf"{entry}: (argument \d+ is|\d+ arguments came)|'' is not a format", str(error)):
                 raise
         else:
             return

@@ -8,9 +8,9 @@ from warpsmith import reference
 from warpsmith._core.native import native
 from warpsmith.selftest.compare import evaluate, relative_error, upstream_for
 
-PRECISIONS = ["fp8", "mxfp8", "mxfp4", "nvfp4"]
+PRECISIONS = ["fp8", "fp8_blockwise", "mxfp8", "mxfp4", "nvfp4"]
 # The norm of a layer's error, over that of its unquantized result.
-NOISE = {"fp8": 0.12, "mxfp8": 0.12, "mxfp4": 0.5, "nvfp4": 0.5}
+NOISE = {"fp8": 0.12, "fp8_blockwise": 0.12, "mxfp8": 0.12, "mxfp4": 0.5, "nvfp4": 0.5}
 SEED = 5
 
 
@@ -99,7 +99,7 @@ def moe(recipe, x, gate_up, down, expert_ids, expert_weights, gate_up_bias=None,
 
     x_formats = recipe.activations
     kept_x = x if dense else cast(x, recipe.kept)
-    if recipe == ws.Recipe.preset("fp8") and not dense:
+    if recipe.is_fp8 and not dense:
         x_formats = [format.replace(rule="ceil") for format in x_formats]
         kept_x = cast(x, x_formats[0])
     (first, first_back), (second, second_back) = forward_and_backward(gate_up), forward_and_backward(down)

@@ -65,6 +65,12 @@ def assemble(model: Any, attend: Any, compiles: bool) -> step.Forward:
     return on_one_row
 
 
+def _in_fp8(model: Any) -> step.Forward:
+    """torchao's default recipe, which is its fastest, on the decoder layers."""
+    importlib.import_module("torchao.float8").convert_to_float8_training(model.get_decoder().layers)
+    return assemble(model, None, compiles=True)
+
+
 def variants(peers: Sequence[str], job: Job) -> dict[str, step.Variant]:
     """SDPA is left out where it would get a dense mask, unless there is nothing else. 4-bit layers are Liger's."""
     if not {"compile", "liger"} <= set(peers):
@@ -74,7 +80,8 @@ def variants(peers: Sequence[str], job: Job) -> dict[str, step.Variant]:
         chosen["assembled, FlashAttention 2"] = _fa2
     if job.suits_sdpa or not chosen:
         chosen["assembled, stock attention"] = None
-    return {
+    has_fp8 = "torchao" in peers and job.suits_sdpa and not job.rank
+    return ({"assembled, torchao fp8": _in_fp8} if has_fp8 else {}) | {
         name: functools.partial(assemble, attend=attend, compiles=not job.is_4bit)
         for name, attend in chosen.items()
     }

@@ -48,6 +48,7 @@ _LIBRARIES = {
     "fa4": _Library(
         "FlashAttention 4", "flash_attn", "flash-attn-4", (torch.bfloat16, torch.float16), needs_hopper=True
     ),
+    "torchao": _Library("torchao", "torchao", "torchao", (torch.bfloat16,), any_size=False),
     "tilekernels": _Library(
         "TileKernels", "tile_kernels", "tile_kernels", (torch.bfloat16,), needs_hopper=True, any_size=False
     ),

@@ -17,7 +17,7 @@ from warpsmith.usage import UsageError
 _TOLERANCE = {torch.bfloat16: 16, torch.float16: 16, torch.float32: 1024}
 _IN_A_ROW = 4
 # For `Contender.rounding`: about one and a half times what each recipe's casts do to an MoE layer's gradients.
-ROUNDING = {"fp8": 0.12, "mxfp8": 0.12, "mxfp4": 0.45, "nvfp4": 0.45}
+ROUNDING = {"fp8": 0.12, "fp8_blockwise": 0.12, "mxfp8": 0.12, "mxfp4": 0.45, "nvfp4": 0.45}
 
 
 def _agrees(result: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

@@ -7,8 +7,9 @@ from warpsmith.distributed.expert_parallel import ExpertParallel
 from warpsmith.distributed.experts import shard_experts
 from warpsmith.distributed.layout import Layout
 from warpsmith.distributed.models import parallelize
-from warpsmith.distributed.reductions import clip_gradients, gradient_norm, mean_token_count, shared_amax
+from warpsmith.distributed.reductions import clip_gradients, mean_token_count, shared_amax
 from warpsmith.distributed.tensors import shard_tensors
+from warpsmith.optim.norm import gradient_norm
 
 __all__ = [
     "ExpertParallel",

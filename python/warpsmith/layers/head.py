@@ -72,18 +72,18 @@ def lean_chunk_tokens(width: int, row_bytes: int) -> int:
     return round_up(max(_LEAN_GRADIENT_VALUES // max(width, 1), _LEAN_BYTES // row_bytes, 1), _GOOD_TOKENS)
 
 
-def _logit_buffer(beside: Tensor, rows: int, classes: int) -> Tensor:
+def _logit_buffer(beside: Tensor, rows: int, classes: int, dtype: torch.dtype | None = None) -> Tensor:
     """The kernels read a row's last packet whole, so the padding is written."""
-    buffer = beside.new_empty(rows, round_up(classes, _ROW_ALIGNMENT))
+    buffer = beside.new_empty(rows, round_up(classes, _ROW_ALIGNMENT), dtype=dtype)
     if classes % _ROW_ALIGNMENT:
         buffer[:, classes:].zero_()
     return buffer
 
 
-def token_chunks(hidden: Tensor, classes: int, size: int) -> Iterator[Chunk]:
+def token_chunks(hidden: Tensor, classes: int, size: int, dtype: torch.dtype | None = None) -> Iterator[Chunk]:
     """They share one buffer."""
     tokens = hidden.shape[0]
-    buffer = _logit_buffer(hidden, min(size, tokens), classes)
+    buffer = _logit_buffer(hidden, min(size, tokens), classes, dtype)
     for start in range(0, tokens, size):
         rows = slice(start, min(start + size, tokens))
         yield Chunk(rows, [Band(slice(0, classes), buffer[: rows.stop - start, :classes])])
@@ -193,14 +193,14 @@ class Gradients(NamedTuple):
 
     def add(self, chunk: Chunk, head: Head, row_scale: Tensor | None, factor: Tensor | None) -> None:
         """`row_scale` goes into the small matrices: the hidden states, and their gradient after its product."""
-        operands = [(band.classes, *head.gradient_operands(band.logits)) for band in chunk.bands]
+        operands = [(band.classes, *head.gradient_operands(band)) for band in chunk.bands]
         if self.hidden is not None:
             _write_hidden_gradient(self.hidden[chunk.rows], head, operands, row_scale)
         if self.head_rest is not None:
             x = head.backward_input(chunk.rows)
             if row_scale is not None:
                 native.scale_gradient(x, row_scale, x := dense_like(x))
-            for classes, _, columnwise in operands:
+            for classes, columnwise in (each for *_, slices in operands for each in slices):
                 for total, part in self._head_parts(classes, columnwise):
                     sums = total if factor is None else dense_like(total, torch.float32)
                     weight_gradient(sums, part, x, head.groups, accumulate=chunk.rows.start > 0)

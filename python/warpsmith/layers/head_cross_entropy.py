@@ -20,11 +20,12 @@ from warpsmith._core.tensors import any_dtensor, autocast_operand, new_fp32
 from warpsmith.backends import goes_to
 from warpsmith.layers import head as loop
 from warpsmith.layers.head import Ahead, Gradients
-from warpsmith.layers.head_products import Chunk, ExponentialHead, Head, QuantizedHead
+from warpsmith.layers.head_products import CastExponentialHead, Chunk, ExponentialHead, Head, QuantizedHead
 from warpsmith.layers.recipe import Recipe, parse, resolve
 from warpsmith.ops import batch_loss
 from warpsmith.ops.batch_loss import BatchLoss, CrossEntropyOutput, Labels, LossOptions, Moments, Upstream
 from warpsmith.ops.matmul import suits_hopper
+from warpsmith.quant.casts import ROW_DOT_COLUMNS
 
 crosses_as_text(Recipe, parse)
 
@@ -54,19 +55,27 @@ class _Outputs(NamedTuple):
     factor: Tensor
 
 
-def exponentials_are_faster(hidden: Tensor, head: Tensor, backend: str) -> bool:
+def exponentials_are_faster(hidden: Tensor, head: Tensor, backend: str, is_cast: bool) -> bool:
     asked = backend == "sm90" or (not backend and goes_to("cross_entropy", hidden.device, "sm90"))
+    if is_cast:
+        return asked and goes_to("scaled_mm", hidden.device, "sm90")
     return asked and head.shape[0] % 8 == 0 and suits_hopper(hidden, head)
 
 
-def _takes_exponentials(hidden: Tensor, head: Tensor, bias: Tensor | None, options: LossOptions) -> bool:
+def _takes_exponentials(
+    hidden: Tensor, head: Tensor, bias: Tensor | None, options: LossOptions, recipe: Recipe | None
+) -> bool:
     """FP16 lacks the range for them, and the other options need each logit."""
     needs_logits = options.softcap is not None or options.label_smoothing != 0 or options.needs_summaries
     if needs_logits or options.wants_accuracy or options.wants_predicted or bias is not None:
         return False
-    if hidden.dtype != torch.bfloat16 or not exponentials_are_faster(hidden, head, options.backend):
+    if recipe and not (recipe.is_fp8 and head.shape[0] % ROW_DOT_COLUMNS == 0 and head.numel()):
         return False
-    return goes_to("scale_gradient", hidden.device)  # A plug-in need not take a factor for each row.
+    if hidden.dtype != torch.bfloat16 or not exponentials_are_faster(hidden, head, options.backend, bool(recipe)):
+        return False
+    return bool(recipe) or goes_to(
+        "scale_gradient", hidden.device
+    )  # A plug-in need not take a factor for each row.
 
 
 def _lifted(given: Upstream, labels: Labels, factor: Tensor) -> Upstream:
@@ -88,14 +97,19 @@ def _lifted(given: Upstream, labels: Labels, factor: Tensor) -> Upstream:
 
 
 def _head(call: _Call, needs: Sequence[bool], is_one_chunk: bool) -> Head:
+    exponentiates = is_one_chunk or _takes_exponentials(
+        call.hidden, call.head, call.bias, call.options, call.recipe
+    )
+    if call.recipe and exponentiates:
+        return CastExponentialHead(call.hidden, call.head, call.target, call.recipe, needs[0], needs[1])
     if call.recipe:
         return QuantizedHead(call.hidden, call.head, call.bias, call.recipe, needs[0], needs[1])
-    if is_one_chunk or _takes_exponentials(call.hidden, call.head, call.bias, call.options):
+    if exponentiates:
         return ExponentialHead(call.hidden, call.head, call.target, is_one_chunk)
     return Head(call.hidden, call.head, call.bias)
 
 
-def _chunks(call: _Call, gradients: Gradients, all_classes: int) -> Iterable[Chunk]:
+def _chunks(call: _Call, head: Head, gradients: Gradients, all_classes: int) -> Iterable[Chunk]:
     """Their size goes by all ranks' classes, since the ranks that share a token must agree."""
     hidden, tokens = call.hidden, call.hidden.shape[0]
     if gradients.is_whole and (whole := gradients.head_rest) is not None:
@@ -104,7 +118,8 @@ def _chunks(call: _Call, gradients: Gradients, all_classes: int) -> Iterable[Chu
     size = loop.default_chunk_tokens(tokens, row_bytes, hidden.is_cuda)
     if gradients.head_rest is None and call.options.reduction == "none" and not call.recipe:
         size = min(size, loop.lean_chunk_tokens(hidden.shape[1], row_bytes))
-    return loop.token_chunks(hidden, call.head.shape[0], call.chunk_tokens or size)
+    dtype = torch.uint8 if isinstance(head, CastExponentialHead) else None
+    return loop.token_chunks(hidden, call.head.shape[0], call.chunk_tokens or size, dtype)
 
 
 def _save(ctx: Any, outputs: _Outputs, call: _Call, _upstream: Upstream, needs: Sequence[bool]) -> None:
@@ -154,10 +169,13 @@ def _op(call: _Call, upstream: Upstream, needs: Sequence[bool]) -> Iterator[_Out
         rows, logits = chunk.rows, chunk.bands[0].logits
         if isinstance(head, ExponentialHead):
             return batch.add_exponentials(rows, head.take_exponentials(chunk), upstream.of(rows))
-        batch.add_rows(rows, logits, None, upstream.of(rows), logits if gradients.are_wanted else None)
+        if isinstance(head, CastExponentialHead):
+            batch.add_cast_exponentials(rows, head.take_exponentials(), upstream.of(rows))
+        else:
+            batch.add_rows(rows, logits, None, upstream.of(rows), logits if gradients.are_wanted else None)
         return None
 
-    loop.sweep(head, _chunks(call, gradients, classes), loss, gradients)
+    loop.sweep(head, _chunks(call, head, gradients, classes), loss, gradients)
     batch.finish()
 
 
@@ -205,7 +223,7 @@ def chunked_loss(
     # a compiled graph must know whatever backend it later runs on.
     is_default = accumulator == torch.float32 and chunk_tokens is None and recipe is None
     is_short = not torch.compiler.is_compiling() and 0 < hidden.shape[0] <= 2 * hidden.shape[1]
-    if is_default and is_short and _takes_exponentials(hidden, head, bias, options):
+    if is_default and is_short and _takes_exponentials(hidden, head, bias, options, None):
         accumulator = None
     labels = (
         batch_loss.kernel_target(target).reshape(-1),

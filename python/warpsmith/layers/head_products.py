@@ -1,5 +1,6 @@
-"""A head's three products: in floats, in a recipe, or with exponentials in the first one's epilogue."""
+"""A head's three products: in floats or in a recipe, and perhaps with exponentials in the first one's epilogue."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,17 @@ from warpsmith._core.tensors import round_up
 from warpsmith.layers.recipe import Recipe
 from warpsmith.layers.rows import padded_tokens
 from warpsmith.layers.weights import Weight
-from warpsmith.ops.matmul import Groups, LayerGroups, Parts, Product, Stack, floats_workspace
+from warpsmith.ops.matmul import Groups, LayerGroups, Parts, Product, Stack, column_slices, floats_workspace
+from warpsmith.ops.matmul_operands import wire
 from warpsmith.quant import casts
 from warpsmith.quant.casts import ROW_DOT_COLUMNS
 from warpsmith.quant.stochastic import fresh_state
 
 _BIASED_TOKENS = 1024
+_COLUMNWISE_SLICES = 4
+
+#: The logits' gradient as the weight's gradient takes it, some classes at a time.
+Columnwise = Iterable[tuple[slice, Any]]
 
 
 class Band(NamedTuple):
@@ -48,9 +54,9 @@ class Head:
                 for rows, out in zip(hidden.split(_BIASED_TOKENS), logits.split(_BIASED_TOKENS), strict=True):
                     out.copy_(Product(rows, weight, bias=bias).floats(out.dtype))
 
-    def gradient_operands(self, grad_logits: Tensor) -> list[Any]:
+    def gradient_operands(self, band: Band) -> tuple[Any, Columnwise]:
         """For the hidden states' gradient, and for the weight's."""
-        return [grad_logits, grad_logits]
+        return band.logits, [band]
 
     def backward_weight(self, classes: slice) -> Parts | Stack:
         return Parts((self.weight[classes],), False)
@@ -79,19 +85,68 @@ class QuantizedHead(Head):
             return casts.cast(x, first, second, None, state)
         return [casts.cast(x, first, None, None, state)[0], casts.cast(x, second, None, padding, state)[0]]
 
-    def write_logits(self, chunk: Chunk) -> None:
-        rowwise, self._columnwise = self._cast(self.hidden[chunk.rows], self._recipe.activations, True, None)
-        Product(rowwise, self._forward, self.groups, bias=self.bias).into(chunk.bands[0].logits)
+    def _product(self, rows: slice) -> Product:
+        rowwise, self._columnwise = self._cast(self.hidden[rows], self._recipe.activations, True, None)
+        return Product(rowwise, self._forward, self.groups, bias=self.bias)
 
-    def gradient_operands(self, grad_logits: Tensor) -> list[Any]:
-        state = fresh_state(grad_logits.device, 2)[0] if self._recipe.is_stochastic else None
-        return self._cast(grad_logits, self._recipe.gradients, self._for_hidden, state)
+    def write_logits(self, chunk: Chunk) -> None:
+        self._product(chunk.rows).into(chunk.bands[0].logits)
+
+    def gradient_operands(self, band: Band) -> tuple[Any, Columnwise]:
+        state = fresh_state(band.logits.device, 2)[0] if self._recipe.is_stochastic else None
+        rowwise, columnwise = self._cast(band.logits, self._recipe.gradients, self._for_hidden, state)
+        return rowwise, [(band.classes, columnwise)]
 
     def backward_weight(self, classes: slice) -> Stack:
         return self._shape.stack(self._backward)
 
     def backward_input(self, rows: slice) -> Any:
         return self._columnwise
+
+
+def _new_sums(beside: Tensor, tokens: int, classes: int) -> list[Tensor]:
+    """The `runs` and `picked` of a `HeadExponentials`."""
+    runs = beside.new_empty((tokens, round_up(classes, ROW_DOT_COLUMNS) // ROW_DOT_COLUMNS, 2), dtype=torch.float32)
+    return [runs, runs.new_empty(tokens)]
+
+
+class CastExponentialHead(QuantizedHead):
+    """As `ExponentialHead`, in FP8. A chunk holds bytes, which the product fills with the exponentials' codes.
+
+    Each 128 have their own scale, so the small kernel makes them the gradient by changing the scales.
+    """
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, target: Tensor, recipe: Recipe, for_hidden: bool, for_head: bool
+    ) -> None:
+        super().__init__(hidden, weight, None, recipe, for_hidden, for_head)
+        self._target, self._sums = target, list[Tensor]()
+        self._powers: Any = None
+
+    def write_logits(self, chunk: Chunk) -> None:
+        codes, self._powers = chunk.bands[0].logits, None
+        self._powers = casts.empty(codes, self._recipe.gradients[0], tuple(codes.shape), codes)
+        self._sums = _new_sums(codes, *codes.shape)
+        self._product(chunk.rows).exponentials_quantize(self._target[chunk.rows], self._powers, *self._sums)
+
+    def take_exponentials(self) -> list[Any]:
+        """The inputs of a `CrossEntropyCastExponentials` of include/warpsmith/loss.hpp."""
+        sums, self._sums = self._sums, []
+        return [*wire(self._powers), *sums]
+
+    def gradient_operands(self, band: Band) -> tuple[Any, Columnwise]:
+        return self._powers, self._recast(band.logits)
+
+    def _recast(self, codes: Tensor) -> Iterator[tuple[slice, Any]]:
+        """The slices share one buffer."""
+        tokens, classes = codes.shape
+        padded, most = padded_tokens(tokens), round_up(-(-classes // _COLUMNWISE_SLICES), ROW_DOT_COLUMNS)
+        spans = list(column_slices(padded, classes, 1, most))
+        buffer, padding = codes.new_empty((spans[0][1], padded)), casts.padding_gather(codes, 1, tokens, padded)
+        for start, stop in spans:
+            cast = casts.empty(codes, self._recipe.gradients[1], (padded, stop - start), buffer[: stop - start])
+            casts.cast_into(self._powers.columns(start, stop), [cast], padding)
+            yield slice(start, stop), cast
 
 
 class ExponentialHead(Head):
@@ -111,16 +166,12 @@ class ExponentialHead(Head):
 
     def write_logits(self, chunk: Chunk) -> None:
         hidden, target, run = self.hidden[chunk.rows], self._target[chunk.rows], ROW_DOT_COLUMNS
-        runs = hidden.new_empty(
-            (hidden.shape[0], round_up(self.weight.shape[0], run) // run, 2), dtype=torch.float32
-        )
-        picked = runs.new_empty(hidden.shape[0])
+        runs, picked = self._sums = _new_sums(hidden, hidden.shape[0], self.weight.shape[0])
         for classes, powers in chunk.bands:
             outputs = powers, runs[:, classes.start // run : round_up(classes.stop, run) // run], picked
             native.head_exponentials(
                 hidden, self.weight[classes], target, classes.start, *outputs, floats_workspace(hidden), ""
             )
-        self._sums = [runs, picked]
 
     def take_exponentials(self, chunk: Chunk) -> list[Tensor | None]:
         """The inputs of a `CrossEntropyExponentials` of include/warpsmith/loss.hpp."""

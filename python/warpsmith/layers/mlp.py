@@ -75,7 +75,7 @@ class Mlp(NamedTuple):
     def _casts_as_it_goes(self, width: int) -> bool:
         """Whether one kernel does the activation's backward pass and the casts of its results."""
         recipe: Any = self.down.recipe
-        if recipe.activations[1] != recipe.gradients[1]:
+        if recipe.activations[1] != recipe.gradients[1] and not recipe.is_fp8:
             return False
         return fuses_glu_backward(recipe.kept, recipe.gradients[0], recipe.gradients[1], width, self.glu)
 
@@ -92,7 +92,8 @@ class Mlp(NamedTuple):
         if self._casts_as_it_goes(product.b.outputs):
             if product.residual is not None:  # The terms of adapters with dropout.
                 product = product._replace(residual=product.residual.bfloat16())
-            operands = self.glu, product.floats(torch.bfloat16), preactivation, recipe.gradients, scale
+            targets = *recipe.gradients, recipe.activations[1]
+            operands = self.glu, product.floats(torch.bfloat16), preactivation, targets, scale
             del product
             rowwise, pair, (inner, y), dots = casts.glu_backward_cast(
                 *operands, columnwise=columnwise, floats=floats, dots=for_dots, may_overwrite=tape.may_overwrite

@@ -13,12 +13,13 @@ from warpsmith.layers.adapters import Adapter, LowRank
 from warpsmith.layers.encoded import Encoded
 from warpsmith.layers.keeping import Result
 from warpsmith.layers.recipe import Recipe
-from warpsmith.layers.reuse import are_frozen
+from warpsmith.layers.reuse import are_frozen, is_reusing, narrowed
 from warpsmith.layers.rows import Operand, Rows, Tokens
 from warpsmith.layers.tape import Slot, Tape
 from warpsmith.layers.weights import Weight
 from warpsmith.ops.matmul import Parts, Product, Stack, by_rows
 from warpsmith.quant.stochastic import fresh_state
+from warpsmith.quant.tensor import QuantizedTensor
 
 
 class Projection(NamedTuple):
@@ -89,10 +90,17 @@ class Projection(NamedTuple):
                 return weights, weights.tensors
             return weights, parts
         if self.recipe is None:
-            parts = [part if part.dtype == tape.dtype else part.to(tape.dtype) for part in parts]
+            parts = [
+                part if part.dtype == tape.dtype else narrowed(part, tape.dtype, not tape.is_traced)
+                for part in parts
+            ]
             return Parts(tuple(parts), not self.inputs_first), parts
         if not self.recipe.keeps_weights:
             return self._stored_as(parts).cast(parts, False, False)[0] if runs else None, parts
+        # The experts' copies would take more memory than FP8 saves, so the backward pass casts them again.
+        if parts[0].dim() > 2 and self.recipe.is_fp8 and self.trains_weights(tape) and tape.holds:
+            shares = is_reusing() and not tape.is_traced
+            return self._stored_as(parts).cast(parts, shares and for_input, shares)[0], parts
         # A frozen weight's backward copy is made at once, though only a replay may need it, so that it is counted.
         is_training = any(tape.wanted)
         for_backward = for_input and (tape.keeps or (is_training and not tape.is_traced and are_frozen(parts)))
@@ -104,10 +112,10 @@ class Projection(NamedTuple):
             return encoded.operand(self.encoded, kept, self.recipe, tape.dtype, False)
         if self.recipe is None:
             return Parts(tuple(kept), self.inputs_first)
-        if self.recipe.keeps_weights:
+        if isinstance(kept[0], QuantizedTensor):
             return Stack(kept[0], kept[1].shape[0], not kept[0].format.transposed_data)
         weight = self._stored_as(kept)
-        return weight.stack(weight.copies(kept, [True], {})[0])
+        return weight.stack(weight.copies(kept, [True], not tape.is_traced)[0])
 
     def _bias(self, tape: Tape) -> Tensor | None:
         parts = [tape.inputs[slot].to(tape.dtype) for slot in self.biases]

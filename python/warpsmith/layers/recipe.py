@@ -65,7 +65,7 @@ class Recipe:
     @functools.cached_property
     def is_fp8(self) -> bool:
         """Only these operands are multiplied as they are stored, so only they can be taken a part at a time."""
-        return str(self) == "fp8"
+        return str(self) in ("fp8", "fp8_blockwise")
 
     @functools.cached_property
     def is_stochastic(self) -> bool:
@@ -97,12 +97,13 @@ def _check_format(name: str, format: Any, columnwise: bool, may_draw: bool, may_
             raise ValueError(f"Recipe: {name} is {format}, expected {expected}")
 
 
-def _fp8() -> Recipe:
+def _fp8(shares_scales: bool) -> Recipe:
+    """If the input `shares_scales` among its columns, the weight gradient runs at the other products' rate."""
     # The usual floor of 1e-4 would flush the gradients of a mean over many tokens.
     plain, weights = QuantFormat(amax_floor=2.0**-64), formats.PRESETS["fp8_128x128"]
-    rows = plain.replace(layout="column")
-    pair = rows, plain.columnwise(transposed_data=True)
-    return Recipe(pair, pair, (weights, weights.columnwise()), rows)
+    rows, columns = plain.replace(layout="column"), plain.columnwise(transposed_data=True)
+    inputs = plain.replace(block=weights.block).columnwise() if shares_scales else columns
+    return Recipe((rows, inputs), (rows, columns), (weights, weights.columnwise()), rows)
 
 
 def _both(rowwise: QuantFormat, **changes: Any) -> Pair:
@@ -131,7 +132,8 @@ def _nvfp4() -> Recipe:
 
 
 PRESETS: Mapping[str, Recipe] = {
-    "fp8": _fp8(),
+    "fp8": _fp8(shares_scales=True),
+    "fp8_blockwise": _fp8(shares_scales=False),
     "mxfp8": _microscaled("mxfp8"),
     "mxfp4": _microscaled("mxfp4"),
     "nvfp4": _nvfp4(),

@@ -74,6 +74,12 @@ class Tape:
         """Whether this backward pass is the last to read what was kept."""
         return not (self.is_traced or torch._C._autograd._get_current_graph_task_keep_graph())
 
+    @property
+    def holds(self) -> bool:
+        """Whether what this pass keeps stays in memory through the later layers. Hooks would drop or offload it."""
+        hooks = None if self.is_traced else torch._C._autograd._top_saved_tensors_default_hooks(True)
+        return not self.is_replay and hooks is None
+
     def keep(self, *items: Any) -> None:
         if self.keeps:
             self.kept.append(items)

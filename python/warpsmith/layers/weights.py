@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -54,14 +53,18 @@ class Weight(NamedTuple):
 
         If it `shares`, they may be those of other passes. `shared_copies` says what `is_training` means for that.
         """
-        shares = shares and self.recipe.keeps_weights and not is_fake(parts[0])
-        sharing: Any = shared_copies(parts, self.pitch, is_training) if shares else nullcontext({})
-        with sharing as made:
-            copies = self.copies(parts, (False, True)[: 1 + for_backward], made)
+        copies = self.copies(parts, (False, True)[: 1 + for_backward], shares, is_training)
         return self.stack(copies[0]), copies[1] if for_backward else None
 
-    def copies(self, parts: Sequence[Tensor], backward: Sequence[bool], made: Copies) -> list[QuantizedTensor]:
-        """Adds to those that are `made` already."""
+    def copies(
+        self, parts: Sequence[Tensor], backward: Sequence[bool], shares: bool, is_training: bool = False
+    ) -> list[QuantizedTensor]:
+        if not (shares and self.recipe.keeps_weights) or is_fake(parts[0]):
+            return self._completed({}, parts, backward)
+        with shared_copies(parts, self.pitch, is_training) as made:
+            return self._completed(made, parts, backward)
+
+    def _completed(self, made: Copies, parts: Sequence[Tensor], backward: Sequence[bool]) -> list[QuantizedTensor]:
         specs = [self.spec(direction) for direction in backward]
         if missing := [casts.empty(parts[0], spec[0], spec[1:]) for spec in specs if spec[0].text not in made]:
             if is_fake(parts[0]):

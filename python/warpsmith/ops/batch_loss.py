@@ -222,6 +222,11 @@ class BatchLoss:
         )
         return row_scale
 
+    def add_cast_exponentials(self, rows: slice, exponentials: Sequence[Any], upstream: Upstream) -> None:
+        """Takes the inputs of a `CrossEntropyCastExponentials`."""
+        loss, z_loss, *_ = self._outputs(rows)
+        native.cross_entropy_cast_exponentials(*self.labels.of(rows), *exponentials, loss, z_loss, upstream.loss)
+
     def finish(self) -> None:
         options = self.labels.options
         if options.reduction == "none":

@@ -186,6 +186,10 @@ class Product(NamedTuple):
             if floats is not None and cast is not None:
                 casts.cast_into(floats, [cast])
 
+    def exponentials_quantize(self, target: Tensor, powers: QuantizedTensor, runs: Tensor, picked: Tensor) -> None:
+        """As `output::ExponentialsCast` of include/warpsmith/matmul.hpp."""
+        self._launch(native.matmul_exponentials_quantize, (target, *wire(powers), runs, picked))
+
     def glu_backward(
         self, glu: Glu, preactivation: Tensor, row_scale: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:

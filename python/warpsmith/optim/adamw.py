@@ -10,8 +10,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from warpsmith import backends
-from warpsmith._core.tensors import DTENSOR_MARK
+from warpsmith._core.tensors import DTENSOR_MARK, KERNEL_DTYPES
+from warpsmith.layers.reuse import is_reusing
 from warpsmith.optim import updates
+from warpsmith.optim.casting import update_and_cast
+from warpsmith.optim.norm import clipping_factor, gradient_norm
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 
@@ -55,7 +58,12 @@ class AdamW(torch.optim.AdamW):
     average they follow an FP32 run.
 
     The two load each other's state. There is no `amsgrad` or `maximize`.
+
+    With `max_grad_norm` it clips as `clip_grad_norm_` would before the step, but with no pass to scale the
+    gradients. `grad_norm` is then their norm in the latest step.
     """
+
+    grad_norm: Tensor | None = None
 
     def __init__(
         self,
@@ -66,8 +74,12 @@ class AdamW(torch.optim.AdamW):
         weight_decay: float = 1e-2,
         *,
         capturable: bool = False,
+        max_grad_norm: float | None = None,
     ) -> None:
+        if max_grad_norm is not None and not max_grad_norm > 0:
+            raise ValueError(f"AdamW: max_grad_norm is {max_grad_norm}, expected more than 0, or None")
         super().__init__(params, lr, betas, eps, weight_decay, capturable=capturable, fused=True)
+        self.defaults["max_grad_norm"] = max_grad_norm  # It is for all the groups together.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -95,12 +107,23 @@ class AdamW(torch.optim.AdamW):
                 raise ValueError("AdamW: a gradient is sparse, expected dense ones; use torch.optim.SparseAdam")
         first_key = 0
         with torch.no_grad():
+            divisor = self._divisor()
             for group in self.param_groups:
-                self._update(group, first_key)
+                self._update(group, first_key, divisor)
                 first_key += len(group["params"])
         return loss
 
-    def _update(self, group: dict[str, Any], first_key: int) -> None:
+    def _divisor(self) -> Tensor | None:
+        """That of the gradients. A GradScaler sets `grad_scale` for the length of a step."""
+        scale: Tensor | None = getattr(self, "grad_scale", None)
+        if (most := self.defaults.get("max_grad_norm")) is None:
+            return scale
+        norm = gradient_norm(_parameters(self.param_groups))
+        scale = torch.ones_like(norm) if scale is None else scale.to(norm).view(())
+        self.grad_norm = norm / scale
+        return scale / clipping_factor(self.grad_norm, most)
+
+    def _update(self, group: dict[str, Any], first_key: int, divisor: Tensor | None) -> None:
         batches: dict[tuple[Any, ...], list[updates.Operands]] = collections.defaultdict(list)
         for key, parameter in enumerate(group["params"], first_key):
             if (gradient := parameter.grad) is None:
@@ -114,7 +137,9 @@ class AdamW(torch.optim.AdamW):
             batches[kind].append((parameter, gradient, mean, square, state["step"], key))
 
         beta1, beta2 = map(float, group["betas"])
-        scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        scaling = divisor, getattr(self, "found_inf", None)
         options = updates.Options(group["lr"], beta1, beta2, group["eps"], group["weight_decay"], *scaling)
         for kind, tensors in batches.items():
-            _update_for(*kind)(tensors, options)
+            may_cast = is_reusing() and kind[1] in KERNEL_DTYPES and _has_kernel(kind[3])
+            if left := update_and_cast(tensors, options) if may_cast else tensors:
+                _update_for(*kind)(left, options)

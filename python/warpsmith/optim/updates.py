@@ -23,7 +23,7 @@ class Options(NamedTuple):
     beta2: float
     eps: float
     weight_decay: float
-    # A GradScaler sets these for the length of a step.
+    #: Divides the gradients: a GradScaler's scale, times the clipping's.
     grad_scale: Tensor | None
     found_inf: Tensor | None
 
@@ -49,11 +49,8 @@ def by_pytorch(tensors: Sequence[Operands], options: Options) -> None:
     _copy_back(given, dense)
 
 
-def by_kernel(tensors: Sequence[Operands], options: Options) -> None:
-    """For 16-bit tensors on one device that the library can use. One that is not contiguous goes through a copy."""
-    parameters, gradients, means, squares, steps, keys = map(list, zip(*tensors, strict=True))
-    given = parameters, gradients, means, squares
-    dense = [[x.contiguous() for x in kind] for kind in given]
+def advance(steps: list[Tensor], options: Options) -> tuple[Any, ...]:
+    """Counts the step, and returns the binding's record `AdamWOptions`."""
     lr, device_lr = options.lr, None
     if isinstance(lr, Tensor):
         lr, device_lr = (lr.item(), None) if lr.is_cpu else (0.0, lr)
@@ -63,8 +60,15 @@ def by_kernel(tensors: Sequence[Operands], options: Options) -> None:
         torch._foreach_add_(steps, 1)
     else:
         torch._foreach_add_(steps, (found_inf == 0).to(found_inf).view(()), alpha=1)
-    rates = lr, options.beta1, options.beta2, options.eps, options.weight_decay
-    adamw_op(*dense, steps, keys, *rates, device_lr, grad_scale, found_inf)
+    return lr, options.beta1, options.beta2, options.eps, options.weight_decay, device_lr, grad_scale, found_inf
+
+
+def by_kernel(tensors: Sequence[Operands], options: Options) -> None:
+    """For 16-bit tensors on one device that the library can use. One that is not contiguous goes through a copy."""
+    parameters, gradients, means, squares, steps, keys = map(list, zip(*tensors, strict=True))
+    given = parameters, gradients, means, squares
+    dense = [[x.contiguous() for x in kind] for kind in given]
+    adamw_op(*dense, steps, keys, *advance(steps, options))
     _copy_back(given, dense)
 
 

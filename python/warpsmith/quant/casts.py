@@ -130,27 +130,28 @@ def launch_glu_backward(
     glu: Glu,
     grad_y: Tensor,
     preactivation: QuantizedTensor,
-    formats: tuple[QuantFormat, QuantFormat],
+    formats: Sequence[QuantFormat],
     row_scale: Tensor | None,
     buffers: Sequence[Tensor | None],
     row_dots: Tensor | None,
     backend: str,
     floats: Sequence[Tensor | None] = (None, None),
 ) -> None:
-    """`buffers` are the codes and scales of the three casts, and `floats` the gradient and the activation."""
+    """`formats` and `buffers` are those of the three casts, and `floats` the gradient and the activation."""
     x = preactivation.format.key, *preactivation.shape, preactivation.codes, preactivation.scale_buffer
     tensors = *x, grad_y, row_scale, formats[0].key, formats[1].key, *buffers, row_dots
-    if glu.is_silu and all(each is not None for each in buffers) and all(each is None for each in floats):
+    is_plain = glu.is_silu and formats[2].text == formats[1].text
+    if is_plain and all(each is not None for each in buffers) and all(each is None for each in floats):
         native.glu_backward_quantize(*tensors, glu.interleaved, glu.alpha, glu.limit, glu.up_offset, backend)
     else:
-        native.any_glu_backward_quantize(*tensors, *floats, *glu_options(glu), backend)
+        native.any_glu_backward_quantize(*tensors, formats[2].key, *floats, *glu_options(glu), backend)
 
 
 def glu_backward_cast(
     glu: Glu,
     grad_y: Tensor,
     preactivation: QuantizedTensor,
-    formats: tuple[QuantFormat, QuantFormat],
+    formats: Sequence[QuantFormat],
     row_scale: Tensor | None,
     *,
     columnwise: tuple[bool, bool],
@@ -158,15 +159,16 @@ def glu_backward_cast(
     dots: bool,
     may_overwrite: bool,
 ) -> tuple[QuantizedTensor, list[Any], list[Any], Tensor | None]:
-    """As `quant.glu_backward`, if that fuses the `formats`. Returns the rowwise gradient, and those asked for of:
-    the gradient and the activation `columnwise`, both as `floats`, and the rows' `dots`.
+    """As `quant.glu_backward`, with a third format for the activation. Returns the rowwise gradient, and those
+    asked for of: the gradient and the activation `columnwise`, both as `floats`, and the rows' `dots`.
 
     With `may_overwrite`, the rowwise gradient's codes replace the preactivation's.
     """
     shapes = preactivation.shape, tuple(grad_y.shape)
     rowwise = empty(grad_y, formats[0], shapes[0], preactivation.codes if may_overwrite else None)
     pair = [
-        empty(grad_y, formats[1], shape) if wants else None for shape, wants in zip(shapes, columnwise, strict=True)
+        empty(grad_y, format, shape) if wants else None
+        for format, shape, wants in zip(formats[1:], shapes, columnwise, strict=True)
     ]
     plain = [grad_y.new_empty(shape) if wants else None for shape, wants in zip(shapes, floats, strict=True)]
     row_dots = new_row_dots(grad_y, *grad_y.shape) if dots else None

@@ -40,7 +40,7 @@ def _backward(
     buffers = [buffer for format, shape in results for buffer in casts.empty(grad_y, format, shape).buffers()]
     dots = None if row_scale is None else casts.new_row_dots(grad_y, *grad_y.shape)
     yield buffers if dots is None else [*buffers, dots]
-    casts.launch_glu_backward(glu, grad_y, x, (rowwise, columnwise), row_scale, buffers, dots, backend)
+    casts.launch_glu_backward(glu, grad_y, x, (rowwise, columnwise, columnwise), row_scale, buffers, dots, backend)
 
 
 def _has_blocks(format: QuantFormat, down: bool) -> bool:

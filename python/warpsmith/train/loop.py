@@ -95,7 +95,7 @@ class Loop:
             with job.together():
                 log = Log(self._run.path, trainer.step, settings.steps, self._charts) if job.leads else None
             try:
-                with log or nullcontext():
+                with log or nullcontext(), trainer.reusing_casts():
                     self._take_steps(log, interrupts)
             except Exception as error:
                 self._rescue(error)

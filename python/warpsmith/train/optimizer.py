@@ -1,6 +1,6 @@
 """The optimizer of a run."""
 
-import functools
+import math
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from warpsmith.nn import Engram
 from warpsmith.optim import AdamW
 from warpsmith.train.settings import Settings
 
+_BETAS = 0.9, 0.95
 _TABLE_LR_FACTOR = 5
 
 
@@ -35,8 +36,9 @@ def _by_mesh(group: dict[str, Any]) -> list[dict[str, Any]]:
 
 def new_optimizer(model: torch.nn.Module, settings: Settings, **options: Any) -> torch.optim.AdamW:
     groups = [part for group in parameter_groups(model, settings) for part in _by_mesh(group)]
-    kind = functools.partial(torch.optim.AdamW, fused=True) if settings.stock else AdamW
-    return kind(groups, betas=(0.9, 0.95), **options)
+    if settings.stock:
+        return torch.optim.AdamW(groups, betas=_BETAS, fused=True, **options)
+    return AdamW(groups, betas=_BETAS, max_grad_norm=settings.max_grad_norm or math.inf, **options)
 
 
 def _names(model: torch.nn.Module, groups: list[dict[str, Any]]) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 import warpsmith
-from warpsmith.distributed import clip_gradients, gradient_norm
+from warpsmith.distributed import clip_gradients
 from warpsmith.nn import Engram, HyperConnection
 from warpsmith.presets import PRESETS
 from warpsmith.train.checkpoint import Checkpoint
@@ -137,6 +137,22 @@ class Trainer:
                 gradient.copy_(mean.view_as(gradient))
         return totals
 
+    def reusing_casts(self) -> AbstractContextManager[None]:
+        """Round all the steps, where a step has several batches and the casts cost little more memory."""
+        settings, job = self.settings, self.job
+        has_whole_weights = not self.placed.is_sharded or job.options.replicate == job.data_ranks
+        repays = settings.grad_accum > 1 and (settings.precision != "bf16" or not settings.checkpointing)
+        return warpsmith.reuse_weight_casts() if repays and has_whole_weights else nullcontext()
+
+    def _update(self) -> Any:
+        """Returns the gradients' norm, from before they were clipped."""
+        if isinstance(self.optimizer, warpsmith.optim.AdamW):
+            self.optimizer.step()
+            return self.optimizer.grad_norm
+        norm = clip_gradients(self.model.parameters(), self.settings.max_grad_norm or math.inf)
+        self.optimizer.step()
+        return norm
+
     def train_step(self, interrupts: list[int]) -> tuple[dict[str, float], bool]:
         """Returns its metrics, and whether any rank has been told to stop."""
         job, settings, plan, start = self.job, self.settings, self.plan, time.perf_counter()
@@ -144,21 +160,15 @@ class Trainer:
             make_batch(plan.rows, (shuffled(at, len(plan.rows), settings.seed) for at in share), settings.seq_len)
             for share in self._shares(self.rows, settings.grad_accum, plan.total_rows)
         ]
-        accumulates = settings.grad_accum > 1
-        has_whole_weights = not self.placed.is_sharded or job.options.replicate == job.data_ranks
-        with (
-            warpsmith.reuse_weight_casts() if accumulates and has_whole_weights else nullcontext(),
-            warpsmith.accumulate_in_place() if accumulates and not self.placed.is_sharded else nullcontext(),
-        ):
+        in_place = settings.grad_accum > 1 and not self.placed.is_sharded
+        with warpsmith.accumulate_in_place() if in_place else nullcontext():
             scalars = self._accumulate_gradients(batches)
-        weights, limit = list(self.model.parameters()), settings.max_grad_norm
-        scalars["grad_norm"] = clip_gradients(weights, limit) if limit > 0 else gradient_norm(weights)
 
         self.is_intact = False
         self.step, self.rows = self.step + 1, min(self.rows + plan.step_rows, plan.total_rows)
         for group in self.optimizer.param_groups:
             group["lr"] = settings.learning_rate(self.step) * group.get("lr_factor", 1)
-        self.optimizer.step()
+        scalars["grad_norm"] = self._update()
         self.optimizer.zero_grad()
 
         # The wish to stop travels with the losses, so that a step has one wait for the device.

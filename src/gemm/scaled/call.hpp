@@ -20,7 +20,7 @@ struct Call {
   int first_column = 0;  ///< Of b's matrices: where the product's columns start.
   bool scales_by_group = false;
 
-  // The casts of the gated activation's results.
+  // The casts of the results: a gated activation's, or with `y` alone the exponentials.
   std::optional<quant::Encoded> y;
   std::optional<quant::Encoded> preactivation;
 

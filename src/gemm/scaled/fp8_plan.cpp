@@ -42,12 +42,13 @@ Fp8Plan plan_fp8(const Call& call) {
     plan.b.group_lines = call.transposes_b ? call.stack_pitch : 0;
     plan.b.group_blocks = call.transposes_b ? 0 : call.stack_pitch / kFp8Depth;
   }
-  plan.scales_columns = gemm.sums_rows || (Index{1} << plan.b.line_shift) < kPanel ||
-                        plan.b.group_lines % kPanel != 0 || (gemm.pairs_panels() && gemm.out.columns % kPanel != 0);
+  plan.scales_columns = (Index{1} << plan.b.line_shift) < kPanel || plan.b.group_lines % kPanel != 0 ||
+                        (gemm.pairs_panels() && gemm.out.columns % kPanel != 0);
   const Fp8Result y = fused_cast(call.y);
   const Fp8Result preactivation = fused_cast(call.preactivation);
-  if (y.codes != nullptr && (!call.preactivation || preactivation.codes != nullptr) && gemm.pairs_panels() &&
-      gemm.out.columns % kFp8Depth == 0 && gemm.out.dtype == DType::kBFloat16) {
+  if (y.codes != nullptr && (!call.preactivation || preactivation.codes != nullptr) &&
+      (gemm.pairs_panels() || gemm.epilogue == Epilogue::kExponentials) && gemm.out.columns % kFp8Depth == 0 &&
+      gemm.out.dtype == DType::kBFloat16) {
     plan.y = y;
     plan.preactivation = preactivation;
   }
@@ -66,6 +67,10 @@ std::string fp8_objection(const Call& call) {
   if (gemm.gather && gemm.a.columns % 16 != 0) return "gathered FP8 rows are not a multiple of 16 long";
   if (gemm.has_tail() && (gemm.out.dtype != DType::kBFloat16 || plan_fp8(call).scales_columns)) {
     return "it adds a tail only to bfloat16 results, where 64 columns of b share their scales";
+  }
+  if (gemm.epilogue == Epilogue::kExponentials &&
+      (plan_fp8(call).y.codes == nullptr || plan_fp8(call).scales_columns)) {
+    return "it casts exponentials only to whole blocks of 1 x 128, where 64 columns of b share their scales";
   }
   if (!is_silu(gemm.glu) && plan_fp8(call).y.codes == nullptr) {
     return "beside FP8 operands it has GELU and gate_scale only where it also casts the results";

@@ -39,7 +39,8 @@ class ScaledBuilder : public CallBuilder {
     set_steps(product, DType::kBFloat16);
     set_output(output);
     if (const auto* casts = std::get_if<output::GluCast>(&output)) set_casts(*casts);
-    if (call.has_tail() && (call.alpha || scaled_.b.two_level() || (scaled_.a && scaled_.a->two_level()))) {
+    if (const auto* casts = std::get_if<output::ExponentialsCast>(&output)) set_casts(*casts);
+    if (call.has_tail() && (call.alpha || has_nvfp4())) {
       return refuse(options, "a tail came with alpha or NVFP4, whose factor would scale it too, expected neither");
     }
     scaled_.gemm = call;
@@ -79,6 +80,11 @@ class ScaledBuilder : public CallBuilder {
       scaled_.preactivation = cast("preactivation", *tensors.preactivation, call.b.columns);
   }
 
+  void set_casts(const output::ExponentialsCast& tensors) {
+    check.require(!has_nvfp4(), "an operand is NVFP4, expected a format with no scale of a whole tensor");
+    scaled_.y = cast("powers", tensors.powers, call.out.columns);
+  }
+
   Index run(const Execution& execution) {
     scaled_.gemm = call;
     const Purpose purpose = scaled_.workspace_bytes >= 0 ? Purpose::kWork : Purpose::kQuestion;
@@ -87,6 +93,8 @@ class ScaledBuilder : public CallBuilder {
   }
 
  private:
+  [[nodiscard]] bool has_nvfp4() const { return scaled_.b.two_level() || (scaled_.a && scaled_.a->two_level()); }
+
   void set_a(const Quantized& a) {
     scaled_.a = quant::checked_input(check, "a", a);
     call.a = sized("a", a.rows, a.columns);
@@ -165,6 +173,7 @@ Named typed_result(const Product& product, const Output& output) {
                  [](const output::Glu& glu) { return Named("y", glu.y); },
                  [&](const output::GluCast&) { return Named("bias", product.bias); },
                  [](const output::GluBackward& glu) { return Named("preactivation", glu.preactivation); },
+                 [](const output::ExponentialsCast&) { return Named("powers", std::nullopt); },
                  [](const output::Exponentials&) -> Named {
                    fail(ErrorKind::kType, "head_exponentials: b is quantized, expected bfloat16");
                  }},

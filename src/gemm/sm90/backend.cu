@@ -95,7 +95,7 @@ Arguments prepare_arguments(const GemmCall& call, const HopperPlan& plan, const 
                       .counter = counter,
                       .transposes_out = call.sums_rows && call.out.column_major()};
   map_operands(call, arguments);
-  if (call.stores() || call.epilogue == Epilogue::kExponentials) {
+  if (call.stores() || (call.epilogue == Epilogue::kExponentials && call.out)) {
     arguments.out = map_of_out(call, arguments.transposes_out);
   }
   if (call.out_pointers) {

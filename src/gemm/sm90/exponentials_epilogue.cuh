@@ -7,11 +7,16 @@
 
 namespace warpsmith::sm90 {
 
-/// A lane has sums of two rows, eight apart, in each of two runs. Four lanes share those rows.
-struct ExponentialsEpilogue : StoreEpilogue<BFloat16, false> {
+/// `Output` then gets them out. A lane has sums of two rows, eight apart, in each of one or two runs. Four lanes
+/// share those rows.
+template <class Output, int Runs>
+struct ExponentialsEpilogue : Output {
+  static_assert(Runs == 1 || Runs == 2);
+  static constexpr int kColumns = Runs * kRowDotColumns;
   static constexpr int kRunSums = kRowDotColumns / 2;
-  static constexpr int kSums = 2 * kRunSums;
+  static constexpr int kSums = Runs * kRunSums;
   using Sums = WarpSums<kSums>;
+  using Output::arguments;
 
   int target = -1;  ///< The column for the row that has this lane's number.
 
@@ -22,8 +27,8 @@ struct ExponentialsEpilogue : StoreEpilogue<BFloat16, false> {
 
   __device__ __forceinline__ void adjust(Sums& sums, const Tile& tile) const {
     const GemmCall& call = arguments.call;
-    const bool picks = target >= tile.column && target - tile.column < 2 * kRowDotColumns;
-    if (__any_sync(kWholeWarp, static_cast<int>(picks)) != 0 || call.b.columns - tile.column < 2 * kRowDotColumns) {
+    const bool picks = target >= tile.column && target - tile.column < kColumns;
+    if (__any_sync(kWholeWarp, static_cast<int>(picks)) != 0 || call.b.columns - tile.column < kColumns) {
       leave_out(sums, tile);
     }
     const int quarter = lane_index() % 4;
@@ -31,10 +36,10 @@ struct ExponentialsEpilogue : StoreEpilogue<BFloat16, false> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float2 first = exponentiate(sums, 0, half);
-      const float2 second = exponentiate(sums, 1, half);
+      const float2 second = Runs == 2 ? exponentiate(sums, Runs - 1, half) : first;
       const float2 own = quarter < 2 ? first : second;
       const int row = row_of(tile, half);
-      if (row < tile.extent && own_run * kRowDotColumns < call.b.columns) {
+      if (row < tile.extent && quarter < 2 * Runs && own_run * kRowDotColumns < call.b.columns) {
         call.shifts.at<float>(row, own_run)[quarter % 2] = quarter % 2 == 0 ? own.x : own.y;
       }
     }
@@ -64,7 +69,7 @@ struct ExponentialsEpilogue : StoreEpilogue<BFloat16, false> {
         picked = column == own ? sum : picked;
         sum = column == own || column >= left ? -INFINITY : sum;
       }
-      if (own >= 0 && own < 2 * kRowDotColumns && own % 8 < 2) {
+      if (own >= 0 && own < kColumns && own % 8 < 2) {
         call.picked.at<float>(row_of(tile, half)) = binary_exponent(picked);
       }
     }

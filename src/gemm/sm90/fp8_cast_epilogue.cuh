@@ -1,7 +1,6 @@
 #pragma once
 
-// The gated activation with its results cast to FP8. A tile's row holds one block of gates and one of ups, in the
-// registers of four lanes.
+// Epilogues that cast their results to FP8. Each half of a tile's row is one block, in the registers of four lanes.
 
 #include "activation/glu.hpp"
 #include "gemm/sm90/drain.cuh"
@@ -10,38 +9,20 @@
 
 namespace warpsmith::sm90 {
 
-struct GluCastEpilogue : EpilogueBase {
+struct CastEpilogue : EpilogueBase {
   using Out = BFloat16;
 
-  /// Each half of the tile has a panel of gates and then a panel of ups.
   __device__ __forceinline__ void finish(const Piece& first, const Piece& second, const Tile& tile) const {
-    const auto& all = static_cast<const Fp8Arguments&>(arguments).fp8;
-    const GluOptions& options = arguments.call.glu;
-    Piece gate;
-    Piece up;
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      gate[i] = (i < 16 ? first : second)[i % 16];
-      up[i] = (i < 16 ? first : second)[16 + (i % 16)];
-    }
-    const int column = tile.column / 2;
-    if (all.preactivation.codes != nullptr) {
-      cast(gate, all.preactivation, tile, column, 0);
-      cast(up, all.preactivation, tile, arguments.call.out.columns + column, 1);
-    }
-    with_glu_form<false>(options, [&]<GluForm Form>(std::integral_constant<GluForm, Form>) {
-#pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        const float2 gates = unpack<Out>(gate[i]);
-        const float2 ups = unpack<Out>(up[i]);
-        gate[i] =
-            pack<Out>(GluElement<Form>(gates.x, ups.x, options).y(), GluElement<Form>(gates.y, ups.y, options).y());
-      }
-    });
-    cast(gate, all.y, tile, column, 0);
+    cast(first, plan().y, tile, tile.column, 0);
+    const int middle = tile.column + kHalfColumns;
+    if (middle < arguments.call.out.columns) cast(second, plan().y, tile, middle, 1);
   }
 
- private:
+ protected:
+  [[nodiscard]] __device__ __forceinline__ const scaled::Fp8Plan& plan() const {
+    return static_cast<const Fp8Arguments&>(arguments).fp8;
+  }
+
   /// The multipliers of the lane's two rows. Lanes 0 and 1 of each four settle a row each.
   __device__ __forceinline__ static float2 settle(const Piece& values, const Fp8Result& out, const Tile& tile,
                                                   int column) {
@@ -93,6 +74,37 @@ struct GluCastEpilogue : EpilogueBase {
                                        __byte_perm(mixed.x, mixed.y, 0x7632),
                                        __byte_perm(mixed.z, mixed.w, 0x7632)};
     }
+  }
+};
+
+/// The gated activation, where a tile's row holds one block of gates and one of ups.
+struct GluCastEpilogue : CastEpilogue {
+  /// Each half of the tile has a panel of gates and then a panel of ups.
+  __device__ __forceinline__ void finish(const Piece& first, const Piece& second, const Tile& tile) const {
+    const scaled::Fp8Plan& all = plan();
+    const GluOptions& options = arguments.call.glu;
+    Piece gate;
+    Piece up;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
+      gate[i] = (i < 16 ? first : second)[i % 16];
+      up[i] = (i < 16 ? first : second)[16 + (i % 16)];
+    }
+    const int column = tile.column / 2;
+    if (all.preactivation.codes != nullptr) {
+      cast(gate, all.preactivation, tile, column, 0);
+      cast(up, all.preactivation, tile, arguments.call.out.columns + column, 1);
+    }
+    with_glu_form<false>(options, [&]<GluForm Form>(std::integral_constant<GluForm, Form>) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        const float2 gates = unpack<Out>(gate[i]);
+        const float2 ups = unpack<Out>(up[i]);
+        gate[i] =
+            pack<Out>(GluElement<Form>(gates.x, ups.x, options).y(), GluElement<Form>(gates.y, ups.y, options).y());
+      }
+    });
+    cast(gate, all.y, tile, column, 0);
   }
 };
 

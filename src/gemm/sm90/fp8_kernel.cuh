@@ -165,13 +165,19 @@ class Fp8Multiplier {
   }
 
   template <int Half>
+  [[nodiscard]] __device__ __forceinline__ HalfSums adjusted(Epilogue& out, const Work& work) const {
+    HalfSums sums = results<Half>(work);
+    out.adjust(sums, half_of<Half>(work.tile));
+    return sums;
+  }
+
+  template <int Half>
   __device__ __forceinline__ void drain(const Work& work) const {
     const Tile tile = half_of<Half>(work.tile);
     if (!is_written(tile)) return;
     Epilogue out = epilogue();
     out.preview(tile);
-    HalfSums sums = results<Half>(work);
-    out.adjust(sums, tile);
+    const HalfSums sums = adjusted<Half>(out, work);
 #pragma unroll
     for (int piece = 0; piece < kHalfColumns / kPieceColumns<Out>; ++piece) {
       out.write(make_piece<Out>(sums, piece));
@@ -196,8 +202,10 @@ class Fp8Multiplier {
   __device__ __forceinline__ void finish() {
     if constexpr (TileEpilogue<Epilogue>) {
       if (is_written(current_.tile)) {
-        epilogue().finish(make_piece<Out>(results<0>(current_), 0), make_piece<Out>(results<1>(current_), 0),
-                          current_.tile);
+        Epilogue out = epilogue();
+        out.preview(current_.tile);
+        const Piece first = make_piece<Out>(adjusted<0>(out, current_), 0);
+        out.finish(first, make_piece<Out>(adjusted<1>(out, current_), 0), current_.tile);
       }
     } else {
       drain<0>(current_);

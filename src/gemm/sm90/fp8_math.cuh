@@ -2,8 +2,8 @@
 
 // Stages of E4M3 operands, half of the columns at a time. The tensor cores keep only about 14 bits of a sum, so
 // each stage is summed afresh, and then promoted: scaled and added to FP32 sums by ordinary instructions. That
-// takes one instruction for each accumulator if 64 columns share a scale, and two if each has its own, as in the
-// weight gradient. A low-rank tail's stages have the same layout, but hold bfloat16.
+// takes one instruction for each accumulator if 64 columns share a scale, and two if each has its own. A
+// low-rank tail's stages have the same layout, but hold bfloat16.
 
 #include "gemm/sm90/fp8_arguments.cuh"
 #include "gemm/sm90/sums.cuh"

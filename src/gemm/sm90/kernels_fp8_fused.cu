@@ -1,3 +1,4 @@
+#include "gemm/sm90/exponentials_epilogue.cuh"
 #include "gemm/sm90/fp8_cast_epilogue.cuh"
 #include "gemm/sm90/fp8_kernel.cuh"
 #include "gemm/sm90/glu_epilogues.cuh"
@@ -6,6 +7,10 @@ namespace warpsmith::sm90 {
 
 void launch_fp8_fused(const Fp8Arguments& arguments, Index blocks, const Target& target) {
   const GemmCall& call = arguments.call;
+  if (call.epilogue == Epilogue::kExponentials) {
+    launch_fp8<Fp8Math<false, false>, ExponentialsEpilogue<CastEpilogue, 1>>(arguments, blocks, target);
+    return;
+  }
   if (arguments.fp8.y.codes != nullptr) {
     launch_fp8_product<GluCastEpilogue>(arguments, blocks, target);
     return;

@@ -18,6 +18,7 @@ from warpsmith.selftest.checks.drawn_case import (
     without_some,
 )
 from warpsmith.selftest.compare import Function, Tensors, assert_close, assert_equal, evaluate
+from warpsmith.selftest.oracles import cast_head
 from warpsmith.selftest.stage import Stage
 
 _BETAS = (0, 0.1, 0.3, 0.5, 0.9, 1)
@@ -124,6 +125,18 @@ def _exponential_head(stage: Stage) -> None:
         )
 
 
+def _cast_exponential_head(stage: Stage) -> None:
+    tokens, classes = stage.size(300, 1), 128 * stage.size(5, 1)
+    options = _loss_options(stage, classes)
+    options = {name: value for name, value in options.items() if name in ("weight", "reduction")}
+    ours = stage.on_device(
+        ws.linear_cross_entropy, **options, chunk_tokens=_chunk_tokens(stage, tokens), precision="fp8"
+    )
+    inputs = cast_head.inputs_of(tokens, classes, "cpu", stage.pick(0, 4))
+    inputs["target"][0] = 0  # A mean needs one.
+    cast_head.check(ours, inputs, **options)
+
+
 def _linear_logprobs(stage: Stage) -> None:
     tokens, classes = stage.matrix(widest=50257, elements=2**16)
     inputs = reference.linear_loss_inputs(
@@ -209,9 +222,11 @@ CHECKS: Checks = {
         "cross_entropy": _cross_entropy,
         "linear_cross_entropy": _linear_cross_entropy,
         "cross_entropy_exponentials": _exponential_head,
+        "cross_entropy_cast_exponentials": _cast_exponential_head,
         "linear_logprobs": _linear_logprobs,
     },
     "grouped_mm": {"head_exponentials": _exponential_head},
+    "scaled_mm": {"head_exponentials_quantize": _cast_exponential_head},
     "scale_gradient": {"scale_gradient": _scale_gradient},
     "kl_div": {"kl_div": _kl_div},
     "jsd": {"jsd": _jsd},

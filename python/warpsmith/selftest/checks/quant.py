@@ -52,7 +52,9 @@ def _shape(stage: Stage, *formats: QuantFormat) -> tuple[int, int]:
 
 def _targets(stage: Stage) -> Sequence[QuantFormat]:
     """Those that may follow a front step."""
-    return stage.pick(*casts.STEP_TARGETS.values(), (casts.FP8_ROWS, casts.FP8_COLUMNS))
+    return stage.pick(
+        *casts.STEP_TARGETS.values(), (casts.FP8_ROWS, casts.FP8_COLUMNS), (casts.FP8_COLUMNS,), (casts.FP8_TILES,)
+    )
 
 
 def _quantize(stage: Stage) -> None:

@@ -20,6 +20,7 @@ STATE = (-0x123456789ABCDEF, 0x1FFFFFFF7)  # Both halves of the key and of the o
 # As FP8 matmuls take activations and gradients.
 FP8_ROWS = preset("fp8", layout="column")
 FP8_COLUMNS = preset("fp8", block=(128, 1), transposed_data=True)
+FP8_TILES = preset("fp8_128x128").columnwise()
 
 FORMATS = {
     **ws.quant.PRESETS,
@@ -29,7 +30,7 @@ FORMATS = {
     "fp8-channel": preset("fp8").columnwise(),
     "fp8-channel-transposed": preset("fp8", block=(32, 1), rule="ceil", transposed_data=True),
     "fp8-whole-channel": preset("fp8", block=("whole", 1), transposed_data=True),
-    "fp8_128x128-transposed": preset("fp8_128x128").columnwise(),
+    "fp8_128x128-transposed": FP8_TILES,
     "fp4-32x128": preset("fp8", element="e2m1", block=(32, 128)),
     "mxfp8-swizzled": preset("mxfp8", layout="swizzled"),
     "mxfp8-columns-padded": preset("mxfp8", layout="padded").columnwise(),

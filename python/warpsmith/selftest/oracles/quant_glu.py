@@ -13,7 +13,7 @@ from warpsmith.reference import quant as oracle
 from warpsmith.reference.activation import glu_gradients
 from warpsmith.reference.codecs import Array
 from warpsmith.selftest.compare import Device
-from warpsmith.selftest.oracles.quant import FP8_COLUMNS, FP8_ROWS, array, assert_cast, quantized, sample
+from warpsmith.selftest.oracles.quant import FP8_COLUMNS, FP8_ROWS, FP8_TILES, array, assert_cast, quantized, sample
 
 CLAMPED = Glu(alpha=1.702, limit=24.0, up_offset=1.0)
 #: On saturated gates they have SiLU's bits.
@@ -60,13 +60,15 @@ def check(
     for cast, wanted in zip(casts, expected, strict=True):
         assert_cast(cast, wanted)
     wants: dict[str, Any] = {
-        "columnwise": (False, False),
+        "columnwise": (False, True),
         "floats": (True, True),
         "dots": False,
         "may_overwrite": False,
     }
-    by_rows, _, floats, _ = glu_backward_cast(glu, grad_y, x, (rowwise, columnwise), row_scale, **wants)
+    tiles = FP8_TILES.replace(rule=columnwise.rule, layout=columnwise.layout)
+    by_rows, pair, floats, _ = glu_backward_cast(glu, grad_y, x, (rowwise, columnwise, tiles), row_scale, **wants)
     assert_cast(by_rows, expected[0])
+    assert_cast(pair[1], oracle.cast(array(scaled_y.bfloat16()), tiles))
     for actual, exact in zip(floats, (grad, scaled_y), strict=True):
         torch.testing.assert_close(actual.cpu(), exact.bfloat16(), rtol=0, atol=0, equal_nan=True)
     if row_scale is None:

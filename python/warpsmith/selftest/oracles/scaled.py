@@ -42,6 +42,7 @@ RECIPES = {
         transposed_data=True,
         transposed_scales=True,
     ),
+    "fp8-tiles": Recipe(preset("fp8"), preset("fp8_128x128"), preset("fp8_128x128").columnwise()),
     # Its other direction keeps the codes in rows, across the sums.
     "fp8-1x128": recipe(preset("fp8")),
     "mxfp8": recipe(preset("mxfp8")),
@@ -54,7 +55,7 @@ RECIPES = {
     ),
 }
 # One for each kernel and each way of decoding.
-KINDS = {name: RECIPES[name] for name in ("fp8", "fp8-1x128", "mxfp8", "mxfp4", "nvfp4")}
+KINDS = {name: RECIPES[name] for name in ("fp8", "fp8-tiles", "fp8-1x128", "mxfp8", "mxfp4", "nvfp4")}
 
 _SCALES = torch.tensor([0.5, 1, 2])
 
