@@ -5,6 +5,8 @@ import copy
 import dataclasses
 import functools
 import importlib
+import statistics
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -18,13 +20,13 @@ from warpsmith.selftest.compare import relative_error
 from warpsmith.train.data.examples import builtin_documents
 
 
-def with_torchao(model: Any, float8: Any, recipe: str) -> Any:
-    """The head stays in bf16. A CPU multiplies the same FP8 operands in FP32."""
+def with_torchao(model: Any, float8: Any, recipe: str, head: bool) -> Any:
+    """A CPU multiplies the same FP8 operands in FP32."""
     config = dataclasses.replace(
         float8.Float8LinearConfig.from_recipe_name(recipe), emulate=model.device.type == "cpu"
     )
     return float8.convert_to_float8_training(
-        model, config=config, module_filter_fn=lambda _, name: name != "lm_head"
+        model, config=config, module_filter_fn=lambda _, name: head or name != "lm_head"
     )
 
 
@@ -37,9 +39,13 @@ def contenders() -> dict[str, Callable[[Any], Any]]:
     except ImportError:
         print("torchao is not installed, so it is left out")
         return found
-    names = "tensorwise", "rowwise", "rowwise_with_gw_hp"
+    names = "tensorwise", "rowwise"
     return found | {
-        f"torchao, {name}": functools.partial(with_torchao, float8=float8, recipe=name) for name in names
+        f"torchao, {name}{', with the head' * head}": functools.partial(
+            with_torchao, float8=float8, recipe=name, head=head
+        )
+        for name in names
+        for head in (False, True)
     }
 
 
@@ -51,9 +57,9 @@ def gradient(model: Any, ids: Tensor) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--tokens", type=int, default=512, help="of Python's language reference, in each batch")
-    parser.add_argument("--batches", type=int, default=3)
+    parser.add_argument("--batches", type=int, default=64)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -61,14 +67,19 @@ def main() -> None:
     ids = AutoTokenizer.from_pretrained(arguments.model)("\n".join(builtin_documents()), verbose=False).input_ids
     rows = torch.tensor(ids, device=device).unfold(0, arguments.tokens, len(ids) // arguments.batches)
     batches = rows[: arguments.batches, None]
-    exact = list(map(functools.partial(gradient, copy.deepcopy(model).float()), batches))
-    print("| Recipe | Error by norm | Its range |\n| --- | --- | --- |")
-    for name, convert in contenders().items():
-        converted = convert(copy.deepcopy(model))
-        errors = [
-            relative_error(gradient(converted, ids), wanted) for ids, wanted in zip(batches, exact, strict=True)
-        ]
-        print(f"| {name} | {sum(errors) / len(errors):.1%} | {min(errors):.1%} to {max(errors):.1%} |", flush=True)
+    exact, converted = (
+        copy.deepcopy(model).float(),
+        {name: convert(copy.deepcopy(model)) for name, convert in contenders().items()},
+    )
+    errors = defaultdict(list)
+    for batch in batches:
+        wanted = gradient(exact, batch)
+        for name, each in converted.items():
+            errors[name].append(relative_error(gradient(each, batch), wanted))
+    print("| Recipe | Mean error by norm | Median | Range |\n|" + " --- |" * 4)
+    for name, each in errors.items():
+        mean, median = statistics.mean(each), statistics.median(each)
+        print(f"| {name} | {mean:.1%} | {median:.1%} | {min(each):.1%} to {max(each):.1%} |")
 
 
 if __name__ == "__main__":

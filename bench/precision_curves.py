@@ -1,9 +1,11 @@
-"""Trains a small dense and a small MoE model in every precision, and compares their losses with bf16's."""
+"""Trains two small models, or fine-tunes a pretrained one, and compares each precision's losses with bf16's."""
 
 import argparse
+import itertools
 import json
 import time
 from collections import defaultdict
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,10 @@ from matplotlib.figure import Figure
 
 FINAL_STEPS = 100
 WINDOW = 50
+PRECISIONS = [name + head for name in ("fp8", "fp8_blockwise", "mxfp8") for head in ("", "+head")] + [
+    "mxfp4",
+    "nvfp4",
+]
 # For each model and precision, the runs by seed.
 Results = dict[str, dict[str, dict[int, Any]]]
 
@@ -20,28 +26,42 @@ Results = dict[str, dict[str, dict[int, Any]]]
 def train(arguments: argparse.Namespace) -> None:
     import precision_runs as runs
 
+    import warpsmith as ws
     from warpsmith import backends
-    from warpsmith.layers.recipe import PRECISIONS
 
-    device, steps = backends.default_device(), arguments.steps
-    text, held_out = runs.read_text(arguments.data or runs.library_sources())
-    print(f"{backends.describe_device(device)}; {len(text):,} bytes to train on, {len(held_out):,} held out")
+    device, paths = backends.default_device(), arguments.data or runs.library_sources()
+    tasks = runs.finetuning(arguments.model) if arguments.model else runs.pretraining()
+    text, held_out = runs.read_text(paths, next(iter(tasks.values())))
+    print(f"{backends.describe_device(device)}; {len(text):,} tokens to train on, {len(held_out):,} held out")
     with arguments.results.open("x", buffering=1) as file:
-        for seed in range(arguments.seeds):
-            for model, shape in runs.MODELS.items():
-                start, batches = time.perf_counter(), runs.draw_batches(text, shape, steps, seed, device)
-                tests = runs.draw_batches(held_out, shape, min(steps, 64), 0, device)
-                group = {precision: runs.Run(shape, precision, seed, batches) for precision in PRECISIONS}
-                runs.train_together(list(group.values()))
-                facts = {
-                    "device": backends.describe_device(device),
-                    "passes": round(batches.numel() / len(text), 3),
+        for seed, (model, task) in itertools.product(range(arguments.seeds), tasks.items()):
+            start, steps = time.perf_counter(), arguments.steps or task.steps
+            batches = runs.draw_batches(text, task, steps, seed, device)
+            tests = runs.draw_batches(held_out, task, min(steps, 64), 0, device)
+            group = {
+                precision: runs.Run(task, precision, seed, batches) for precision in ("bf16", *arguments.precisions)
+            }
+            facts = {
+                "device": backends.describe_device(device),
+                "passes": round(batches.numel() / len(text), 3),
+                "held_out_at_start": group["bf16"].held_out_loss(tests),
+            }
+            runs.train_together(list(group.values()))
+            for precision, run in group.items():
+                record = {
+                    "model": model,
+                    "precision": precision,
+                    "seed": seed,
+                    **facts,
+                    "held_out": run.held_out_loss(tests),
                 }
-                for precision, run in group.items():
-                    losses = [round(loss, 3) for loss in run.losses.tolist()]
-                    record = {"model": model, "precision": precision, "seed": seed, **facts}
-                    print(json.dumps(record | {"held_out": run.held_out_loss(tests), "losses": losses}), file=file)
-                print(f"{model}, seed {seed}: {time.perf_counter() - start:.1f} s", flush=True)
+                ws.patch(run.model)
+                record |= {
+                    "held_out_in_bf16": run.held_out_loss(tests),
+                    "losses": [round(loss, 3) for loss in run.losses.tolist()],
+                }
+                print(json.dumps(record), file=file)
+            print(f"{model}, seed {seed}: {time.perf_counter() - start:.1f} s", flush=True)
 
 
 def read_results(path: Path) -> Results:
@@ -61,12 +81,17 @@ def _with_gaps(runs: dict[str, dict[int, Any]], precision: str, measure: Any) ->
 
 def print_table(results: Results) -> None:
     print(
-        f"| Model | Precision | Last {FINAL_STEPS} steps | Gap to bf16 | Held out | Gap to bf16 |\n|" + " --- |" * 6
+        f"| Model | Precision | Last {FINAL_STEPS} steps | Gap to bf16 | Held out | Gap | Run in bf16 | Gap |\n|"
+        + " --- |" * 8
     )
     for model, runs in results.items():
         for precision in runs:
             cells = [model, precision]
-            for measure in (lambda run: np.mean(run["losses"][-FINAL_STEPS:]), lambda run: run["held_out"]):
+            for measure in (
+                lambda run: np.mean(run["losses"][-FINAL_STEPS:]),
+                itemgetter("held_out"),
+                itemgetter("held_out_in_bf16"),
+            ):
                 losses, gaps = _with_gaps(runs, precision, measure)
                 gap = f"{gaps.mean():+.2f}% ({gaps.min():+.2f} to {gaps.max():+.2f})"
                 cells += [f"{losses.mean():.4f} ± {np.ptp(losses) / 2:.4f}", "" if precision == "bf16" else gap]
@@ -95,7 +120,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="JSON Lines; if it exists, it is read and nothing is trained")
     parser.add_argument("--plot", type=Path)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--model", help="a pretrained model's name or folder")
+    parser.add_argument(
+        "--precisions", nargs="+", default=PRECISIONS, help='one that ends in "+head" holds for the head too'
+    )
+    parser.add_argument("--steps", type=int, help="(default: 1000, or 500 with --model)")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument(
         "--data", type=Path, nargs="+", help="text files (default: the source of Python's standard library)"

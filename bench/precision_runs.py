@@ -1,15 +1,15 @@
-"""Small training runs for precision_curves.py, several at a time on one GPU."""
+"""Training runs for precision_curves.py, several at a time on one GPU."""
 
 import contextlib
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import warpsmith as ws
@@ -19,19 +19,55 @@ from warpsmith.train.optimizer import new_optimizer
 from warpsmith.train.settings import Settings
 
 _SHAPE = {"num_hidden_layers": 4, "hidden_size": 256, "num_key_value_heads": 4}
-MODELS = {
+_PRESETS = {
     "dense": Preset("llama", PRESETS["tiny"].config | _SHAPE | {"intermediate_size": 768}, 16, 256, 2e-3),
     "moe": Preset(
         "qwen3_moe", PRESETS["tiny-moe"].config | _SHAPE | {"moe_intermediate_size": 384}, 16, 256, 2e-3, 0.01
     ),
 }
 _SKIPPED_FOLDERS = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
-_PIECE = 1 << 14  # Bytes. Every twentieth piece of the text is held out.
+_PIECE = 1 << 14  # Tokens. Every twentieth piece of the text is held out.
 _HELD_OUT_BATCHES = 8
 _EAGER_STEPS = 2  # They make the optimizer's state and load the kernels, which a graph cannot.
 
 # transformers builds a mask for its own "sdpa" while a graph is captured, and none for another name.
 AttentionInterface.register("causal", sdpa_attention_forward)
+
+
+class Task(NamedTuple):
+    build: Callable[[torch.device], Any]
+    #: A document's tokens, and the one that ends it.
+    encode: Callable[[str], Sequence[int]]
+    batch_size: int
+    seq_len: int
+    lr: float
+    steps: int
+    balance_loss: float | None = None
+
+
+def pretraining() -> dict[str, Task]:
+    """Small models from random weights, on bytes."""
+    return {
+        name: Task(
+            lambda device, preset=preset: preset.build(device, torch.float32),  # type: ignore[misc]
+            lambda text: [*text.encode(), END_OF_TEXT],
+            *(preset.batch_size, preset.seq_len, preset.lr, 1000, preset.balance_loss),
+        )
+        for name, preset in _PRESETS.items()
+    }
+
+
+def finetuning(name: str) -> dict[str, Task]:
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    task = Task(
+        lambda device: AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device),
+        lambda text: [*tokenizer(text, verbose=False).input_ids, tokenizer.eos_token_id],
+        batch_size=4,
+        seq_len=512,
+        lr=1e-4,
+        steps=500,
+    )
+    return {Path(name).name: task}
 
 
 def library_sources() -> list[Path]:
@@ -42,15 +78,16 @@ def library_sources() -> list[Path]:
     return [path for path in paths if path.read_bytes().strip()]
 
 
-def read_text(paths: Sequence[Path]) -> tuple[np.ndarray, np.ndarray]:
-    """The bytes to train on, and those held out."""
-    texts = (path.read_text(encoding="utf-8-sig").encode() for path in paths)
-    tokens = np.concatenate([np.append(np.frombuffer(text, np.uint8), END_OF_TEXT) for text in texts])
+def read_text(paths: Sequence[Path], task: Task) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens to train on, and those held out."""
+    tokens = np.concatenate(
+        [np.array(task.encode(path.read_text(encoding="utf-8-sig")), np.int32) for path in paths]
+    )
     is_held = np.arange(len(tokens)) // _PIECE % 20 == 0
     return tokens[~is_held], tokens[is_held]
 
 
-def draw_batches(tokens: np.ndarray, shape: Preset, count: int, seed: int, device: torch.device) -> Tensor:
+def draw_batches(tokens: np.ndarray, shape: Task, count: int, seed: int, device: torch.device) -> Tensor:
     """Full rows of one stream, so that a step has one shape and can be a graph. Each pass is shuffled anew."""
     rows, needed = (
         tokens[: len(tokens) // shape.seq_len * shape.seq_len].reshape(-1, shape.seq_len),
@@ -62,13 +99,17 @@ def draw_batches(tokens: np.ndarray, shape: Preset, count: int, seed: int, devic
 
 
 class Run:
-    """Has `warpsmith train --dtype mixed`'s step, with the batches and the schedule on the device."""
+    """Has `warpsmith train --dtype mixed`'s step, with the batches and the schedule on the device.
 
-    def __init__(self, shape: Preset, precision: str | ws.Recipe, seed: int, batches: Tensor) -> None:
+    A precision that ends in "+head" holds for the head too.
+    """
+
+    def __init__(self, shape: Task, precision: str, seed: int, batches: Tensor) -> None:
         device, steps = batches.device, len(batches)
         settings = Settings(lr=shape.lr, steps=steps, warmup_steps=steps // 20)
         torch.manual_seed(seed)
-        self.model = ws.patch(shape.build(device, torch.float32).train(), precision)
+        name, _, head = precision.partition("+")
+        self.model = ws.patch(shape.build(device).train(), name, quantize_head=bool(head))
         self.model.config._attn_implementation = "causal"
         self.options = {"use_cache": False, **set_balance_loss(self.model, shape.balance_loss)}
         self.batches, self.losses = batches, torch.zeros(steps, device=device)

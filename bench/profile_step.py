@@ -42,7 +42,7 @@ KINDS = {
     "nvjet": "matmuls (cuBLAS)",
     "gemm": "matmuls (cuBLAS)",
     "FusedAdam": "optimizer",
-    "AdamW": "optimizer",
+    "adamw": "optimizer",
     "CatArray": "joining weights",
     "": "other",
 }
@@ -70,10 +70,11 @@ def main() -> None:
         "--kernels", type=int, default=0, metavar="N", help="also list the N longest kernels and waits"
     )
     parser.add_argument("--our-optimizer", action="store_true", help="update with ws.optim.AdamW")
+    parser.add_argument("--quantize-head", action="store_true")
     arguments = parser.parse_args()
 
     training = Training.of_preset(arguments.model, torch.bfloat16, torch.device("cuda"))
-    model, steps = ws.patch(training.model, precision=arguments.precision), 3
+    model, steps = ws.patch(training.model, precision=arguments.precision, quantize_head=arguments.quantize_head), 3
     training.steps(model, 10, arguments.our_optimizer)  # Until the card's clock has settled under load.
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         training.steps(model, steps, arguments.our_optimizer)

@@ -71,7 +71,7 @@ def _in_fp8(model: Any) -> step.Forward:
     return assemble(model, None, compiles=True)
 
 
-def variants(peers: Sequence[str], job: Job) -> dict[str, step.Variant]:
+def variants(peers: Sequence[str], job: Job, precisions: Sequence[str] = ()) -> dict[str, step.Variant]:
     """SDPA is left out where it would get a dense mask, unless there is nothing else. 4-bit layers are Liger's."""
     if not {"compile", "liger"} <= set(peers):
         return {}
@@ -80,7 +80,7 @@ def variants(peers: Sequence[str], job: Job) -> dict[str, step.Variant]:
         chosen["assembled, FlashAttention 2"] = _fa2
     if job.suits_sdpa or not chosen:
         chosen["assembled, stock attention"] = None
-    has_fp8 = "torchao" in peers and job.suits_sdpa and not job.rank
+    has_fp8 = "torchao" in peers and "fp8" in precisions and job.suits_sdpa and not job.rank
     return ({"assembled, torchao fp8": _in_fp8} if has_fp8 else {}) | {
         name: functools.partial(assemble, attend=attend, compiles=not job.is_4bit)
         for name, attend in chosen.items()

@@ -82,6 +82,7 @@ class Job:
 _LORA = Job(_LLAMA_8B, 8, checkpoints=True, rank=16)
 JOBS = {
     "llama-1b": Job(PRESETS["llama-1b"], 4, 4096),
+    "qwen3-moe-4l": Job(PRESETS["qwen3-moe-4l"], 4, 4096),
     "chat": Job(qwen3(2048), 8),
     "packed": Job(qwen3(2048), 24, is_packed=True),
     "long": Job(qwen3(2048), 1, 32768, checkpoints=True, with_auto=True),

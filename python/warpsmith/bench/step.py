@@ -31,7 +31,9 @@ _WIDEST_TOLERANCE = 0.75  # A gradient of zeros is off by 1.
 _SHALLOW_LAYERS = 16
 _QUANTIZED_TOLERANCE = 1.0  # A recipe rounds on purpose, so it only has to beat a gradient of zeros.
 _CHECKED_TOKENS = 16384  # Of a row. The stock model's logits for more would not fit.
-_OUR_OPTIMIZER = "warpsmith, our AdamW"  # Every other contender has PyTorch's.
+_WITH_HEAD = "warpsmith fp8, head too"
+# These endings name the contenders that have our optimizer. Every other has PyTorch's.
+_OUR_OPTIMIZER, _WITH_CASTS = ", our AdamW", ", our AdamW and its casts"
 _ROTATION = "apply_rotary_pos_emb"
 
 Forward = Callable[..., Any]
@@ -195,6 +197,33 @@ def make_room() -> None:
     torch.cuda.empty_cache()
 
 
+def _contender(name: str, training: Training, forward: Forward, facts: dict[str, Any]) -> Contender:
+    """The optimizer's casts last from the untimed step to the end of a run."""
+    steps = functools.partial(training.steps, forward, our_optimizer=_OUR_OPTIMIZER in name)
+    context = contextlib.ExitStack()
+
+    def warm() -> None:
+        if name.endswith(_WITH_CASTS):
+            context.enter_context(warpsmith.reuse_weight_casts())
+        _warm(steps, training)
+
+    def run(count: int = training.timed_steps) -> None:
+        with context:
+            steps(count)
+
+    warm()
+    context.close()
+    if training.device.type == "cuda":  # Not PyTorch's own peak, which has whatever a peer's kept traceback holds.
+        forget_casts(training.model.parameters())  # Those of frozen weights count too.
+        count = len(training.batches)
+        if name.endswith(_WITH_CASTS):
+            context.enter_context(warpsmith.reuse_weight_casts())
+            count += 1
+        extra = extra_bytes(training.device, functools.partial(run, count))
+        facts["peak_gib"] = (training.lasting_bytes() + extra) / 2**30
+    return Contender(name, run, warm, facts)
+
+
 def time_step(preset: str, precisions: Sequence[str], setting: Setting) -> list[dict[str, Any]]:
     make_room()
     training = Training.of_preset(preset, setting.dtype, setting.device)
@@ -216,27 +245,15 @@ def time_training(
     variants = {"warpsmith": _VARIANTS["warpsmith"]}
     variants |= {f"warpsmith {name}": functools.partial(warpsmith.patch, precision=name) for name in precisions}
     if "fp8" in precisions and with_our_optimizer:
-        variants["warpsmith fp8, head too"] = functools.partial(
-            warpsmith.patch, precision="fp8", quantize_head=True
-        )
+        variants[_WITH_HEAD] = functools.partial(warpsmith.patch, precision="fp8", quantize_head=True)
     variants |= more
     forwards = {name: variant(twin(training.model)) for name, variant in variants.items()}
     dropouts = _dropouts(training.model).eval()  # Each contender would draw other masks.
     facts = _check(training, forwards)
     dropouts.train()
-    if with_our_optimizer:
-        forwards[_OUR_OPTIMIZER], facts[_OUR_OPTIMIZER] = forwards["warpsmith"], facts["warpsmith"].copy()
-
-    contenders = []
-    for name, forward in forwards.items():
-        steps = functools.partial(training.steps, forward, our_optimizer=name == _OUR_OPTIMIZER)
-        warm = functools.partial(_warm, steps, training)
-        warm()
-        if device.type == "cuda":  # Not PyTorch's own peak, which has whatever a peer's kept traceback holds.
-            forget_casts(training.model.parameters())  # Those of frozen weights count too.
-            extra = extra_bytes(device, functools.partial(steps, len(training.batches)))
-            facts[name]["peak_gib"] = (training.lasting_bytes() + extra) / 2**30
-        run = functools.partial(steps, count)
-        contenders.append(Contender(name, run, warm, facts[name]))
+    for name, ending in (("warpsmith", _OUR_OPTIMIZER), (_WITH_HEAD, _OUR_OPTIMIZER), (_WITH_HEAD, _WITH_CASTS)):
+        if with_our_optimizer and name in forwards:
+            forwards[name + ending], facts[name + ending] = forwards[name], facts[name].copy()
+    contenders = [_contender(name, training, forward, facts[name]) for name, forward in forwards.items()]
     records = race(contenders, lambda run: wall_clock(device)(run) / count, setting.repeats, is_warm=True)
     return [{"op": label, "shape": list(training.batches[0]["input_ids"].shape)} | record for record in records]

@@ -196,7 +196,7 @@ SUITES = {
     "jobs": Suite(
         "a training step on chats, long rows, with adapters and in TRL",
         _jobs,
-        ("compile", "liger", "fa4"),
+        ("compile", "liger", "fa4", "torchao"),
         repeats=3,
     ),
     "wide": Suite(
