@@ -160,7 +160,7 @@ def test_a_step_in_a_recipe_is_quantized(bench, device, monkeypatch):
     ws.set_backend(None)
     flags = ("--models", "tiny", "--precisions", "fp8", "--peers", "--device", device, "--out", "a.jsonl")
     bench("step", *flags, "--dtype", "fp32" if str(device) == "cpu" else "bf16")
-    plain, fp8, with_head, _ = records("a.jsonl")
+    plain, fp8, with_head, *_ = records("a.jsonl")
     assert (fp8["contender"], fp8["correct"]) == ("warpsmith fp8", True)
     assert with_head["gradient_error"] > fp8["gradient_error"] > 2 * plain["gradient_error"]
 
