@@ -98,10 +98,10 @@ struct CrossEntropyCastExponentials {
   TensorView picked;
   LossTerms terms;
   OptionalTensor upstream;
+  TensorView row_scale;
 };
 
-/// Afterwards `powers` is the logits' gradient. It changes their scales, and of each row's codes only the target's
-/// block.
+/// As `cross_entropy_exponentials`. It casts each target's block again.
 void cross_entropy_cast_exponentials(const CrossEntropyCastExponentials& tensors, const Labels& labels,
                                      const CrossEntropyOptions& options = {}, const Execution& execution = {});
 

@@ -34,7 +34,7 @@ struct Stack {
 };
 
 /// A low-rank term s · t, which extends the K loop. Both have the dtype of float weights. Beside quantized ones
-/// they are bfloat16, and need MX operands, or Hopper's FP8 kernel with bfloat16 results.
+/// they are bfloat16, and need MX operands, one group, or Hopper's FP8 kernel with bfloat16 results.
 struct Tail {
   TensorView s;  ///< [R, r]. It is not gathered.
   TensorView t;  ///< [r, N], or with groups [E, r, N].
@@ -93,7 +93,7 @@ struct Exponentials {
   TensorView picked;
 };
 
-/// The same for a Stack that is not NVFP4, with no tail either. The powers are rounded to bfloat16 and cast.
+/// The same for a Stack that is not NVFP4. The powers are rounded to bfloat16 and cast.
 struct ExponentialsCast {
   TensorView target;
   Quantized powers;

@@ -50,9 +50,9 @@ WS_ENTRY(cross_entropy_exponentials, const Criterion& criterion, const TensorVie
 
 WS_ENTRY(cross_entropy_cast_exponentials, const Criterion& criterion, const Prefixed<Quantized>& powers,
          const TensorView& runs, const TensorView& picked, const TensorView& row_loss,
-         const OptionalTensor& row_z_loss, const OptionalTensor& upstream) {
-  cross_entropy_cast_exponentials({powers, runs, picked, {row_loss, row_z_loss}, upstream}, criterion.labels,
-                                  criterion.options, criterion.execution());
+         const OptionalTensor& row_z_loss, const OptionalTensor& upstream, const TensorView& row_scale) {
+  cross_entropy_cast_exponentials({powers, runs, picked, {row_loss, row_z_loss}, upstream, row_scale},
+                                  criterion.labels, criterion.options, criterion.execution());
 }
 
 WS_ENTRY(cross_entropy_reduce, const TensorView& row_loss, const OptionalTensor& row_z_loss,

@@ -147,7 +147,6 @@ void CallBuilder::set(const output::Exponentials& output) {
 }
 
 void CallBuilder::set(const output::ExponentialsCast& output) {
-  check.require(!call.has_tail(), "the product has a tail, expected none");
   set_exponentials(output.target, output.runs, output.picked);
   call.out = {.rows = call.groups.rows, .columns = call.b.columns, .dtype = dtype_};
 }

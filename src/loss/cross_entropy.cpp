@@ -148,6 +148,7 @@ ExponentialsCall checked_sums(const Arguments& check, const Tensors& tensors, co
   Argument of_runs = check("runs", tensors.runs).dtype(DType::kFloat32).shape({rows, runs, 2});
   call.runs = {.data = of_runs.contiguous<float>(), .count = rows, .width = 2 * runs, .row_stride = 2 * runs};
   call.picked = check("picked", tensors.picked).dtype(DType::kFloat32).shape({rows}).vector();
+  call.row_scale = check("row_scale", tensors.row_scale).dtype(DType::kFloat32).shape({rows}).output().vector();
   check("target", labels.target).shape({rows});
   call.loss.setting = checked_setting(check, labels, classes, options);
   call.loss.terms = checked_terms(check, tensors.terms, {rows});
@@ -175,8 +176,6 @@ void cross_entropy_exponentials(const CrossEntropyExponentials& tensors, const L
       checked_sums(check, tensors, labels, options, powers.count, powers.width + more_powers.width);
   call.powers = powers;
   call.more_powers = more_powers;
-  call.row_scale =
-      check("row_scale", tensors.row_scale).dtype(DType::kFloat32).shape({powers.count}).output().vector();
   kCrossEntropy.run(&CrossEntropyKernels::exponentials, call, device, execution);
 }
 

@@ -27,7 +27,6 @@ __device__ __forceinline__ void rescale(const ExponentialsRow& row, Index classe
   }
 }
 
-template <bool IsCast>
 __global__ void __launch_bounds__(kThreads) exponentials_kernel(const __grid_constant__ ExponentialsCall call) {
   const ExponentialsRow row(call, blockIdx.x);
   float peak = row.picked();
@@ -38,25 +37,19 @@ __global__ void __launch_bounds__(kThreads) exponentials_kernel(const __grid_con
   bool rescales = false;
   for (Index run = threadIdx.x; run < row.run_count(); run += kThreads) {
     total += row.run_share(run, peak);
-    rescales |= row.run_factor(run, peak) != 1;
+    const float factor = row.run_factor(run, peak);
+    if (factor != 1 && call.cast.data != nullptr) row.rescale_cast(run, factor);
+    rescales |= factor != 1 && call.cast.data == nullptr;
   }
-  if (__syncthreads_or(static_cast<int>(rescales)) != 0 && !IsCast) rescale(row, call.loss.setting.classes, peak);
+  if (__syncthreads_or(static_cast<int>(rescales)) != 0) rescale(row, call.loss.setting.classes, peak);
   total = block_sum(total);  // Its barrier puts the target's power after the rescaling.
-  if constexpr (IsCast) {
-    const ExponentialsRow::Gradient gradient = row.gradient(peak, total);
-    for (Index run = threadIdx.x; run < row.run_count(); run += kThreads) row.finish_cast(run, peak, gradient);
-  }
   if (threadIdx.x == 0) row.finish(peak, total);
 }
 
 }  // namespace
 
 void finish_exponentials_on_gpu(const ExponentialsCall& call, const Target& target) {
-  if (call.is_cast()) {
-    launch<exponentials_kernel<true>>(target, {call.runs.count, kThreads}, call);
-  } else {
-    launch<exponentials_kernel<false>>(target, {call.runs.count, kThreads}, call);
-  }
+  launch<exponentials_kernel>(target, {call.runs.count, kThreads}, call);
 }
 
 }  // namespace warpsmith

@@ -4,8 +4,7 @@
 
 #include "formats/powers.hpp"
 #include "loss/cross_entropy.hpp"
-#include "quant/decode_run.hpp"
-#include "quant/encode_run.hpp"
+#include "quant/runs.hpp"
 #include "warpsmith/gemm.hpp"
 
 namespace warpsmith {
@@ -17,14 +16,22 @@ struct ExponentialsCall {
   Rows runs;  ///< A shift and a sum in turn.
   Vector picked;
   Vector row_scale;
-  quant::Encoded cast;  ///< In place of the powers and row_scale.
-
-  [[nodiscard]] WS_HOST_DEVICE bool is_cast() const { return cast.data != nullptr; }
+  quant::Encoded cast;  ///< In place of the powers, if it has data.
 };
 
 /// The peak is the greatest `run_peak` and `picked`, and the total the sum of each `run_share`. With those,
-/// multiply each run by its `run_factor` or else `finish_cast` it, and then `finish`.
+/// multiply each run by its `run_factor`, and then `finish`.
 class ExponentialsRow {
+  using Codec = Float8Codec<Float8E4M3>;
+
+  [[nodiscard]] WS_HOST_DEVICE float& cast_scale(Index run) const {
+    return static_cast<float*>(call_.cast.scales)[call_.cast.scale_offset(row_, run * kRowDotColumns)];
+  }
+
+  [[nodiscard]] WS_HOST_DEVICE auto codes(Index run, int first) const {
+    return quant::run_bytes<quant::kRun>(Codec{}, call_.cast, row_, (run * kRowDotColumns) + first);
+  }
+
  public:
   WS_HOST_DEVICE ExponentialsRow(const ExponentialsCall& call, Index row)
       : call_(call),
@@ -57,74 +64,63 @@ class ExponentialsRow {
            (is_first ? 0 : call_.powers.width);
   }
 
-  /// The logits' gradient is `unit` times a rescaled power, but at the target.
-  struct Gradient {
-    float unit = 0;
-    float at_target = 0;
-  };
-
-  [[nodiscard]] WS_HOST_DEVICE Gradient gradient(float peak, float total) const {
-    if (is_ignored()) return {};
-    const RowSummary sums = summary(peak, total);
-    const float upstream = load_float_or(call_.loss.upstream, row_, 1.0F);
-    const RowLoss loss(call_.loss.setting, label_, sums);
-    const RowGradient terms = loss.gradient(upstream);
-    // A z-loss can cancel the other classes' gradient, and the target's must still be a multiple of it.
-    const float least = fabsf(loss.target_weight(upstream)) * 0x1p-24F / sums.sum();
-    const float probability = fabsf(terms.probability) < least ? least : terms.probability;
-    const float unit = probability * exp2f(shift_for(peak) - peak);
-    if (fabsf(unit) < 0x1p-126F) return {};
-    return {unit, terms.at_target(probability * exp2f(picked_ - peak))};
+  /// Of powers that are cast, so that only a factor of 0 changes codes.
+  WS_HOST_DEVICE void rescale_cast(Index run, float factor) const {
+    cast_scale(run) = rescaled(cast_scale(run), factor);
+    for (int i = 0; factor == 0 && i < kRowDotColumns; i += quant::kRun) codes(run, i).store({});
   }
 
-  /// Writes the loss, and beside powers that are not cast, the row's scale and the target's power.
   WS_HOST_DEVICE void finish(float peak, float total) const {
-    call_.loss.write_row(row_, label_, summary(peak, total));
-    if (call_.is_cast()) return;
-    const auto [unit, at_target] = gradient(peak, total);
+    const float own = exp2f(picked_ - peak);
+    const RowSummary summary{.max = logit_of(peak), .others = total, .picked = logit_of(picked_)};
+    call_.loss.write_row(row_, label_, summary);
     auto& scale = call_.row_scale.at<float>(row_);
+    scale = 0;
+    if (is_ignored()) return;
+
+    const float upstream = load_float_or(call_.loss.upstream, row_, 1.0F);
+    const RowLoss loss(call_.loss.setting, label_, summary);
+    const RowGradient gradient = loss.gradient(upstream);
+    // A z-loss can cancel the other classes' gradient, and the target's must still be a multiple of it.
+    const float least = fabsf(loss.target_weight(upstream)) * 0x1p-24F / summary.sum();
+    const float probability = fabsf(gradient.probability) < least ? least : gradient.probability;
+    const float unit = probability * exp2f(shift_for(peak) - peak);
+    if (fabsf(unit) < 0x1p-126F) return;
     scale = unit;
-    if (unit == 0 || !has_class()) return;
+    if (!has_class()) return;
+    const float exact = gradient.at_target(probability * own) / unit;
+    if (call_.cast.data != nullptr) return cast_with_target(exact);
     // The target has the largest gradient, so the scale takes up its rounding and leaves that to the others.
-    const float exact = at_target / unit;
     const BFloat16 rounded = from_float<BFloat16>(exact);
     *power(label_.target) = rounded;
     if (fabsf(exact) >= 0x1p-126F) scale *= exact / to_float(rounded);
   }
 
-  /// Turns a run of cast powers into the gradient. Only the target's codes change, and an ignored row's NaNs.
-  WS_HOST_DEVICE void finish_cast(Index run, float peak, const Gradient& gradient) const {
+ private:
+  /// Casts the target's block again, with its power. All the loads come first, since one thread does this.
+  WS_HOST_DEVICE void cast_with_target(float power) const {
     using quant::kRun;
-    const quant::Encoded& cast = call_.cast;
-    const Index first = run * kRowDotColumns;
-    const Index offset = cast.scale_offset(row_, first);
-    const float factor = run_factor(run, peak);
-    const float scale = rescaled(float_of(cast.load_scale(offset)), factor) * gradient.unit;
-    const bool has_target = has_class() && label_.target / kRowDotColumns == run;
-    if (!has_target && !(is_ignored() && factor == 0)) return cast.store_scale(offset, bits_of(scale));
-
-    const auto values = [&](Index step) {
-      const Floats<kRun> codes = quant::CodedRun<kRun>::load(cast, row_, step, offset).unscaled(Element::kE4M3);
-      Floats<kRun> made;
+    constexpr int kParts = kRowDotColumns / kRun;
+    const Index run = label_.target / kRowDotColumns;
+    const auto place = static_cast<int>(label_.target % kRowDotColumns);
+    const float before = cast_scale(run);
+    array<Words<kRun / 4>, kParts> words;
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) words[part] = codes(run, part * kRun).load();
+    // The old scale bounds the other powers.
+    const float amax = float_of(greater(bits_of(fabsf(power)), bits_of(before * Codec::kMax)));
+    const BlockScale scale = call_.cast.scaling.choose(amax);
+    cast_scale(run) = float_of(scale.stored);
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      Floats<kRun> values = Codec::decode<kRun>(words[part]);
 #pragma unroll
       for (int i = 0; i < kRun; ++i)
-        made[i] = step + i == label_.target ? gradient.at_target : rescaled(codes[i], scale);
-      return made;
-    };
-    std::uint32_t amax = 0;
-    for (Index step = first; step < first + kRowDotColumns; step += kRun) {
-      for (const float value : values(step)) amax = greater(amax, bits_of(fabsf(value)));
-    }
-    const float multiplier = cast.settle(cast.scaling, false, float_of(amax), offset, true);
-    for (Index step = first; step < first + kRowDotColumns; step += kRun) {
-      quant::store_run<kRun>(cast, row_, step, values(step), multiplier);
+        values[i] = ((part * kRun) + i == place ? power : values[i] * before) * scale.multiplier;
+      codes(run, part * kRun).store(Codec::encode<kRun>(values));
     }
   }
 
- private:
-  [[nodiscard]] WS_HOST_DEVICE RowSummary summary(float peak, float total) const {
-    return {.max = logit_of(peak), .others = total, .picked = logit_of(picked_)};
-  }
   [[nodiscard]] WS_HOST_DEVICE bool is_ignored() const { return label_.target == call_.loss.setting.ignore_index; }
   [[nodiscard]] WS_HOST_DEVICE bool has_class() const { return call_.loss.setting.is_class(label_.target); }
   [[nodiscard]] WS_HOST_DEVICE float shift(Index run) const { return runs_[2 * run]; }

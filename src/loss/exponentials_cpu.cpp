@@ -15,15 +15,15 @@ void finish_exponentials_on_cpu(const ExponentialsCall& call, const Target& /*ta
     for (Index run = 0; run < row.run_count(); ++run) {
       total += row.run_share(run, peak);
       const float factor = row.run_factor(run, peak);
-      if (factor == 1 || call.is_cast()) continue;
+      if (factor == 1) continue;
+      if (call.cast.data != nullptr) {
+        row.rescale_cast(run, factor);
+        continue;
+      }
       for (Index column = run * kRowDotColumns; column < std::min((run + 1) * kRowDotColumns, classes); ++column) {
         BFloat16& power = *row.power(column);
         power = from_float<BFloat16>(ExponentialsRow::rescaled(to_float(power), factor));
       }
-    }
-    if (call.is_cast()) {
-      const ExponentialsRow::Gradient gradient = row.gradient(peak, static_cast<float>(total));
-      for (Index run = 0; run < row.run_count(); ++run) row.finish_cast(run, peak, gradient);
     }
     row.finish(peak, static_cast<float>(total));
   });

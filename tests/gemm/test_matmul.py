@@ -31,7 +31,9 @@ def _draw(device, *shape, scale=1.0):
 def _backward_casts(glu, grad_y, x, recipe):
     """The rowwise gradient, and the columnwise activation."""
     options = {"columnwise": (True, True), "floats": (False, False), "dots": False, "may_overwrite": False}
-    rowwise, (_, y), *_ = casts.glu_backward_cast(glu, grad_y, x, recipe.gradients, None, **options)
+    rowwise, (_, y), *_ = casts.glu_backward_cast(
+        glu, grad_y, x, (*recipe.gradients, recipe.activations[1]), None, **options
+    )
     return rowwise, y
 
 

@@ -5,7 +5,7 @@ import torch
 
 import warpsmith as ws
 from support import recipes
-from warpsmith.layers import head_cross_entropy
+from warpsmith.layers import head_cross_entropy, head_products
 from warpsmith.ops import matmul
 from warpsmith.reference.inputs import randn
 from warpsmith.selftest.compare import assert_identical, evaluate, relative_error
@@ -23,9 +23,11 @@ def head(device, tokens=150):
     }
 
 
-def test_is_a_linear_layer_and_its_loss(device, precision, fenced):
+def test_is_a_linear_layer_and_its_loss(device, precision, fenced, monkeypatch):
     def apart(hidden, head_weight, bias, target):
         return ws.cross_entropy(ws.linear(hidden, head_weight, bias, precision=precision), target)
+
+    monkeypatch.setattr(head_products, "_MOST_WIDE_CHANNELS", 0)
 
     # NVFP4's amax and random bits go by the chunk. The upstream gradient comes after the fused casts.
     inputs, chunk = head(device), 256 if precision == "nvfp4" else 128
@@ -40,6 +42,21 @@ def test_is_a_linear_layer_and_its_loss(device, precision, fenced):
         evaluate(ws.linear_cross_entropy, inputs, upstream=lambda loss, _: torch.ones_like(loss)),
         precision,
     )
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_few_large_channels_add_no_error(device, precision, dtype, has_bias):
+    inputs = {name: x if name == "target" else x.to(dtype) for name, x in head(device).items()}
+    inputs["head_weight"] = inputs["head_weight"][:256]
+    inputs |= {"bias": inputs["bias"][:256] if has_bias else None, "target": inputs["target"] % 256}
+    errors = []
+    for size in (1, 40):
+        inputs["hidden"][:, [3, 77]] = size
+        ours, exact = (
+            ws.linear_cross_entropy(**inputs, precision=each, reduction="none") for each in (precision, "bf16")
+        )
+        errors.append((ours - exact).norm())
+    assert errors[1] < 2 * errors[0]
 
 
 @pytest.mark.parametrize("trained", ["hidden", "head_weight", "bias"])

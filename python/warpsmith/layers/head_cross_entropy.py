@@ -170,7 +170,7 @@ def _op(call: _Call, upstream: Upstream, needs: Sequence[bool]) -> Iterator[_Out
         if isinstance(head, ExponentialHead):
             return batch.add_exponentials(rows, head.take_exponentials(chunk), upstream.of(rows))
         if isinstance(head, CastExponentialHead):
-            batch.add_cast_exponentials(rows, head.take_exponentials(), upstream.of(rows))
+            head.scale_rows(batch.add_exponentials(rows, head.take_exponentials(), upstream.of(rows), True))
         else:
             batch.add_rows(rows, logits, None, upstream.of(rows), logits if gradients.are_wanted else None)
         return None
@@ -265,7 +265,8 @@ def linear_cross_entropy(
     - `accum_dtype` is that of the head's and the bias's gradients while chunks add to them. None means the head's
       own, which takes less memory and rounds once a chunk.
     - `chunk_tokens` overrides the size of a chunk.
-    - `precision` is that of the head's three matmuls, as in `linear`.
+    - `precision` is that of the head's three matmuls, as in `linear`. The logits' terms from up to 64 of the
+      largest channels of `hidden` stay in bfloat16.
     """
     recipe = resolve("linear_cross_entropy", precision)
     operands = checked_operands("linear_cross_entropy", hidden, head_weight, bias, target)

@@ -19,6 +19,7 @@ from warpsmith.quant.stochastic import fresh_state
 
 _BIASED_TOKENS = 1024
 _COLUMNWISE_SLICES = 4
+_MOST_WIDE_CHANNELS = 64  # One stage of the FP8 kernel's tail.
 
 #: The logits' gradient as the weight's gradient takes it, some classes at a time.
 Columnwise = Iterable[tuple[slice, Any]]
@@ -65,8 +66,16 @@ class Head:
         return self.hidden[rows]
 
 
+def wide_channels(width: int) -> int:
+    return min(width // 64 * 8, _MOST_WIDE_CHANNELS)
+
+
 class QuantizedHead(Head):
-    """For chunks of tokens. The weight is cast once, for all of them."""
+    """For chunks of tokens. The weight is cast once, for all of them.
+
+    A trained model's last hidden states have a few channels that are tens of times the rest, and their terms would
+    make most of the logits' error. So the largest channels stay in 16 bits, as a tail of the product.
+    """
 
     def __init__(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, recipe: Recipe, for_hidden: bool, for_head: bool
@@ -76,6 +85,9 @@ class QuantizedHead(Head):
         self._shape = Weight(recipe, 1, weight.shape[0], weight.shape[1])
         self._forward, self._backward = self._shape.cast([weight], for_hidden, shares=True, is_training=for_hidden)
         self._columnwise: Any = None  # Of the latest chunk's hidden states.
+        sizes = torch.linalg.vector_norm(hidden, dim=0, dtype=torch.float32)
+        self._wide = sizes.topk(wide_channels(len(sizes))).indices
+        self._wide_weight = weight.index_select(1, self._wide)
 
     def _cast(self, x: Tensor, formats: Any, rowwise: bool, state: Tensor | None) -> list[Any]:
         """Only the columnwise cast is padded, since the other's product goes straight to its place."""
@@ -86,8 +98,11 @@ class QuantizedHead(Head):
         return [casts.cast(x, first, None, None, state)[0], casts.cast(x, second, None, padding, state)[0]]
 
     def _product(self, rows: slice) -> Product:
-        rowwise, self._columnwise = self._cast(self.hidden[rows], self._recipe.activations, True, None)
-        return Product(rowwise, self._forward, self.groups, bias=self.bias)
+        hidden, formats = self.hidden[rows], self._recipe.activations
+        self._columnwise = self._cast(hidden, formats, False, None)[1]
+        tail = (hidden.index_select(1, self._wide), self._wide_weight.T) if len(self._wide) else None
+        rowwise = casts.cast(hidden.index_fill(1, self._wide, 0), formats[0])[0]
+        return Product(rowwise, self._forward, self.groups, bias=self.bias, tail=tail)
 
     def write_logits(self, chunk: Chunk) -> None:
         self._product(chunk.rows).into(chunk.bands[0].logits)
@@ -113,7 +128,7 @@ def _new_sums(beside: Tensor, tokens: int, classes: int) -> list[Tensor]:
 class CastExponentialHead(QuantizedHead):
     """As `ExponentialHead`, in FP8. A chunk holds bytes, which the product fills with the exponentials' codes.
 
-    Each 128 have their own scale, so the small kernel makes them the gradient by changing the scales.
+    Each 128 have their own scale, so a row's factor goes into the scales.
     """
 
     def __init__(
@@ -133,6 +148,9 @@ class CastExponentialHead(QuantizedHead):
         """The inputs of a `CrossEntropyCastExponentials` of include/warpsmith/loss.hpp."""
         sums, self._sums = self._sums, []
         return [*wire(self._powers), *sums]
+
+    def scale_rows(self, row_scale: Tensor) -> None:
+        self._powers.scales.mul_(row_scale[:, None])
 
     def gradient_operands(self, band: Band) -> tuple[Any, Columnwise]:
         return self._powers, self._recast(band.logits)

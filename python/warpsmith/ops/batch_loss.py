@@ -213,19 +213,15 @@ class BatchLoss:
         native.cross_entropy_merge(*self.labels.of(rows), parts, self.labels.classes, merged, *self._outputs(rows))
         return merged
 
-    def add_exponentials(self, rows: slice, exponentials: Sequence[Tensor | None], upstream: Upstream) -> Tensor:
-        """Takes the inputs of a `CrossEntropyExponentials`, and returns its `row_scale`."""
+    def add_exponentials(
+        self, rows: slice, exponentials: Sequence[Any], upstream: Upstream, are_cast: bool = False
+    ) -> Tensor:
+        """Takes the inputs of a `CrossEntropyExponentials` or its cast kind, and returns its `row_scale`."""
         loss, z_loss, *_ = self._outputs(rows)
         row_scale = self.labels.totals.new_empty(rows.stop - rows.start)
-        native.cross_entropy_exponentials(
-            *self.labels.of(rows), *exponentials, loss, z_loss, upstream.loss, row_scale
-        )
+        entry = native.cross_entropy_cast_exponentials if are_cast else native.cross_entropy_exponentials
+        entry(*self.labels.of(rows), *exponentials, loss, z_loss, upstream.loss, row_scale)
         return row_scale
-
-    def add_cast_exponentials(self, rows: slice, exponentials: Sequence[Any], upstream: Upstream) -> None:
-        """Takes the inputs of a `CrossEntropyCastExponentials`."""
-        loss, z_loss, *_ = self._outputs(rows)
-        native.cross_entropy_cast_exponentials(*self.labels.of(rows), *exponentials, loss, z_loss, upstream.loss)
 
     def finish(self) -> None:
         options = self.labels.options

@@ -188,7 +188,7 @@ class Product(NamedTuple):
 
     def exponentials_quantize(self, target: Tensor, powers: QuantizedTensor, runs: Tensor, picked: Tensor) -> None:
         """As `output::ExponentialsCast` of include/warpsmith/matmul.hpp."""
-        self._launch(native.matmul_exponentials_quantize, (target, *wire(powers), runs, picked))
+        self._launch(native.matmul_exponentials_quantize, (target, *wire(powers), runs, picked), must=True)
 
     def glu_backward(
         self, glu: Glu, preactivation: Tensor, row_scale: Tensor | None
@@ -266,7 +266,7 @@ class Product(NamedTuple):
         # The binding's record `Call`, but for its last three members.
         call = *output, *wire(a), *b.wire(columns), *groups, gather, bias, alpha, s, t, residual
         if isinstance(b, Stack):
-            unless_slower = has_steps or (glu is not None and not glu.is_silu)
+            unless_slower = not must and (has_steps or (glu is not None and not glu.is_silu))
             shapes = len(output), b.values.format.text, b.values.shape, a.shape, self.rows
             return run_quantized(entry, (*call, unless_slower, backend), b.values.codes, shapes)
         unless_slower = not must and (has_steps or len(b.tensors) > 1 or self._is_dense())

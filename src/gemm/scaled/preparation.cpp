@@ -99,6 +99,10 @@ void Preparation::decode_both() {
   const quant::CastBackCall a = decoding_of_a();
   const quant::CastBackCall b = decoding(blocks_of_b(), !gemm.sums_rows, gemm.b);
   if (!gemm.sums_rows) gemm.b = unstacked(gemm.b);
+  if (gemm.has_tail() && !call_.fits_bfloat16()) {
+    gemm.tail_a = widened(gemm.tail_a);
+    gemm.tail_b = gemm.b.column_major() ? widened(gemm.tail_b.transposed()).transposed() : widened(gemm.tail_b);
+  }
   if (!rehearses()) passes_->decoding->cast_back_both(a, b, *target_);
 }
 
@@ -136,8 +140,9 @@ void prepare_floats(Preparation& preparation) {
 }
 
 Index multiply_decoded(const Call& call, const Passes& passes, const GemmKernels& kernels, const Target& target) {
-  if (call.gemm.has_tail() && !call.fits_bfloat16()) {
-    fail(ErrorKind::kValue, "scaled_mm: a tail came with operands that bfloat16 does not hold, expected none");
+  if (call.gemm.has_tail() && !call.fits_bfloat16() && call.gemm.groups.count != 1) {
+    fail(ErrorKind::kValue,
+         "scaled_mm: a tail came with groups of operands that bfloat16 does not hold, expected none");
   }
   return prepare_and_multiply(call, passes, target, prepare_floats,
                               [&](const GemmCall& gemm) { kernels.multiply(gemm, target); });

@@ -8,7 +8,7 @@ namespace warpsmith::sm90 {
 void launch_fp8_fused(const Fp8Arguments& arguments, Index blocks, const Target& target) {
   const GemmCall& call = arguments.call;
   if (call.epilogue == Epilogue::kExponentials) {
-    launch_fp8<Fp8Math<false, false>, ExponentialsEpilogue<CastEpilogue, 1>>(arguments, blocks, target);
+    launch_fp8<Fp8Math<false, false, true>, ExponentialsEpilogue<CastEpilogue, 1>>(arguments, blocks, target);
     return;
   }
   if (arguments.fp8.y.codes != nullptr) {

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from warpsmith import reference
 from warpsmith.layers import head_cross_entropy
+from warpsmith.layers.head_products import wide_channels
 from warpsmith.selftest.compare import Device, Function, Tensors, assert_close, evaluate
 
 #: Of a rounding to E4M3, with room for those to bfloat16 beside it. Below the second share of its block's amax, a
@@ -22,6 +23,7 @@ def inputs_of(tokens: int, classes: int, device: Device, spread: int = 0) -> Ten
     """FP8 holds the hidden states exactly. Their deviation is 2, times up to `2**spread`."""
     codes = (64 * torch.randn(tokens, classes)).clamp(-448, 448).to(torch.float8_e4m3fn).float()
     codes[:, ::128] = -448
+    codes[:, 1 : 1 + wide_channels(classes)] = -896  # So these are the channels that stay in bfloat16.
     hidden = codes / 32 * 2 ** torch.randint(spread + 1, (tokens, 1))
     head = torch.eye(classes)[torch.randperm(classes)]
     target = torch.randint(classes, (tokens,)).masked_fill(torch.rand(tokens) < 0.1, -100)
