@@ -78,6 +78,19 @@ def test_the_experts_get_autograds_bits(layer):
     assert_identical(gradients(layer), gradients(twin))
 
 
+@pytest.mark.parametrize("precision", ["fp8", "mxfp8"])
+def test_quantized_experts_add_to_16_bit_gradients(device, precision):
+    layer = ws.nn.MoE(32, 16, 3, 2, precision=precision, device=device, dtype=torch.bfloat16)
+    x, results = torch.randn(5, 32, device=device, dtype=torch.bfloat16), []
+    for context in (ws.accumulate_in_place, contextlib.nullcontext):
+        layer.zero_grad()
+        with context():
+            for factor in (1, 3):
+                layer(factor * x).square().sum().backward()
+        results.append({name: weight.grad for name, weight in layer.named_parameters()})
+    assert_identical(*results)
+
+
 def test_a_pass_for_other_gradients_leaves_grad_alone(layer):
     before = gradients(layer)
     with ws.accumulate_in_place():

@@ -60,7 +60,8 @@ def weight_gradient(
     is_one = pointers is None and groups.number == 1
     whole = out[None] if is_one and out.dim() == 2 else out
     if isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor) and gather is None:
-        if accumulate and out.dtype != torch.float32 and groups.bounds is None:
+        may_round = groups.bounds is None or isinstance(groups, LayerGroups)
+        if accumulate and out.dtype != torch.float32 and may_round:  # The kernels add only to float32.
             return out.add_(weight_gradient(torch.empty_like(out), a, b, groups, backend))
         has_steps = scales_by_group or global_scales[0] is not None or (accumulate and out.dtype != torch.float32)
         route = _route("scaled_mm", backend, out, a, b, groups, None, has_steps)
