@@ -276,6 +276,14 @@ def test_it_clips_as_pytorch_does(device, most, loss_scale):
     assert copy.deepcopy(ours).defaults["max_grad_norm"] == most
 
 
+def test_64_bit_gradients_are_clipped(device):
+    weight = torch.zeros(4, dtype=torch.float64, device=device, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimizer = ws.optim.AdamW([weight], betas=(0.5, 0.5), max_grad_norm=1)
+    optimizer.step()
+    assert optimizer.state[weight]["exp_avg"].tolist() == pytest.approx([0.25] * 4, rel=1e-5)
+
+
 def test_16_bit_gradients_are_clipped(device, route):
     weight = torch.zeros(4096, dtype=torch.bfloat16, device=device, requires_grad=True)
     weight.grad = torch.ones_like(weight)

@@ -34,7 +34,8 @@ def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
     """The 2-norm of all the gradients, in FP32 and the same on every rank, whichever meshes they lie on."""
     squares = []
     for grads in _by_mesh(parameters):
-        norms = torch._foreach_norm([local_gradient(grad) for grad in grads], dtype=torch.float32)
+        shards = [x.float() if x.dtype == torch.float64 else x for x in map(local_gradient, grads)]
+        norms = torch._foreach_norm(shards, dtype=torch.float32)
         squares.append(torch.stack(norms).square().sum())
         for axis, placement in enumerate(getattr(grads[0], "placements", ())):
             if not placement.is_replicate() and grads[0].device_mesh.size(axis) > 1:
