@@ -74,6 +74,20 @@ def test_master_weights_get_their_16_bit_copies(device):
     assert not reuse._written
 
 
+def test_a_compiled_step_clips_and_casts():
+    results = []
+    for wrap in (lambda step: step, lambda step: torch.compile(step, backend="eager")):
+        torch.manual_seed(0)
+        layer = ws.nn.Linear(128, 128, precision="fp8", dtype=torch.bfloat16)
+        optimizer = ws.optim.AdamW(layer.parameters(), 0.01, max_grad_norm=0.1)
+        with ws.reuse_weight_casts():
+            for _ in range(2):
+                layer(torch.ones(1, 128, dtype=torch.bfloat16)).square().sum().backward()
+                wrap(optimizer.step)()
+        results.append(layer.state_dict() | {"norm": optimizer.grad_norm})
+    assert_identical(*results)
+
+
 def through_data(model, _):
     for weight in model.parameters():
         weight.data.mul_(1.5)
@@ -91,6 +105,17 @@ def new_storage(model, _):
 
 def another_optimizer(model, _):
     torch.optim.AdamW(model.parameters(), 0.1, fused=True).step()
+
+
+@torch.no_grad()
+def an_evaluation_of_other_weights(model, _):
+    """As of their moving average."""
+    ids = torch.arange(4, device=model.device)[None]
+    for factor in (0.5, 2):
+        with torch.autocast(model.device.type, torch.bfloat16):
+            model(input_ids=ids, labels=ids)
+        for weight in model.parameters():
+            weight.data.mul_(factor * 1.5)
 
 
 def a_second_step(_, optimizer):
@@ -112,7 +137,16 @@ def a_step_of_one_part(model, optimizer):
 @pytest.mark.parametrize(("dtype", "precision"), [(torch.bfloat16, "fp8"), (torch.float32, "bf16")])
 @pytest.mark.parametrize(
     "change",
-    [through_data, in_place, new_storage, another_optimizer, a_second_step, a_skipped_step, a_step_of_one_part],
+    [
+        through_data,
+        an_evaluation_of_other_weights,
+        in_place,
+        new_storage,
+        another_optimizer,
+        a_second_step,
+        a_skipped_step,
+        a_step_of_one_part,
+    ],
 )
 def test_any_other_write_makes_them_void(device, dtype, precision, change):
     model = new_model(device, dtype, precision)

@@ -79,6 +79,19 @@ def test_no_change_of_the_weights_is_missed(model, change, reuses):
     assert_identical(after, step(copy.deepcopy(model)))
 
 
+def test_a_pass_that_does_not_train_shares_casts_and_sees_writes_through_data(model, casts):
+    x = torch.ones(5, 32, device=model[0].weight.device)
+    with ws.reuse_weight_casts():
+        step(model)
+        for _ in range(2):
+            through_data(model)
+            casts.take()
+            with torch.no_grad():
+                results = model(x), model(x)
+                assert casts.take() == 3
+                assert all(torch.equal(y, copy.deepcopy(model)(x)) for y in results)
+
+
 @torch.no_grad()
 def in_place(model):
     for parameter in model.parameters():

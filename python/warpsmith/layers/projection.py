@@ -100,7 +100,7 @@ class Projection(NamedTuple):
         # The experts' copies would take more memory than FP8 saves, so the backward pass casts them again.
         if parts[0].dim() > 2 and self.recipe.is_fp8 and self.trains_weights(tape) and tape.holds:
             shares = is_reusing() and not tape.is_traced
-            return self._stored_as(parts).cast(parts, shares and for_input, shares)[0], parts
+            return self._stored_as(parts).cast(parts, shares and for_input, shares, is_training=True)[0], parts
         # A frozen weight's backward copy is made at once, though only a replay may need it, so that it is counted.
         is_training = any(tape.wanted)
         for_backward = for_input and (tape.keeps or (is_training and not tape.is_traced and are_frozen(parts)))
@@ -115,7 +115,7 @@ class Projection(NamedTuple):
         if isinstance(kept[0], QuantizedTensor):
             return Stack(kept[0], kept[1].shape[0], not kept[0].format.transposed_data)
         weight = self._stored_as(kept)
-        return weight.stack(weight.copies(kept, [True], not tape.is_traced)[0])
+        return weight.stack(weight.copies(kept, [True], not tape.is_traced, is_training=True)[0])
 
     def _bias(self, tape: Tape) -> Tensor | None:
         parts = [tape.inputs[slot].to(tape.dtype) for slot in self.biases]

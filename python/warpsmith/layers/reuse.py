@@ -1,8 +1,9 @@
 """Sharing the weights' casts: within a step, from the optimizer to the next step, and for frozen weights always.
 
 A write through `.data`, as when PEFT merges an adapter, leaves a tensor's version alone. So where a cast outlasts a
-step, its weight's storage is made copy-on-write, with no other owner. Its first write then copies nothing, but ends
-that state.
+step or serves a pass that does not train, its weight's storage is made copy-on-write, with no other owner. Its
+first write then copies nothing, but ends that state. A step's training passes go without, since FSDP gathers the
+same values again for each.
 """
 
 import threading
@@ -25,6 +26,7 @@ NARROWED = "bfloat16"
 
 class _Entry(NamedTuple):
     stamp: list[Any]
+    has_contents: bool  # In its stamp.
     copies: Copies
     watchers: list[Any]  # They drop the entry with its weights, or with a frozen weight's memory.
 
@@ -44,8 +46,8 @@ _lock = threading.Lock()
 def reuse_weight_casts() -> Iterator[None]:
     """While this is open, in any thread, each weight is cast once and not in every forward pass.
 
-    It is cast again after an optimizer's step, an in-place operation on it or a change of its storage. Writes that
-    autograd cannot see, such as those through `.data`, are not seen here either. The casts are dropped at the exit.
+    It is cast again after an optimizer's step, an in-place operation on it or a change of its storage. A write
+    through `.data` is seen too, except between two training passes of one step. The casts are dropped at the exit.
 
     `ws.optim.AdamW` writes the next step's casts as it updates the weights.
     """
@@ -114,19 +116,19 @@ def _stamp(weights: Sequence[Tensor], with_contents: bool) -> list[Any]:
     return stamp
 
 
-def _entry(entries: dict[Key, _Entry], key: Key, stamp: list[Any], copies: Copies, owners: Iterable[Any]) -> _Entry:
-    return _Entry(stamp, copies, [weakref.ref(owner, lambda _: entries.pop(key, None)) for owner in owners])
+def _watchers(entries: dict[Key, _Entry], key: Key, owners: Iterable[Any]) -> list[Any]:
+    return [weakref.ref(owner, lambda _: entries.pop(key, None)) for owner in owners]
 
 
-def _copies(entries: dict[Key, _Entry], key: Key, weights: Sequence[Tensor]) -> Copies:
-    stamp = _stamp(weights, entries is _frozen)
+def _copies(entries: dict[Key, _Entry], key: Key, weights: Sequence[Tensor], with_contents: bool) -> Copies:
+    stamp = _stamp(weights, with_contents)
     with _lock:
         entry = entries.get(key)
         if entry is None or entry.stamp != stamp:
             written = _written.pop(key, None)
             copies = written.copies if written and written.stamp == _stamp(weights, True) else {}
             owners = (weight.untyped_storage() if entries is _frozen else weight for weight in weights)
-            entry = _entry(entries, key, stamp, copies, owners)
+            entry = _Entry(stamp, with_contents, copies, _watchers(entries, key, owners))
             if _holders or entries is _frozen:
                 entries[key] = entry
     return entry.copies
@@ -144,10 +146,13 @@ def shared_copies(weights: Sequence[Tensor], pitch: int, is_training: bool) -> I
     if any(weight.is_inference() for weight in weights):  # They have no version.
         yield {}
     elif is_frozen and (is_training or key in _frozen) and not is_capturing():
-        yield _copies(_frozen, key, weights)
+        yield _copies(_frozen, key, weights, True)
+        _watch_contents(weights)
+    elif _holders and (not is_training or ((entry := _entries.get(key)) and entry.has_contents)):
+        yield _copies(_entries, key, weights, True)
         _watch_contents(weights)
     else:
-        yield _copies(_entries, key, weights) if _holders else {}
+        yield _copies(_entries, key, weights, False) if _holders else {}
 
 
 def narrowed(weight: Tensor, dtype: torch.dtype, shares: bool) -> Tensor:
@@ -155,7 +160,7 @@ def narrowed(weight: Tensor, dtype: torch.dtype, shares: bool) -> Tensor:
     is_master = (weight.dtype, dtype) == (torch.float32, torch.bfloat16) and weight.requires_grad
     if _holders and shares and is_master and not is_capturing():
         # Only the optimizer makes one that lasts, so FSDP's gathered weights get none.
-        copy: Tensor | None = _copies(_entries, (0, id(weight)), [weight]).setdefault(NARROWED, None)
+        copy: Tensor | None = _copies(_entries, (0, id(weight)), [weight], True).setdefault(NARROWED, None)
         if copy is not None:
             return copy
     return weight.to(dtype)
@@ -171,5 +176,5 @@ def take_casts(weights: Iterable[Tensor]) -> Iterator[tuple[Key, list[Tensor], l
 
 def hand_over_casts(key: Key, weights: Sequence[Tensor], copies: Copies) -> None:
     """From the optimizer, once it has written them and raised the weights' versions."""
-    _written[key] = _entry(_written, key, _stamp(weights, True), copies, weights)
+    _written[key] = _Entry(_stamp(weights, True), True, copies, _watchers(_written, key, weights))
     _watch_contents(weights)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from warpsmith import backends
@@ -116,8 +117,11 @@ class AdamW(torch.optim.AdamW):
     def _divisor(self) -> Tensor | None:
         """That of the gradients. A GradScaler sets `grad_scale` for the length of a step."""
         scale: Tensor | None = getattr(self, "grad_scale", None)
-        if (most := self.defaults.get("max_grad_norm")) is None:
-            return scale
+        most = self.defaults.get("max_grad_norm")
+        return scale if most is None else self._clipping_divisor(scale, most)
+
+    @_disable_dynamo  # The compiler cannot set an optimizer's attribute.
+    def _clipping_divisor(self, scale: Tensor | None, most: float) -> Tensor:
         norm = gradient_norm(_parameters(self.param_groups))
         scale = torch.ones_like(norm) if scale is None else scale.to(norm).view(())
         self.grad_norm = norm / scale

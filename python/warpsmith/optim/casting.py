@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from warpsmith._core.native import native
 from warpsmith._core.tensors import dense_like
@@ -41,6 +42,7 @@ def _new_casts(parts: Sequence[Tensor], names: Sequence[str]) -> tuple[reuse.Cop
     return {each.format.text: each for each in made}, places
 
 
+@_disable_dynamo  # It goes by the weights' identities and storages.
 def update_and_cast(tensors: list[Operands], options: Options) -> list[Operands]:
     """For tensors of one kind. Returns those that are still to be updated."""
     if options.found_inf is not None or not goes_to("adamw", tensors[0][0].device):
