@@ -72,6 +72,17 @@ def test_their_raw_memory_is_refused(call, read):
         read(model(**batch).logits.clone())
 
 
+@pytest.mark.parametrize(("calls_within", "reads_within"), [(False, True), (True, False), (True, True)])
+def test_inference_mode_may_begin_or_end_before_they_are_read(call, calls_within, reads_within):
+    model, batch, expected = call
+    for read in (lambda x: x.detach(), torch.detach, lambda x: x[:], lambda x: x.double()[:].float()):
+        with torch.inference_mode(calls_within):
+            logits = model(**batch).logits
+        with torch.inference_mode(reads_within):
+            assert_close(read(logits), expected, ulps=8)
+        assert_close(logits[0], expected[0], ulps=8)
+
+
 class _Doubled(torch.autograd.Function):
     @staticmethod
     def forward(_ctx, x):

@@ -135,6 +135,9 @@ class _Cell:
             copy._fill(value.to(copy.dtype, copy=True))
 
     def read(self) -> Tensor:
+        if torch.is_inference_mode_enabled():  # An inference tensor could not be the view of logits that are none.
+            with torch.inference_mode(False), torch.no_grad():
+                return self.read()
         if not self.caches:
             return self.make()
         if self.value is None and (original := self._original()) is not None:
@@ -172,7 +175,8 @@ class LazyLogits(Tensor):
         first, kwargs = args[0], kwargs or {}
         if isinstance(first, LazyLogits):
             if operator is _aten.detach.default:
-                return LazyLogits.of(first._cell, first.shape, first.device)
+                with torch.inference_mode(first.is_inference()):
+                    return LazyLogits.of(first._cell, first.shape, first.device)
             keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format)
             stays = keeps_layout and kwargs.get("device") in (None, first.device)
             if operator in (_aten.clone.default, _aten._to_copy.default) and stays and not first.is_made:
