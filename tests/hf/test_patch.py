@@ -166,6 +166,26 @@ def test_a_compiled_model_attends_without_transformers_dense_masks(form, device)
     assert ("scaled_dot_product_attention" in graphs[0]) == (form == "own mask" or device.type == "cuda")  # FP32.
 
 
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.compiles)])
+@pytest.mark.parametrize("where", ["builder", "interface", "backbone"])
+def test_a_mask_from_replaced_code_holds(where, compiles, monkeypatch):
+    from transformers import AttentionMaskInterface
+    from transformers.models.llama import modeling_llama
+
+    torch.compiler.reset()
+    model, mask = small_model(num_hidden_layers=1), (torch.arange(169) % 3 > 0).view(1, 1, 13, 13)
+    patched, forward = ws.patch(copy.deepcopy(model)), type(model.model).forward
+    if where == "builder":
+        monkeypatch.setattr(modeling_llama, "create_causal_mask", lambda **_: mask)
+    elif where == "interface":
+        monkeypatch.setitem(AttentionMaskInterface._global_mapping, "sdpa", lambda **_: mask)
+    else:
+        monkeypatch.setattr(type(model.model), "forward", lambda x, **k: forward(x, **k | {"attention_mask": mask}))
+    if compiles:
+        patched.compile(fullgraph=True, backend="eager")
+    assert_same_training(model, patched, **small_batch())
+
+
 def test_few_tokens_without_gradients_run_only_the_ops_that_save_launches(device):
     model, ids = small_model("qwen3", device).eval(), small_batch(device)["input_ids"]
     options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}

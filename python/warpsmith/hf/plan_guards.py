@@ -13,6 +13,12 @@ from warpsmith.hf.sites import Site, site_of
 
 #: The homes of hooks that neither read a mask nor mind how many tokens there are.
 _HARMLESS_HOOKS = ("transformers.utils.output_capturing", "torch.distributed.fsdp.")
+#: transformers' mask builders, and the attribute of the config that has each one's window or chunk.
+BUILDERS = {
+    "create_causal_mask": {},
+    "create_sliding_window_causal_mask": {"window": "sliding_window"},
+    "create_chunked_causal_mask": {"chunk": "attention_chunk_size"},
+}
 
 
 def _has_other_hooks(hooks: dict[int, Any], *harmless: str) -> bool:
@@ -44,6 +50,20 @@ def _function_obstacle(config: Any, site: Site) -> str | None:
     )
 
 
+def _mask_maker_obstacle(backbone: Any, site: Site) -> str | None:
+    """Why the masks may be others than transformers' own."""
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+    if not guards.is_stock_class(backbone):
+        return "is of a class whose forward was replaced"
+    name, makers = backbone.config._attn_implementation, [getattr(site.modeling, each, None) for each in BUILDERS]
+    if name in ALL_MASK_ATTENTION_FUNCTIONS._global_mapping:
+        makers.append(ALL_MASK_ATTENTION_FUNCTIONS[name])
+    return (
+        None if all(each is None or guards.is_known(each) for each in makers) else "its mask function is replaced"
+    )
+
+
 def _mask_reader_obstacle(module: Any, shows_weights: bool) -> str | None:
     """For a module that is handed the mask."""
     if module._compiled_call_impl is not None:
@@ -61,7 +81,7 @@ def _mask_reader_obstacle(module: Any, shows_weights: bool) -> str | None:
 def plan_obstacle(backbone: Any, site: Site) -> str | None:
     """Why the layers must get transformers' masks."""
     config = backbone.config
-    if obstacle := _function_obstacle(config, site):
+    if obstacle := _function_obstacle(config, site) or _mask_maker_obstacle(backbone, site):
         return obstacle
     is_eager = config._attn_implementation == "eager"
     for layer in backbone.layers._modules.values():

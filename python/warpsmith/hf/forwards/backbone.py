@@ -20,13 +20,6 @@ from warpsmith.layers.keeping import Budget, FreeMemory
 from warpsmith.layers.plan import Plan
 from warpsmith.layers.recipe import is_under_fsdp
 
-#: transformers' mask builders, and the attribute of the config that has each one's window or chunk.
-_BUILDERS = {
-    "create_causal_mask": {},
-    "create_sliding_window_causal_mask": {"window": "sliding_window"},
-    "create_chunked_causal_mask": {"chunk": "attention_chunk_size"},
-}
-
 
 def _replays_plainly(layer: Any) -> bool:
     """Whether its checkpointing is PyTorch's, with no policy or offloading of the user's."""
@@ -167,16 +160,15 @@ def backbone(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
         if _attends_plainly(self, arguments):
             kwargs |= traced_masks.keywords(self, site, arguments.get("attention_mask"))
         return forward(self, *args, **kwargs)
-    if not (_is_training_call(self, arguments) and guards.is_stock_class(self)) or plan_guards.plan_obstacle(
-        self, site
-    ):
+    if not _is_training_call(self, arguments) or plan_guards.plan_obstacle(self, site):
         return forward(self, *args, **kwargs)
-    call, stock = _Pass(self, site, arguments), {name: getattr(site.modeling, name, None) for name in _BUILDERS}
-    if not all(function is None or guards.is_known(function) for function in stock.values()):
-        return forward(self, *args, **kwargs)
+    call = _Pass(self, site, arguments)
     if isinstance(masks := arguments.get("attention_mask"), dict):
         arguments["attention_mask"] = call.from_dense(masks, arguments.get("inputs_embeds"), True) or masks
-    builders = {name: functools.partial(call.mask, stock[name], limits) for name, limits in _BUILDERS.items()}
+    builders = {
+        name: functools.partial(call.mask, getattr(site.modeling, name, None), limits)
+        for name, limits in plan_guards.BUILDERS.items()
+    }
     own = {
         "layers": [functools.partial(call.layer, index) for index in range(len(call.layers))],
         "_deepstack_process": call.add_visual,
