@@ -5,10 +5,11 @@ import torch
 
 import warpsmith as ws
 from support import recipes
+from warpsmith import reference
 from warpsmith.layers import head_cross_entropy, head_products
 from warpsmith.ops import matmul
 from warpsmith.reference.inputs import randn
-from warpsmith.selftest.compare import assert_identical, evaluate, relative_error
+from warpsmith.selftest.compare import assert_identical, evaluate, is_float, relative_error
 from warpsmith.selftest.oracles import cast_head
 
 BF16 = torch.bfloat16
@@ -45,18 +46,17 @@ def test_is_a_linear_layer_and_its_loss(device, precision, fenced, monkeypatch):
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_a_few_large_channels_add_no_error(device, precision, dtype, has_bias):
+def test_a_few_large_channels_stay_in_16_bits(device, precision, dtype, has_bias, monkeypatch):
     inputs = {name: x if name == "target" else x.to(dtype) for name, x in head(device).items()}
     inputs["head_weight"] = inputs["head_weight"][:256]
     inputs |= {"bias": inputs["bias"][:256] if has_bias else None, "target": inputs["target"] % 256}
-    errors = []
-    for size in (1, 40):
-        inputs["hidden"][:, [3, 77]] = size
-        ours, exact = (
-            ws.linear_cross_entropy(**inputs, precision=each, reduction="none") for each in (precision, "bf16")
-        )
-        errors.append((ours - exact).norm())
-    assert errors[1] < 2 * errors[0]
+    inputs["hidden"][:, [3, 77]] = 40
+    wide = {name: x.double() if is_float(x) else x for name, x in inputs.items()}
+    exact, errors = reference.linear_cross_entropy(**wide, reduction="none"), []
+    for channels in (64, 0):
+        monkeypatch.setattr(head_products, "_MOST_WIDE_CHANNELS", channels)
+        errors.append((ws.linear_cross_entropy(**inputs, precision=precision, reduction="none") - exact).norm())
+    assert errors[0] < 0.6 * errors[1]
 
 
 @pytest.mark.parametrize("trained", ["hidden", "head_weight", "bias"])

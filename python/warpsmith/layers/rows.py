@@ -14,6 +14,7 @@ from torch import Tensor
 from warpsmith import routing
 from warpsmith._core.tensors import round_up
 from warpsmith.layers.recipe import Recipe
+from warpsmith.layers.reuse import is_reusing
 from warpsmith.ops.matmul import LayerGroups, Parts, Product, column_slices, group_sums, weight_gradient
 from warpsmith.quant import casts
 from warpsmith.quant.tensor import QuantizedTensor
@@ -167,7 +168,9 @@ class Slots:
         shape = slot_rows.shape[0], product.b.outputs
         if self.finalize == "gather":
             out = slot_rows.new_empty(shape, dtype=dtype)
-            return product.reduce(out, slot_rows, self.routes.weights if weighted else None)
+            # Only a backward pass that has cast the weights is short of memory here.
+            is_lean = not (weighted or is_reusing())
+            return product.reduce(out, slot_rows, self.routes.weights if weighted else None, is_lean)
         sums = slot_rows.new_zeros(shape, dtype=torch.float32 if self.finalize == "scatter_fp32" else dtype)
         return product.scatter(sums, self.gather, self.row_weights if weighted else None).to(dtype)
 

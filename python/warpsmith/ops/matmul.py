@@ -139,15 +139,18 @@ class Product(NamedTuple):
             self._finish(native.matmul_scatter, output, dtype)
         return out
 
-    def reduce(self, out: Tensor, slot_rows: Tensor, weights: Tensor | None) -> Tensor:
-        """Writes each token's sum of `weights[t, k]` times row `slot_rows[t, k]`."""
+    def reduce(self, out: Tensor, slot_rows: Tensor, weights: Tensor | None, is_lean: bool = True) -> Tensor:
+        """Writes each token's sum of `weights[t, k]` times row `slot_rows[t, k]`.
+
+        If it `is_lean`, FP8 operands make their rows some columns at a time, which is slower.
+        """
         if is_fake(out):
             return out
         columns, b = self.outputs, self.b
         # Other weights would be decoded or transposed again for each slice.
         format = b.values.format if isinstance(b, Stack) else None
         is_fp8 = format is not None and format.block == (128, 128) and format.transposed_data != b.transposed
-        most = _REDUCED_COLUMNS if is_fp8 and not self._route(out.dtype) else columns
+        most = _REDUCED_COLUMNS if is_lean and is_fp8 and not self._route(out.dtype) else columns
         for start, stop in column_slices(self.rows, columns, out.element_size(), most):
             product, part = self, out
             if stop - start < columns:
