@@ -65,10 +65,10 @@ def assemble(model: Any, attend: Any, compiles: bool) -> step.Forward:
     return on_one_row
 
 
-def _in_fp8(model: Any) -> step.Forward:
+def _in_fp8(model: Any, attend: Any) -> step.Forward:
     """torchao's default recipe, which is its fastest, on the decoder layers."""
     importlib.import_module("torchao.float8").convert_to_float8_training(model.get_decoder().layers)
-    return assemble(model, None, compiles=True)
+    return assemble(model, attend, compiles=True)
 
 
 def variants(peers: Sequence[str], job: Job, precisions: Sequence[str] = ()) -> dict[str, step.Variant]:
@@ -80,8 +80,10 @@ def variants(peers: Sequence[str], job: Job, precisions: Sequence[str] = ()) -> 
         chosen["assembled, FlashAttention 2"] = _fa2
     if job.suits_sdpa or not chosen:
         chosen["assembled, stock attention"] = None
-    has_fp8 = "torchao" in peers and "fp8" in precisions and job.suits_sdpa and not job.rank
-    return ({"assembled, torchao fp8": _in_fp8} if has_fp8 else {}) | {
+    found: dict[str, step.Variant] = {
         name: functools.partial(assemble, attend=attend, compiles=not job.is_4bit)
         for name, attend in chosen.items()
     }
+    if "torchao" in peers and "fp8" in precisions and not (job.rank or "num_experts" in job.model.config):
+        found |= {f"{name}, torchao fp8": functools.partial(_in_fp8, attend=each) for name, each in chosen.items()}
+    return found

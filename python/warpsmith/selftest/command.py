@@ -57,12 +57,13 @@ def _reproduction(job: plan.Job, target: plan.Target, arguments: argparse.Namesp
     return shlex.join(["warpsmith", "selftest", *map(str, words), *["--no-fences"] * arguments.no_fences])
 
 
-def _print_machine(devices: Sequence[torch.device]) -> None:
+def _print_machine(devices: Sequence[torch.device], targets: Sequence[plan.Target]) -> None:
     info.print_setup()
     print(f"{platform.platform()}, torch built for CUDA {torch.version.cuda}")
     for device in devices:
         print(f"{device}: {backends.describe_device(device)}; backends: {info.backend_names(device)}")
-        info.print_routes(device)
+        if plan.Target(plan.TORCH, device) in targets:
+            info.print_routes(device)
     print(flush=True)
 
 
@@ -97,7 +98,7 @@ def run(arguments: argparse.Namespace) -> None:
         jobs = [plan.named_job(arguments.case, arguments.seed)]
     ops = {target: {op for op in backends.op_names() if runner.implements(target, op)} for target in targets}
     runs = [(job, target) for target in targets for job in jobs if CHECKS[job.check].op in ops[target]]
-    _print_machine(devices)
+    _print_machine(devices, targets)
 
     start = time.monotonic()
     outcomes = _run_all(runs, arguments)

@@ -71,6 +71,8 @@ def named_job(text: str, seed: int) -> Job:
 
 def chosen_targets(devices: Sequence[torch.device], wanted: Sequence[str]) -> list[Target]:
     present = [Target(name, device) for device in devices for name in backends.available_backends(device)]
-    present += [Target(TORCH, device) for device in devices if info.route_faults(device)]
+    # Asking runs PyTorch's products, which racecheck cannot follow.
+    if not (wanted and {target.backend for target in present}.issuperset(wanted)):
+        present += [Target(TORCH, device) for device in devices if info.route_faults(device)]
     _require_known("--backends", wanted, [target.backend for target in present])
     return [target for target in present if not wanted or target.backend in wanted]
