@@ -89,7 +89,10 @@ class ExponentialsRow {
     scale = unit;
     if (!has_class()) return;
     const float exact = gradient.at_target(probability * own) / unit;
-    if (call_.cast.data != nullptr) return cast_with_target(exact);
+    if (call_.cast.data != nullptr) {
+      cast_with_target(exact);
+      return;
+    }
     // The target has the largest gradient, so the scale takes up its rounding and leaves that to the others.
     const BFloat16 rounded = from_float<BFloat16>(exact);
     *power(label_.target) = rounded;

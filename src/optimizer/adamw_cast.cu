@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : 2)
   using Tensor = TiledTensor<T, Moment>;
   constexpr int kInFlight = 2;
   extern __shared__ uint4 shared[];  // NOLINT(modernize-avoid-c-arrays)
-  auto& memory = *reinterpret_cast<typename Tensor::Memory*>(shared);
+  auto& memory = *reinterpret_cast<Tensor::Memory*>(shared);
   const int index = batch.tensor_of(blockIdx.x);
   const Tensor& x = batch.tensors[index];
   const unsigned tile = blockIdx.x - batch.first_blocks[index];
@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : 2)
     array<typename Tensor::Dense::Loaded, kInFlight> packets;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      packets[i] = x.dense.load({((row + own_row + ((first + i) * kDown)) * x.columns) + column + own_column, 0});
+      const unsigned line = own_row + ((first + i) * kDown);
+      packets[i] = x.dense.load({((row + line) * x.columns) + column + own_column, 0});
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {

@@ -8,7 +8,9 @@ import torch
 
 import warpsmith as ws
 from warpsmith import reference
+from warpsmith._core.native import native
 from warpsmith.optim.updates import adamw_op
+from warpsmith.quant.casts import Target
 from warpsmith.reference.optimizer import adamw_inputs
 from warpsmith.selftest.compare import assert_close, assert_equal
 from warpsmith.selftest.layouts import LAYOUTS
@@ -99,6 +101,28 @@ def test_bad_arguments_change_nothing(tensors, options, message):
     before = inputs["parameter"].clone()
     with pytest.raises((ValueError, TypeError), match=f"adamw: {message}"):
         update(inputs, **options)
+    assert_equal(inputs["parameter"], before)
+
+
+@pytest.mark.parametrize(
+    ("rows", "first_row", "changes", "message"),
+    [
+        (100, 0, {}, "expected multiples of 128 rows and columns"),
+        (128, 256, {}, "first_row is 256, expected a multiple of 128 from 0 to 128"),
+        (128, 64, {}, "first_row is 64"),
+        (128, 0, {"transposed_data": False}, "columnwise has a format that is not fused here"),
+        (128, 0, {"rule": "ceil"}, "the casts differ in their rule"),
+    ],
+)
+def test_casts_that_do_not_fit_change_nothing(rows, first_row, changes, message):
+    inputs, format = adamw_inputs(rows, 128, torch.bfloat16, "cpu"), ws.QuantFormat.preset("fp8_128x128")
+    before = inputs["parameter"].clone()
+    rowwise, columnwise = (
+        Target.of(ws.QuantizedTensor.empty((256, 128), each)) for each in (format, format.columnwise(**changes))
+    )
+    lists = *([x] for x in inputs.values()), [torch.ones(())], [0], [(None, first_row, 256, *rowwise, *columnwise)]
+    with pytest.raises(ValueError, match=message):
+        native.adamw_quantize(*lists, *OPTIONS.values(), None, None, None, "")
     assert_equal(inputs["parameter"], before)
 
 
