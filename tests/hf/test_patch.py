@@ -196,6 +196,15 @@ def test_few_tokens_without_gradients_run_only_the_ops_that_save_launches(device
     assert set(calls) == {"rms_norm_forward", "rope"}
 
 
+@pytest.mark.parametrize("leave", [(), ["plan"]], ids=str)
+def test_a_reference_pass_on_few_tokens_has_the_bits_of_the_policys(device, leave):
+    model, ids = ws.patch(small_model("qwen3", device), leave=leave), small_batch(device)["input_ids"]
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)  # So that this layer is not fused whole.
+    logits = model(ids, use_cache=False).logits
+    with torch.no_grad():
+        assert torch.equal(model.eval()(ids, use_cache=False).logits, logits)
+
+
 def test_a_checkpointed_model_traces_as_one_graph():
     torch.compiler.reset()
     model = small_model(num_hidden_layers=1)

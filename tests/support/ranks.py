@@ -36,7 +36,8 @@ _PRELOADED = [
     "transformers.models.auto.modeling_auto",
 ]
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(_PRELOADED)
+if importlib.util.find_spec("torchao") is None:  # transformers would import it, which starts CUDA.
+    _context.set_forkserver_preload(_PRELOADED)
 
 
 def _load(path, name):

@@ -4,6 +4,7 @@ Describing a fused step takes longer than the launches that it saves. So the sto
 replaces many launches by one stays fused: the norms, the rotation and the experts.
 """
 
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,11 +17,15 @@ from warpsmith.hf.sites import Site
 # its fused steps take the host.
 _MOST_WORK = 1e10
 _DENSE = parts.Norm, parts.Mlp, parts.Attention, parts.Layer
+#: Within a backbone's call that is not like training's. A reference pass must have the bits of the policy's.
+may_generate = ContextVar("may_generate", default=False)
 
 
 def is_brief(module: Any, site: Site, x: Tensor) -> bool:
     """In training mode only while decoding, since a reentrant checkpoint must replay what it first ran."""
     if torch.is_grad_enabled() or site.recipe is not None or x.dim() < 3:
+        return False
+    if not (torch.compiler.is_compiling() or may_generate.get()):
         return False
     return (not module.training or x.shape[1] == 1) and x.numel() * x.shape[-1] < _MOST_WORK
 

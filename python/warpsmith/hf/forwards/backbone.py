@@ -1,6 +1,5 @@
 """A text decoder. Its stock forward runs, with planned masks, and with layers that get the live tokens alone."""
 
-import contextlib
 import functools
 from typing import Any
 
@@ -9,7 +8,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from warpsmith._core.tensors import is_capturing
-from warpsmith.hf import checkpointing, guards, parts, plan_guards, traced_masks
+from warpsmith.hf import brief, checkpointing, guards, parts, plan_guards, traced_masks
+from warpsmith.hf.clients import setting
 from warpsmith.hf.deferred import StandIn
 from warpsmith.hf.experts import parallel_of
 from warpsmith.hf.forwards.decoder import whole_layer
@@ -85,7 +85,7 @@ class _Pass(Planner):
         """Under FSDP or "auto", what is kept is decided within the layer's hooks."""
         is_due = layer.training and _replays_plainly(layer) and layer.gradient_checkpointing
         decides = is_due and (self.site.memory == "auto" or is_under_fsdp(layer))
-        if not decides or guards.has_cache(arguments):
+        if not decides or guards.has_cache(arguments) or _replays_on_all_ranks(layer):
             return layer(x, *args, **arguments)
         site, stock, budget = None if args else _whole_site(layer), layer.forward, self._budget(x)
 
@@ -96,8 +96,7 @@ class _Pass(Planner):
         def forward(x: Tensor, *args: Any, **arguments: Any) -> Any:
             if site and (y := whole_layer(layer, site, x, arguments, budget)) is not None:
                 return y
-            must_replay = self.site.memory == "auto" and _replays_on_all_ranks(layer)  # A whole one reaches none.
-            with contextlib.nullcontext(False) if must_replay else budget.other_layer(x) as fits:
+            with budget.other_layer(x) as fits:
                 run = functools.partial(plain, **arguments)
                 return run(x, *args) if fits else getattr(layer, checkpointing.FUNCTION)(run, x, *args)
 
@@ -160,7 +159,10 @@ def backbone(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
         if _attends_plainly(self, arguments):
             kwargs |= traced_masks.keywords(self, site, arguments.get("attention_mask"))
         return forward(self, *args, **kwargs)
-    if not _is_training_call(self, arguments) or plan_guards.plan_obstacle(self, site):
+    if not _is_training_call(self, arguments):
+        with setting(brief.may_generate, True):
+            return forward(self, *args, **kwargs)
+    if plan_guards.plan_obstacle(self, site):
         return forward(self, *args, **kwargs)
     call = _Pass(self, site, arguments)
     if isinstance(masks := arguments.get("attention_mask"), dict):
