@@ -12,6 +12,7 @@ JOBS = {
     "packed": "Qwen3-1.7B, 24 chats in one row",
     "long": "Qwen3-1.7B, 32,768 tokens, checkpointing",
     "llama-1b": "Llama-1B, 4 x 4096 tokens",
+    "qwen3-moe-4l": "4 layers of Qwen3-30B-A3B, 4 x 4096 tokens",
     "gpt-oss": "4 layers of GPT-OSS-20B, 4096 tokens",
     "lora": "Llama-8B, LoRA, 8 padded chats, checkpointing",
     "qlora": "The same on NF4 weights",
@@ -52,11 +53,11 @@ WIDE = {
 }
 
 
-def _race(job, suite="jobs"):
-    """Our records by contender, and the fastest peer's."""
+def _race(job, suite="jobs", allows_fp8=False):
+    """The records by contender, and the fastest peer's."""
     records = map(json.loads, (ROOT / "bench/h100.jsonl").read_text().splitlines())
     race = {each["contender"]: each for each in records if (each["suite"], each["op"]) == (suite, job)}
-    peers = [each for name, each in race.items() if not is_ours(name)]
+    peers = [each for name, each in race.items() if not is_ours(name) and (allows_fp8 or "fp8" not in name)]
     return race, min(peers, key=lambda each: each["median_ms"])
 
 
@@ -65,7 +66,8 @@ def _ms(record):
 
 
 def _name(peer):
-    return peer["contender"].replace(", stock attention", " (SDPA)").capitalize().replace("sdpa", "SDPA")
+    name = peer["contender"].capitalize()
+    return name.replace(", stock attention", " (SDPA)").replace(", torchao fp8", " with torchao's FP8")
 
 
 def _speed_up(ours, peer):
@@ -87,11 +89,11 @@ def _cost(record):
 def _details():
     yield "Job", "Options", "Ours, ms (peak GiB)", "Fastest peer", "Speed-up"
     for job in [*JOBS, *VARIANTS]:
-        race, peer = _race(job)
-        for name in filter(is_ours, race):
-            options = name.removeprefix("warpsmith").strip()
-            title, rival = ("", "") if options else (f"`{job}`", f"{_name(peer)} {_cost(peer)}")
-            yield title, options, _cost(race[name]), rival, _speed_up(race[name], peer)
+        race, above = _race(job)[0], None
+        for name in sorted(filter(is_ours, race), key=lambda name: "fp8" in name):
+            options, (_, peer) = name.removeprefix("warpsmith").strip(", "), _race(job, allows_fp8="fp8" in name)
+            rival, above = "" if peer == above else f"{_name(peer)} {_cost(peer)}", peer
+            yield "" if options else f"`{job}`", options, _cost(race[name]), rival, _speed_up(race[name], peer)
 
 
 def _wide():
