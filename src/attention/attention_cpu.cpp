@@ -141,10 +141,8 @@ WS_VECTORIZED void backward_tile(const QueryTile& tile, const std::vector<Keys>&
   const HeadTile out = tile.load(call.out, call.v_size);
   const HeadTile grad_out = tile.load(call.grad_out, call.v_size);
   Line lse{};
-  Line deltas{};
-  for (int i = 0; i < call.v_size; ++i) {
-    for (int j = 0; j < kTile; ++j) deltas[j] += out.lines[i][j] * grad_out.lines[i][j];
-  }
+  // Summed as `grad_dots` is, so that the two cancel where a query sees one key.
+  const Line deltas = dots_with(grad_out, [&](std::size_t i, int j) { return out.lines[i][j]; });
   for (int j = 0; j < tile.count; ++j) {
     lse[j] = backward_lse(call.lse_at(tile.batch, tile.head, tile.first + j));
     call.delta_at(tile.batch, tile.head, tile.first + j) = deltas[j];

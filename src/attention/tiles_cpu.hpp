@@ -58,19 +58,25 @@ struct HeadTile {
   }
 };
 
+/// The product of each of `right`'s tokens with the vector whose element i is `left(i, token)`.
+template <typename Left>
+Line dots_with(const HeadTile& right, Left left) {
+  constexpr std::size_t kRun = 8;  // Summed by itself, which keeps the error of a large logit down.
+  Line total{};
+  for (std::size_t first = 0; first < right.lines.size(); first += kRun) {
+    Line sums{};
+    for (std::size_t i = first; i < std::min(first + kRun, right.lines.size()); ++i) {
+      for (int j = 0; j < kTile; ++j) sums[j] += left(i, j) * right.lines[i][j];
+    }
+    for (int j = 0; j < kTile; ++j) total[j] += sums[j];
+  }
+  return total;
+}
+
 /// `dots[i][j]` is the product of `left`'s token i and `right`'s token j.
 inline void write_dots(Square& dots, const HeadTile& left, const HeadTile& right) {
-  constexpr std::size_t kRun = 8;  // Summed by itself, which keeps the error of a large logit down.
   for (int token = 0; token < left.tokens; ++token) {
-    Line total{};
-    for (std::size_t first = 0; first < left.lines.size(); first += kRun) {
-      Line sums{};
-      for (std::size_t i = first; i < std::min(first + kRun, left.lines.size()); ++i) {
-        for (int j = 0; j < kTile; ++j) sums[j] += left.lines[i][token] * right.lines[i][j];
-      }
-      for (int j = 0; j < kTile; ++j) total[j] += sums[j];
-    }
-    dots[token] = total;
+    dots[token] = dots_with(right, [&](std::size_t i, int /*j*/) { return left.lines[i][token]; });
   }
 }
 

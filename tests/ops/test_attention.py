@@ -55,6 +55,10 @@ def test_drawn_shapes_and_masks(device, fenced, monkeypatch, seed):
     check(inputs, softcap=draw.pick(None, None, 1.5), scale=draw.pick(None, None, None, 0.02, -0.05, 0.0), **mask)
 
 
+def test_on_the_cpu_a_query_with_one_key_has_no_gradient():
+    assert not check(row(70, "cpu", torch.float32, sizes=(256, 256)), causal=True, window=1)["gradient of q"].any()
+
+
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_many_units_for_each_block(device, sizes, fenced, monkeypatch):
