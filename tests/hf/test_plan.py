@@ -227,10 +227,18 @@ def test_explicit_offsets_part_documents():
         patched(ids, cu_seq_lens_q=offsets * 2)
 
 
+@pytest.mark.parametrize("kept", [0, 1, 3])
+def test_gemma4_gives_the_logits_that_are_kept(kept):
+    stock, batch = specimen("gemma4_text")
+    batch = {"input_ids": batch["input_ids"], "attention_mask": mask_of(PADDING["right"]), "use_cache": False}
+    ours, theirs = (each(**batch, logits_to_keep=kept).logits for each in (ws.patch(copy.deepcopy(stock)), stock))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
+
+
 def test_gemma2s_cap_holds_under_sdpa():
     stock, batch = specimen("gemma2")
     patched = ws.patch(copy.deepcopy(stock))
-    patched.set_attn_implementation("sdpa")
+    patched.config._attn_implementation = "sdpa"
     assert_same_step(stock, patched, batch)
 
 

@@ -262,7 +262,8 @@ def test_families_that_multiply_by_the_norms_weight_in_fp32(device, family):
 @pytest.mark.parametrize("layer", [0, 3])
 def test_gemma4s_mlp_is_twice_as_wide_where_the_stock_one_is(layer):
     sizes = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
-    config = AutoConfig.for_model("gemma4_text", use_double_wide_mlp=True, **sizes)
+    layer_types = ["sliding_attention", "full_attention"] * 2
+    config = AutoConfig.for_model("gemma4_text", use_double_wide_mlp=True, layer_types=layer_types, **sizes)
     stock, ours = Gemma4TextMLP(config, layer), liger.geglu.LigerGEGLUMLPForGemma4(config, layer)
     ours.load_state_dict(stock.state_dict())
     x = torch.randn(3, 32)

@@ -112,7 +112,7 @@ def test_each_pass_takes_every_row_in_a_new_order(count):
             "<s>user:a<end>assistant:[[a]]<end>user:b<end>assistant:[[c]]<end>",
         ),
         (
-            "{{ strftime_now('%Y') }}" + TEMPLATE,
+            """{{ strftime_now('%C') ~ strftime_now("%y") if strftime_now is defined }}""" + TEMPLATE,
             "2001<s>user:a<end>assistant:[[a<end>]]user:b<end>assistant:[[c<end>]]",
         ),
     ],

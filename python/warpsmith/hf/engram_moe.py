@@ -8,6 +8,7 @@ from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
 from transformers.models.qwen3_moe.configuration_qwen3_moe import Qwen3MoeConfig
 
 from warpsmith import mhc
+from warpsmith.hf.guards import has_cache
 from warpsmith.nn import Engram, HyperConnection, HyperHead
 
 
@@ -86,7 +87,7 @@ class EngramMoeModel(_QwenExperts, qwen.Qwen3MoeModel):
     def forward(self, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
         if input_ids is None:
             raise ValueError("EngramMoeModel: input_ids is None, expected the tokens, which Engram looks up")
-        if kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in ("cache", "past_key_values")):
+        if kwargs.get("use_cache") or has_cache(kwargs):
             raise ValueError("EngramMoeModel keeps no cache for Engram, so it expects use_cache=False and no cache")
         return super().forward(input_ids, **kwargs | {"use_cache": False}, token_ids=input_ids)
 

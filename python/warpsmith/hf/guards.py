@@ -5,6 +5,7 @@ after `patch`, and `patch_report` shows what they return.
 """
 
 import functools
+from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
@@ -63,8 +64,14 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return SPLIT_MARK not in attributes or attributes["forward"] is not attributes[SPLIT_MARK]
 
 
-def has_cache(arguments: dict[str, Any]) -> bool:
-    return any(arguments.get(name) is not None for name in CACHES)
+def cache_of(named: Mapping[str, Any]) -> Any:
+    """That among a call's arguments or a model's outputs, or None."""
+    cache = named.get(CACHES[0])
+    return named.get(CACHES[1]) if cache is None else cache
+
+
+def has_cache(arguments: Mapping[str, Any]) -> bool:
+    return cache_of(arguments) is not None
 
 
 def is_replica(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Makes the plan of a backbone's forward pass from its arguments, and from what its loss reads."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,7 +22,7 @@ from warpsmith.layers.graphs import MIN_LAYERS, Graphs
 from warpsmith.layers.plan import Arriving, Batch, Plan, Sharing
 from warpsmith.ops.attention import MAX_HEAD_SIZE, is_tuned
 
-_PLAIN_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "past_key_values", "position_ids"}
+_PLAIN_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "position_ids", *guards.CACHES}
 
 
 @dataclass
@@ -125,7 +126,7 @@ class Planner:
         """Documents are those that transformers would find, and those of `cu_seq_lens_q`."""
         config, arguments, mask = self.backbone.config, self.arguments, given.get("attention_mask")
         positions, own = given.get("position_ids"), arguments.get("position_ids")
-        restarts = positions is not None and mask is None and given.get("past_key_values") is None
+        restarts = positions is not None and mask is None and not guards.has_cache(given)
         if own is not None and own.dim() == 2 and plan_guards.is_flash(config):
             positions, restarts = own, mask is None
         reach = min(
@@ -231,5 +232,8 @@ class Planner:
             return self._only_mask or stock(*args, **given)
         sizes = {name: getattr(self.backbone.config, attribute) for name, attribute in limits.items()}
         if self.is_ours:
-            return PlannedMask.of_bounds(self.plan.bounds(sizes.get("window"), sizes.get("chunk")), self.graphs)
+            # Later releases of transformers count a packed document's chunks by its positions, not by the row.
+            by_positions = hasattr(sys.modules[stock.__module__], "remap_positions_for_packed_sequence")
+            bounds = self.plan.bounds(sizes.get("window"), sizes.get("chunk"), by_positions)
+            return PlannedMask.of_bounds(bounds, self.graphs)
         return PlannedMask.of_documents(self.plan, sizes.get("window"))

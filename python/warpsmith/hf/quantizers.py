@@ -56,7 +56,8 @@ class Mxfp4Quantizer(Mxfp4HfQuantizer):
                 _set_frozen(module, name, getattr(module, name).data, Mxfp4Codes)
 
     def get_weight_conversions(self) -> list[Any]:
-        return [WeightRenaming(f"{name}_blocks$", f"{name}$") for name in EXPERT_WEIGHTS]
+        """Saving turns each round, and must then leave the names of the biases and scales alone."""
+        return [WeightRenaming(f"{name}_blocks", f"{name}(?!_)") for name in EXPERT_WEIGHTS]
 
 
 #: By a config's `quant_method`, the quantizer that transformers has and the one that takes its place.

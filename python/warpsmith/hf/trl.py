@@ -68,10 +68,12 @@ def _logprobs(
     outputs: Sequence[str] = _STATISTICS,
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Any, ...] | None:
     """Has the parameters of TRL's function. None leaves the call to that."""
     choices = _served_choices()
-    if choices is None or support_ids is not None or score_ids is not None or min(temperature, logit_scale) <= 0:
+    is_restricted = any(each is not None for each in (support_ids, score_ids, vocab_size))
+    if choices is None or is_restricted or min(temperature, logit_scale) <= 0:
         return None
     if (operands := _operands(hidden, weight, bias)) is None:
         return None
@@ -104,12 +106,13 @@ def _divergence(
     student_final_logit_softcapping: float | None = None,
     teacher_logit_scale: float = 1.0,
     teacher_final_logit_softcapping: float | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Any, ...] | None:
     """Has the parameters of TRL's function. None leaves the call to that."""
     if _served_choices() is None:
         return None
     vars(_model.get())[_DISTILLED] = False
-    if student_final_logit_softcapping or teacher_final_logit_softcapping:
+    if student_final_logit_softcapping or teacher_final_logit_softcapping or vocab_size is not None:
         return None
 
     def scaled(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> list[Any] | None:
@@ -138,11 +141,10 @@ class _Seam:
 
 
 def _replace_function(module: ModuleType, name: str, ours: Callable[..., Any]) -> bool:
-    """Only if this release's has the parameters that ours knows."""
+    """Only if this release's has the parameters that ours knows. TRL 1.20 lacks the last."""
     forward = getattr(stock := getattr(module, name, None), "forward", None)
-    if forward is None or list(inspect.signature(forward).parameters)[1:] != list(
-        inspect.signature(ours).parameters
-    ):
+    known = list(inspect.signature(ours).parameters)
+    if forward is None or list(inspect.signature(forward).parameters)[1:] not in (known, known[:-1]):
         return False
     setattr(module, name, _Seam(stock, ours))
     return True

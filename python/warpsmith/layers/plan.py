@@ -34,6 +34,8 @@ class Batch(NamedTuple):
     starts: Flags
     #: With a further axis: what must be equal for two rows to share a token, if they may.
     identities: Indices | None
+    #: The tokens' positions, if they restart within some row.
+    packed_positions: Indices | None = None
 
     @staticmethod
     def read(
@@ -57,6 +59,7 @@ class Batch(NamedTuple):
         starts[:, 0] = True
         if restarts:
             starts[:, 1:] = np.diff(places) != 1
+        packed_positions = places if starts[:, 1:].any() else None
         if firsts is not None:
             if firsts.size and (firsts.min() < 0 or firsts.max() > starts.size):
                 expected = f"offsets among the batch's {starts.size} tokens"
@@ -64,7 +67,8 @@ class Batch(NamedTuple):
             starts.flat[firsts[firsts < starts.size]] = True
         may_share = tokens is not None and starts.sum() == shape[0]
         identities = np.stack([tokens, places, present], -1) if may_share else None
-        return Batch(present, None if is_labelled is None else is_labelled.astype(bool), starts, identities)
+        is_labelled = None if is_labelled is None else is_labelled.astype(bool)
+        return Batch(present, is_labelled, starts, identities, packed_positions)
 
     @property
     def live(self) -> Flags:
@@ -190,9 +194,9 @@ class Plan:
     def _live_before(self, positions: Indices) -> Indices:
         return np.searchsorted(self._sources, positions) if self.compacts else positions
 
-    def bounds(self, window: int | None, chunk: int | None) -> Tensor:
-        """Those of `attention`. Chunks count from a row's first token that is present. A plan that shares tokens
-        takes no window or chunk that is shorter than a row.
+    def bounds(self, window: int | None, chunk: int | None, by_positions: bool = False) -> Tensor:
+        """Those of `attention`. Chunks count from a row's first token that is present, or in a packed batch maybe
+        `by_positions`. A plan that shares tokens takes no window or chunk that is shorter than a row.
         """
         (rows, tokens), keys = self.shape, self._sources
         if (ends := self._shared_ends) is None:
@@ -200,8 +204,9 @@ class Plan:
             if window is not None:
                 ends = np.minimum(ends, keys + window)
             if chunk is not None:
-                first = (np.arange(rows) * tokens + self.batch.present.argmax(1))[keys // tokens]
-                ends = np.minimum(ends, first + ((keys - first) // chunk + 1) * chunk)
+                if (places := self.batch.packed_positions) is None or not by_positions:
+                    places = np.arange(tokens) - self.batch.present.argmax(1)[:, None]
+                ends = np.minimum(ends, keys + chunk - places.ravel()[keys] % chunk)
             ends = self._live_before(ends)
         bounds = np.stack([np.arange(len(keys)), ends], -1)
         if not self.compacts:

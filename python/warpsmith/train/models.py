@@ -152,7 +152,8 @@ def load_base(source: Source, device: torch.device, dtype: torch.dtype | str, ke
         except NotImplementedError:
             advice = "use its unquantized release" + ", or adapters on it" * quantizer.is_trainable
             raise UsageError(f"transformers cannot decode the quantized {source.base}; {advice}") from None
-    if not getattr(model, "hf_quantizer", None):  # Saving would undo its conversions too, and they have no inverse.
+    # Saving would undo the quantizer's conversions too, and they have no inverse.
+    if not getattr(model, "hf_quantizer", None) and hasattr(model, "_weight_conversions"):
         model._weight_conversions = [each for each in model._weight_conversions if not _decodes(each)]
     return model
 

@@ -132,8 +132,8 @@ class _Pass(Planner):
             output["hidden_states"] = tuple(placed.get(id(x)) for x in output.hidden_states)
         if output.get("router_logits"):
             output["router_logits"] = tuple(map(plan.scatter, output.router_logits))
-        if self.updates is not None and output.get("past_key_values") is not None:
-            self.updates.defer_to(output.past_key_values)
+        if self.updates is not None and (cache := guards.cache_of(output)) is not None:
+            self.updates.defer_to(cache)
 
 
 def _attends_plainly(self: Any, arguments: dict[str, Any]) -> bool:
@@ -141,6 +141,8 @@ def _attends_plainly(self: Any, arguments: dict[str, Any]) -> bool:
     if arguments.get("use_cache") or guards.has_cache(arguments):
         return False
     if arguments.get("output_attentions", self.config.output_attentions):
+        return False
+    if isinstance(kept := arguments.get("logits_to_keep"), int) and kept:  # Gemma 4 then drops queries midway.
         return False
     return arguments.get("is_causal", getattr(self.config, "is_causal", None)) is not False
 
@@ -174,6 +176,7 @@ def backbone(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     own = {
         "layers": [functools.partial(call.layer, index) for index in range(len(call.layers))],
         "_deepstack_process": call.add_visual,
+        "_maybe_slice_kv_shared_inputs": lambda *inputs, **_: inputs[:4],  # It would slice the masks, to keep all.
     }
     output = rebound(forward, builders)(StandIn(self, own), **arguments | {"return_dict": True})
     call.finish(output)

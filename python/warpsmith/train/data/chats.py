@@ -21,6 +21,8 @@ PLAIN_TEMPLATE = (
     "{{ 'Assistant:\\n' if add_generation_prompt else '' }}"
 )
 _GENERATION_MARK = re.compile(r"\{%-?\s*generation\s*-?%\}")
+#: Its group is the format, as a quoted string. A template's variables can hold data, but no function of ours.
+_DATE_CALL = re.compile(r"""strftime_now\(\s*('[^']*'|"[^"]*")\s*\)""")
 _STAND_IN = "\U0010fffd"
 
 
@@ -31,18 +33,17 @@ def shared_start(first: str, second: str) -> int:
 class ChatTemplate:
     def __init__(self, tokenizer: Any, date: str) -> None:
         """A template that writes the date gets `date`, so that a run has the same tokens on any day."""
-        self._tokenizer = tokenizer
+        self._tokenizer, self._date = tokenizer, datetime.date.fromisoformat(date)
         self.is_own = tokenizer.chat_template not in (None, PLAIN_TEMPLATE)
-        self._variables = tokenizer.special_tokens_map | {
-            "strftime_now": datetime.date.fromisoformat(date).strftime
-        }
+        self._variables = tokenizer.special_tokens_map
         added = tokenizer.added_tokens_decoder.values()
         specials = {*tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
         self.special_token = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "$^")
         self._turn_end = re.compile(rf"\s*(?:{self.special_token.pattern})\s*")
 
     def _source(self, chat: Chat) -> str:
-        return str(self._tokenizer.get_chat_template(None, chat.tools)) if self.is_own else PLAIN_TEMPLATE
+        source = self._tokenizer.get_chat_template(None, chat.tools) if self.is_own else PLAIN_TEMPLATE
+        return _DATE_CALL.sub(lambda call: self._date.strftime(call[1]), source)
 
     def _render(self, chat: Chat, messages: list[dict[str, Any]], **options: bool) -> tuple[str, Any]:
         try:
