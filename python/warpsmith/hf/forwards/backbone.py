@@ -136,20 +136,20 @@ class _Pass(Planner):
             self.updates.defer_to(cache)
 
 
-def _attends_plainly(self: Any, arguments: dict[str, Any]) -> bool:
+def _attends_plainly(self: Any, site: Site, arguments: dict[str, Any]) -> bool:
     """Not a call that makes or continues a cache for generation, or that wants more than attention's result."""
     if arguments.get("use_cache") or guards.has_cache(arguments):
         return False
     if arguments.get("output_attentions", self.config.output_attentions):
         return False
-    if isinstance(kept := arguments.get("logits_to_keep"), int) and kept:  # Gemma 4 then drops queries midway.
-        return False
+    if "logits_to_keep" in site.parameters and isinstance(kept := arguments.get("logits_to_keep"), int) and kept:
+        return False  # Gemma 4 then drops the other queries midway.
     return arguments.get("is_causal", getattr(self.config, "is_causal", None)) is not False
 
 
-def _is_training_call(self: Any, arguments: dict[str, Any]) -> bool:
+def _is_training_call(self: Any, site: Site, arguments: dict[str, Any]) -> bool:
     config, use_cache = self.config, arguments.get("use_cache")
-    if not _attends_plainly(self, arguments) or is_capturing():  # A graph cannot wait.
+    if not _attends_plainly(self, site, arguments) or is_capturing():  # A graph cannot wait.
         return False
     return self.training or has_loss() or use_cache is False or not getattr(config, "use_cache", False)
 
@@ -158,10 +158,10 @@ def backbone(self: Any, site: Site, /, *args: Any, **kwargs: Any) -> Any:
     forward = type(self).forward
     arguments = site.by_name(args, kwargs)
     if torch.compiler.is_compiling():
-        if _attends_plainly(self, arguments):
+        if _attends_plainly(self, site, arguments):
             kwargs |= traced_masks.keywords(self, site, arguments.get("attention_mask"))
         return forward(self, *args, **kwargs)
-    if not _is_training_call(self, arguments):
+    if not _is_training_call(self, site, arguments):
         with setting(brief.may_generate, True):
             return forward(self, *args, **kwargs)
     if plan_guards.plan_obstacle(self, site):
