@@ -124,12 +124,18 @@ def test_adapters_are_switched_stacked_disabled_and_merged():
     ids=["dense", "experts", "dora-and-head"],
 )
 def test_16_bits_are_as_accurate_as_peft(family, options, narrow, autocast, device):
-    model = small_model(family, device, torch.bfloat16, num_experts_per_tok=EXPERTS)
-    options = config(r=16, **options)
-    stock, batch = peft.get_peft_model(model, options, autocast_adapter_dtype=not narrow), padded_batch(device, 150)
-    exact = step(copy.deepcopy(stock).double(), batch)
-    errors = [overall_error(step(each, batch, autocast), exact) for each in (ws.patch(copy.deepcopy(stock)), stock)]
-    assert errors[0] < 1.2 * errors[1]
+    """Over several draws, since one's ratio moves by a tenth with the CPU's order of summing."""
+
+    def errors(seed):
+        torch.manual_seed(seed)
+        model = small_model(family, device, torch.bfloat16, num_experts_per_tok=EXPERTS)
+        stock = peft.get_peft_model(model, config(r=16, **options), autocast_adapter_dtype=not narrow)
+        batch = padded_batch(device, 150)
+        exact, models = step(copy.deepcopy(stock).double(), batch), (ws.patch(copy.deepcopy(stock)), stock)
+        return [overall_error(step(each, batch, autocast), exact) for each in models]
+
+    ours, theirs = map(sum, zip(*map(errors, range(4)), strict=True))
+    assert ours < 1.2 * theirs
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import warpsmith as ws
-from support.families import assert_same_step, specimen
-from support.models import VOCABULARY
+from support.families import assert_same_step, converted, specimen, step
+from support.models import VOCABULARY, assert_same_results
 from support.steps import kernel_calls, layer_runs
 from warpsmith.hf.deferred import DeferredLogits
 from warpsmith.selftest.compare import assert_close
@@ -78,7 +78,10 @@ def test_lora_on_every_projection(name):
     model, batch = specimen(name)
     targets = r".*(attn|mlp|feed_forward|expert)\.[a-z_]+_proj|.*lm_head"
     stock = get_peft_model(model, LoraConfig(r=2, target_modules=targets, init_lora_weights=False))
-    report = report_if_unchanged(stock, batch)
+    patched = ws.patch(copy.deepcopy(stock))
+    # In FP32 the stock model's own rounding takes up to half of the tolerance.
+    assert_same_results(step(patched, batch), step(*converted(stock, batch, "cpu", torch.float64)))
+    report = ws.patch_report(patched)
     assert "linear_cross_entropy" in report.replaced["base_model.model"]
     assert not [key for key in report.left if "lora_" in key]
     gate = "geglu" if name == "gemma2" else "swiglu"

@@ -192,6 +192,15 @@ def _condition(model, name):
             parameter.mul_(0.25)
 
 
+def converted(model, batch, device, dtype):
+    """`to(dtype)` would make Llama 4's complex table real."""
+
+    def moved(x):
+        return x.to(device, dtype if x.is_floating_point() else x.dtype) if torch.is_tensor(x) else x
+
+    return model._apply(moved), {key: moved(value) for key, value in batch.items()}
+
+
 def specimen(name, device="cpu", dtype=torch.float32, **options):
     """The model and a batch for it. `options` are those of its text tower."""
     model = randomized(_model(name, copy.deepcopy(options)))
@@ -204,12 +213,7 @@ def specimen(name, device="cpu", dtype=torch.float32, **options):
         batch |= MULTIMODAL[name][-1](ids == IMAGE)
     if "router_aux_loss_coef" in (TEXT[name] if name in TEXT else MULTIMODAL[name][0]):
         batch["output_router_logits"] = True
-
-    def moved(x):
-        return x.to(device, dtype if x.is_floating_point() else x.dtype) if torch.is_tensor(x) else x
-
-    # `to(dtype)` would make Llama 4's complex table real.
-    return model._apply(moved).train(), {key: moved(value) for key, value in batch.items()}
+    return converted(model.train(), batch, device, dtype)
 
 
 def step(model, batch, autocast=False):
