@@ -3,6 +3,7 @@
 import copy
 import importlib
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from support.clients import (
 )
 from support.lora import overall_error
 from support.models import VOCABULARY, are_unmade, loss_and_gradients, small_batch, small_model
+from support.runs import chat
 from support.steps import layer_runs
 from warpsmith.hf import trl as seams
 from warpsmith.layers.decoder import DecoderLayer
@@ -65,6 +67,25 @@ def test_sft_logs_the_stock_metrics(options, device, tmp_path):
     assert calls["layer_backward"] > 0
     assert calls["linear_cross_entropy"] >= STEPS * MICRO_BATCHES
     assert ws.patch_report(trainer.model).replaced[""] == "linear_logprobs for TRL"
+
+
+@pytest.mark.parametrize("packing", [False, True])
+def test_sft_on_the_assistants_turns_alone(packing, device, tmp_path):
+    tokenizer = small_tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'user' %}{{ m.content }}<end>{% else %}"
+        "{% generation %}{{ m.content }}<end>{% endgeneration %}{% endif %}{% endfor %}"
+    )
+    rows = datasets.Dataset.from_list([chat("say" * n, "ab" * n, "more", "c", "bye") for n in range(1, 7)])
+
+    def make(model):
+        args = trl.SFTConfig(**settings(tmp_path, device, assistant_only_loss=True, packing=packing, max_length=90))
+        return trl.SFTTrainer(model, args, train_dataset=rows, processing_class=tokenizer)
+
+    trainer, calls = assert_trainers_agree(small_model(device=device), make)
+    batch = next(iter(trainer.get_train_dataloader()))
+    assert set(tokenizer.decode(batch["labels"][batch["labels"] > 0])) == set("abc")
+    assert calls["linear_cross_entropy"] > 0
 
 
 def test_sft_of_a_mixture_of_experts(device, tmp_path):
@@ -160,6 +181,36 @@ def test_our_head_gives_the_stock_metrics(make, adapters, device, tmp_path):
     else:
         assert calls["linear_cross_entropy"] >= 2 * STEPS * MICRO_BATCHES  # The reference's too.
         assert adapters or ws.patch_report(trainer.ref_model).replaced[""] == "linear_logprobs for TRL"
+
+
+@pytest.mark.parametrize("checkpoints", [False, True], ids=["kept", "replayed"])
+@pytest.mark.parametrize(("family", "adapters"), [("llama", False), ("llama", True), ("qwen3_moe", False)])
+@pytest.mark.parametrize("make", [sft_trainer, dpo_trainer], ids=lambda f: f.__name__)
+def test_offloaded_activations(make, family, adapters, checkpoints, device, tmp_path, monkeypatch):
+    """TRL lets a saved tensor be unpacked only once. On the CPU it makes its copies all the same."""
+    from trl.models.activation_offloading import get_act_offloading_ctx_manager
+
+    monkeypatch.setattr(torch.cpu, "empty_cache", lambda: None, raising=False)
+    on_gpu = device.type == "cuda"
+
+    def trainer_of(model):
+        config = pytest.importorskip("peft").LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        options = {"peft_config": config if adapters else None}
+        if make is sft_trainer:
+            trainer = make(model, tmp_path, options)
+        else:
+            trainer = make(model, tmp_path, processing_class=small_tokenizer(), **options)
+        trainer.args.gradient_checkpointing = checkpoints
+        with mock.patch("torch.accelerator.current_accelerator", return_value=device):
+            trainer.maybe_activation_offload_context = get_act_offloading_ctx_manager(
+                trainer.model, use_pin_memory=on_gpu, use_streams=on_gpu, min_offload_size=1
+            )
+        return trainer
+
+    trainer, calls = assert_trainers_agree(saved_model(tmp_path, device, family), trainer_of, 1e-3)
+    assert trainer.maybe_activation_offload_context.tensor_id > 0
+    assert calls["layer_backward"] > 0
+    assert calls["linear_cross_entropy"] > 0
 
 
 def with_reference_adapter(model, **options):
