@@ -1,14 +1,13 @@
 """The `warpsmith` command."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
 import warpsmith
 from warpsmith import info, report
 from warpsmith.bench import command as bench
-from warpsmith.failures import INTERRUPTED, ReportedError, explain
+from warpsmith.failures import INTERRUPTED, ReportedError, explain, silence
 from warpsmith.selftest import command as selftest
 from warpsmith.train import command as train
 from warpsmith.train import export, generate
@@ -41,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        silence(sys.stdout)
         return 1
     except ReportedError:
         return 1

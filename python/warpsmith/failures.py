@@ -1,6 +1,8 @@
 """Which errors the commands explain in a line, with no traceback."""
 
+import os
 import re
+from typing import TextIO
 
 import torch
 
@@ -25,6 +27,11 @@ _NO_HOST_MEMORY = re.compile("can't allocate memory|cannot allocate memory|bad_a
 
 class ReportedError(Exception):
     """The command has failed, and the user has been told why."""
+
+
+def silence(stream: TextIO) -> None:
+    """For one whose reader has gone. Python would otherwise fail again as it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def explain(error: BaseException) -> str | None:

@@ -9,15 +9,18 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import HuggingFaceStorageWriter
+from tqdm import tqdm
 
 from support.ranks import run_ranks
 from support.runs import SHORT, alone, assert_follows, checkpoints, command, losses
 from warpsmith.cli import main
+from warpsmith.train import metrics
 from warpsmith.train.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("run_folder")
@@ -138,6 +141,29 @@ def test_a_signal_to_one_rank_stops_all_at_that_step_and_saves():
     printed = command(*START, "--steps", 9, "--save-every", 9, "--replicate", 2, "--out", "run", status=130)
     advice = "Go on with: torchrun --nproc-per-node 2 -m warpsmith train --resume run --replicate 2"
     assert printed.count(f"Stopped at step 4. {advice}\n") == 1
+    assert checkpoints("run") == ["checkpoint-000004"]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("connect", [os.pipe, os.openpty], ids=["tee", "terminal"])
+def test_a_job_whose_output_has_gone_still_saves(connect):
+    reader, writer = connect()
+
+    def hang_up():
+        os.close(reader)
+        signal.raise_signal(signal.SIGINT)
+
+    _during_step_4(hang_up)
+    flags = *START, "--steps", 9, "--save-every", 9, "--no-charts", "--out", "run"
+    every_step = mock.patch.object(metrics, "tqdm", lambda **options: tqdm(**options | {"mininterval": 0}))
+    with (
+        os.fdopen(writer, "w") as out,
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(out),
+        every_step,
+    ):
+        assert main([*map(str, flags)]) == 130
+    dist.barrier()
     assert checkpoints("run") == ["checkpoint-000004"]
 
 

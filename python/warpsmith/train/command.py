@@ -16,6 +16,7 @@ from warpsmith.train.flags import given_flags
 from warpsmith.train.folder import check_folder, claim_folder
 from warpsmith.train.job import Job, JobOptions
 from warpsmith.train.models import Source
+from warpsmith.train.process import optional_output
 from warpsmith.train.ranks import open_job
 from warpsmith.train.settings import Settings
 from warpsmith.usage import UsageError, as_words
@@ -117,6 +118,7 @@ def _train(flags: dict[str, Any], job: Job) -> Path | None:
     return loop.saved
 
 
+@optional_output()
 def run(arguments: argparse.Namespace) -> None:
     from transformers.utils import logging
 

@@ -1,13 +1,17 @@
-"""What a run changes in its process: the signals' handlers and PyTorch's global state."""
+"""What a run changes in its process: the signals' handlers, the output and PyTorch's global state."""
 
+import errno
 import os
 import signal
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
 
 import numpy as np
 import torch
+
+from warpsmith.failures import silence
 
 
 @contextmanager
@@ -27,6 +31,34 @@ def deferred_interrupts() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+class _OptionalOutput:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            print(text, end="", file=self._stream, flush=True)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            silence(self._stream)
+        return len(text)
+
+    def flush(self) -> None:
+        self.write("")
+
+
+@contextmanager
+def optional_output() -> Iterator[None]:
+    """Drops what nobody can read any more: a terminal may close, and Ctrl-C ends `tee` before the run has saved."""
+    out, errors = (stream and _OptionalOutput(stream) for stream in (sys.stdout, sys.stderr))  # `>&-` gives None.
+    with redirect_stdout(out), redirect_stderr(errors):
+        yield
 
 
 @contextmanager
