@@ -227,6 +227,51 @@ def test_broken_and_ambiguous_files(name, content, message):
         read(_write(name, content))
 
 
+def _records(name):
+    return records.read_records(Path(name), "auto", False, Path.cwd())
+
+
+ITEMS = [{"text": '"}, {"text": "]\\' * n, "more": [n, -1.5e-7, None, {"\u00e9": True}]} for n in range(9)] + [
+    "x",
+    12,
+]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_gives_its_items_wherever_the_chunks_end(indent, monkeypatch):
+    _write("a.json", "\ufeff\n " + json.dumps(ITEMS, indent=indent) + "\n")
+    for size in range(1, 90):
+        monkeypatch.setattr(records, "_CHUNK_CHARACTERS", size)
+        assert [item for _, item in _records("a.json")] == ITEMS, size
+
+
+@pytest.mark.parametrize("fault", ["", ",", ",]", ",,1]", " 1]", "] 1", ', {"a": tru}, 1]', ', "cut'])
+def test_a_broken_array_names_its_line_wherever_the_chunks_end(fault, monkeypatch):
+    text = json.dumps(ITEMS, indent=2).removesuffix("\n]") + fault
+    with pytest.raises(json.JSONDecodeError) as expected:
+        json.loads(text)
+    _write("a.json", text)
+    for size in range(1, 90):
+        monkeypatch.setattr(records, "_CHUNK_CHARACTERS", size)
+        with pytest.raises(
+            UsageError, match=rf"line {expected.value.lineno}: not valid JSON \({expected.value.msg}"
+        ):
+            list(_records("a.json"))
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.json", '["x", '), ("a.txt", "")])
+def test_a_file_of_one_line_is_not_read_whole(name, start):
+    found = _records(_write(name, start + '"some words", ' * 200_000 + "\0"))
+    assert next(found)[0].startswith(name)
+    with pytest.raises(UsageError, match="line 1 has a NUL byte"):
+        list(found)
+
+
+def test_a_long_line_of_text_is_kept_whole(monkeypatch):
+    monkeypatch.setattr(records, "_CHUNK_CHARACTERS", 2)
+    assert documents(_write("a.txt", "ab\ufeff\x1acd\n")) == ["a[[b\ufeff\x1acd\n<|endoftext|>]]"]
+
+
 def test_a_file_is_tokenized_once_until_it_changes(monkeypatch):
     write_records("a.jsonl", ["ab"])
     first = documents("a.jsonl")

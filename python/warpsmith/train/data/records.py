@@ -1,11 +1,11 @@
-"""Reads the records of a file with `datasets`."""
+"""Reads the records of a file. `datasets` unpacks it and reads tables, but would hold a line or an array whole."""
 
 import csv
-import itertools
 import json
 import re
 import tempfile
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ Record = tuple[str, Any]
 _ROWS_AT_ONCE = 256
 _CHUNK_CHARACTERS = 1 << 20
 _STARTS_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"')
+_NEXT_ITEM = re.compile(r"[ \t\n]*,[ \t\n]*(?=[^\s\]])")
 _NO_SEPARATOR = "\x1f"
 #: A first line that exports write for Excel.
 _SEPARATOR_HINT = re.compile(r"sep=(.)")
@@ -42,13 +43,18 @@ def _encoding(path: Path) -> str:
         return json.detect_encoding(file.read(4))
 
 
-def _lines(path: Path) -> Iterator[str]:
-    rows = _rows("text", path, encoding=_encoding(path), keep_linebreaks=True, chunksize=_CHUNK_CHARACTERS)
-    for number, row in enumerate(rows, start=1):
-        if "\0" in row["text"]:
-            raise ValueError(f"line {number} has a NUL byte, so this is binary data and no text")
-        # Joining files leaves their byte order marks at the starts of lines, and DOS ends a file with Ctrl-Z.
-        yield row["text"].removeprefix("\ufeff").removesuffix("\x1a")
+def _lines(path: Path, longest: int = -1) -> Iterator[str]:
+    """One of more than `longest` characters comes in pieces."""
+    with path.open(encoding=_encoding(path)) as file:
+        number, starts = 1, True
+        while piece := file.readline(longest):
+            if "\0" in piece:
+                raise ValueError(f"line {number} has a NUL byte, so this is binary data and no text")
+            # Joining files leaves their byte order marks at the starts of lines, and DOS ends a file with Ctrl-Z.
+            line = piece.removeprefix("\ufeff") if starts else piece
+            yield line if len(piece) == longest else line.removesuffix("\x1a")
+            starts = piece.endswith("\n")
+            number += starts
 
 
 _JSON = json.JSONDecoder(object_pairs_hook=unique_keys, strict=False)
@@ -65,21 +71,43 @@ def _parse(text: str, name: str, line: int) -> Any:
         raise UsageError(f"{name}, line {line}: {error}") from None
 
 
-def _json_records(lines: Iterable[str], start: str, name: str) -> Iterator[Record]:
-    """Each line is parsed alone. Arrow's reader wants one type for a key, and makes dates of some strings."""
-    if re.match(r"\s*(\[|\{\s*\n)", start):
-        whole = _parse("".join(lines), name, 1)
-        for number, record in enumerate(whole if isinstance(whole, list) else [whole], start=1):
+def _array_items(pieces: Iterable[str], name: str) -> Iterator[Any]:
+    """Takes the whole items off the front of the text as it comes. What is left is an array too."""
+    held, line, wanted = list[str](), 1, _CHUNK_CHARACTERS
+    for piece in pieces:
+        held.append(piece)
+        if (wanted := wanted - len(piece)) > 0 or not piece.strip():
+            continue
+        text = "".join(held)
+        start = len(text) - len(text.partition("[")[2].lstrip(" \t\n"))
+        with suppress(ValueError, RecursionError):  # The item is cut short, or `_parse` will name its fault.
+            while True:
+                item, end = _JSON.raw_decode(text, start)
+                if (comma := _NEXT_ITEM.match(text, end)) is None:
+                    break
+                yield item
+                start = comma.end()
+        held, line = ["[", text[start:]], line + text.count("\n", 0, start)
+        wanted = _CHUNK_CHARACTERS + len(text) - start  # So that a long item is parsed only a few times.
+    yield from _parse("".join(held), name, line)
+
+
+def _json_records(path: Path, head: str, name: str) -> Iterator[Record]:
+    """Each record is parsed alone. Arrow's reader wants one type for a key, and makes dates of some strings."""
+    if head.lstrip().startswith("["):
+        for number, record in enumerate(_array_items(_lines(path, _CHUNK_CHARACTERS), name), start=1):
             yield f"{name}, record {number}", record
-        return
-    for number, line in enumerate(lines, start=1):
-        if line.strip():
-            yield f"{name}, line {number}", _parse(line, name, number)
+    elif re.match(r"\s*\{\s*\n", head):
+        yield f"{name}, record 1", _parse("".join(_lines(path)), name, 1)
+    else:
+        for number, line in enumerate(_lines(path), start=1):
+            if line.strip():
+                yield f"{name}, line {number}", _parse(line, name, number)
 
 
-def _csv_records(path: Path, lines: Iterable[str], name: str) -> Iterator[Record]:
+def _csv_records(path: Path, name: str) -> Iterator[Record]:
     """The header is read as a row, so that a longer row is an error, and every cell as a string."""
-    filled = (line.removesuffix("\n") for line in lines if line != "\n")
+    filled = (line.removesuffix("\n") for line in _lines(path) if line != "\n")
     header = next(filled)
     separator = max(_NO_SEPARATOR + ",;\t|", key=header.count)
     if hint := _SEPARATOR_HINT.fullmatch(header):
@@ -112,12 +140,11 @@ def _file_records(path: Path, name: str, data_format: str, has_fields: bool) -> 
         for number, row in enumerate(_rows(kind, path), start=1):
             yield f"{name}, row {number}", {key: _without_nulls(value) for key, value in row.items()}
         return
-    lines, start = _lines(path), list[str]()
-    for line in lines:
-        start.append(line)
+    head = ""
+    for line in _lines(path, _CHUNK_CHARACTERS):
+        head += line
         if line.strip(" \t\n[{"):
             break
-    head, lines = "".join(start), itertools.chain(start, lines)
     if not head.strip():
         return
     if data_format == "auto" and kind in (None, "text") and (has_fields or _STARTS_RECORD.match(head)):
@@ -127,11 +154,11 @@ def _file_records(path: Path, name: str, data_format: str, has_fields: bool) -> 
             )
         kind = "jsonl"
     if kind == "jsonl":
-        yield from _json_records(lines, head, name)
+        yield from _json_records(path, head, name)
     elif kind == "csv":
-        yield from _csv_records(path, lines, name)
+        yield from _csv_records(path, name)
     else:
-        yield from ((name, piece) for piece in cut_text(lines))
+        yield from ((name, piece) for piece in cut_text(_lines(path, _CHUNK_CHARACTERS)))
 
 
 def read_records(path: Path, data_format: str, has_fields: bool, scratch: Path) -> Generator[Record, None, None]:
