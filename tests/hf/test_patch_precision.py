@@ -52,9 +52,13 @@ def test_fp8_is_near_the_unquantized_model(family, mixed, device):
     ("precision", "layers", "chosen", "quantized"),
     [
         ("nvfp4", 1, None, [0]),
-        ("nvfp4", 2, None, [0]),
+        ("nvfp4", 4, None, range(3)),
         ("nvfp4", 13, None, range(11)),
-        ("nvfp4", 2, [], [0, 1]),
+        ("nvfp4", 4, [], range(4)),
+        ("fp8", 4, None, range(4)),
+        ("fp8", 16, None, range(14)),
+        ("fp8_blockwise", 6, None, range(5)),
+        ("mxfp8", 6, None, range(5)),
         ("mxfp4", 2, None, [0, 1]),
         ("fp8", 4, (0, -1), [1, 2]),
     ],
@@ -89,7 +93,7 @@ def test_the_report_names_the_precision():
     for name in ("0.mlp", "0.self_attn.kv_b_proj", "1.self_attn.o_proj", "1.mlp.experts", "1.mlp.shared_experts"):
         assert report.replaced[f"model.layers.{name}"].endswith("in mxfp8")
     with pytest.warns(UserWarning, match="cannot quantize to nvfp4: 1 of MixtralExperts, as act_fn is ReLU"):
-        report = ws.patch_report(ws.patch(small_model("mixtral", hidden_act="relu"), "nvfp4"))
+        report = ws.patch_report(ws.patch(small_model("mixtral", hidden_act="relu"), "nvfp4", bf16_layers=[1]))
     assert "in nvfp4" in report.replaced["model.layers.0.self_attn"]
     assert "nvfp4" not in report.replaced["model.layers.1.self_attn"]
     assert "no quantization" in report.left["model.layers.0.mlp.experts"]

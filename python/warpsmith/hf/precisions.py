@@ -19,7 +19,7 @@ from warpsmith.layers.recipe import Recipe
 def _layers_left(count: int, recipe: Recipe | None, chosen: Iterable[int] | None) -> Iterable[int]:
     if chosen is None:
         share = 0 if recipe is None else recipe.bf16_share
-        return range(count - max(round(share * count), share > 0 and count > 1), count)
+        return range(count - round(share * count), count)
     if not isinstance(chosen, Iterable):
         raise TypeError(f"patch: bf16_layers is {chosen!r}, expected indices of decoder layers")
     chosen = list(chosen)

@@ -13,6 +13,8 @@ from warpsmith.quant.format import QuantFormat
 Pair = tuple[QuantFormat, QuantFormat]
 _PAIRS = ("activations", "gradients", "weights")
 _RECASTS = "|recasts"
+#: In a pretrained model the last tenth of the layers makes about a third of the 8-bit recipes' error in the loss.
+_BF16_SHARE_IN_8_BITS = 0.1
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def _fp8(shares_scales: bool) -> Recipe:
     plain, weights = QuantFormat(amax_floor=2.0**-64), formats.PRESETS["fp8_128x128"]
     rows, columns = plain.replace(layout="column"), plain.columnwise(transposed_data=True)
     inputs = plain.replace(block=weights.block).columnwise() if shares_scales else columns
-    return Recipe((rows, inputs), (rows, columns), (weights, weights.columnwise()), rows)
+    return Recipe((rows, inputs), (rows, columns), (weights, weights.columnwise()), rows, _BF16_SHARE_IN_8_BITS)
 
 
 def _both(rowwise: QuantFormat, **changes: Any) -> Pair:
@@ -115,9 +117,9 @@ def _swizzled(name: str) -> QuantFormat:
     return formats.PRESETS[name].replace(layout="swizzled")
 
 
-def _microscaled(name: str) -> Recipe:
+def _microscaled(name: str, bf16_share: float = 0.0) -> Recipe:
     pair = _both(_swizzled(name))
-    return Recipe(pair, pair, pair, _swizzled("mxfp8"))
+    return Recipe(pair, pair, pair, _swizzled("mxfp8"), bf16_share)
 
 
 def _nvfp4() -> Recipe:
@@ -134,7 +136,7 @@ def _nvfp4() -> Recipe:
 PRESETS: Mapping[str, Recipe] = {
     "fp8": _fp8(shares_scales=True),
     "fp8_blockwise": _fp8(shares_scales=False),
-    "mxfp8": _microscaled("mxfp8"),
+    "mxfp8": _microscaled("mxfp8", _BF16_SHARE_IN_8_BITS),
     "mxfp4": _microscaled("mxfp4"),
     "nvfp4": _nvfp4(),
 }
