@@ -180,7 +180,8 @@ class Planner:
 
     def _follow(self, plan: Plan) -> None:
         self.plan, self.updates = plan, Updates(plan) if plan.compacts else None
-        repays = len(self.layers) >= MIN_LAYERS and not guards.is_replica(self.backbone)
+        # In a recipe only the few unquantized layers could share a graph.
+        repays = len(self.layers) >= MIN_LAYERS and not (self.site.recipe or guards.is_replica(self.backbone))
         if self.site.graphs and self.is_ours and plan.device.type == "cuda" and repays:
             self.graphs = Graphs(self.backbone, plan.device)
 

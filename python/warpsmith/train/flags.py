@@ -43,7 +43,8 @@ def _model_flags(add: Callable[..., None]) -> None:
     add("--precision", "of the matmuls' operands; bf16 quantizes nothing (default: {})", choices=PRECISIONS)
     add(
         "--bf16-layers",
-        "decoder layers to leave unquantized, from 0 or back from -1 (default: none; for nvfp4, the last 15%%)",
+        "decoder layers to leave unquantized, from 0 or back from -1 (default: the last 10%% in 8 bits, the last"
+        " 15%% in nvfp4, none in mxfp4)",
         nargs="*",
         type=int,
         metavar="INDEX",
