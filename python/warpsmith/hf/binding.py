@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -135,18 +134,6 @@ def set_method(module: nn.Module, function: Callable[..., Any]) -> None:
     vars(method)["__func__"] = getattr(type(module), name)
     vars(module).setdefault(name, method)
     vars(module).setdefault(_REPLICATE, functools.partial(_replicate, module))
-
-
-@contextmanager
-def lifted(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """For a while these modules have their class's forward, unless another library has wrapped ours."""
-    every = map(vars, modules)
-    taken = [(own, own.pop("forward")) for own in every if type(own.get("forward")) is PatchedForward]
-    try:
-        yield
-    finally:
-        for own, forward in taken:
-            own["forward"] = forward
 
 
 def remove(module: nn.Module) -> None:

@@ -4,21 +4,19 @@ Describing a fused step takes longer than the launches that it saves. So the sto
 replaces many launches by one stays fused: the norms, the rotation and the experts.
 """
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from warpsmith.hf import binding, guards, parts
-from warpsmith.hf.sites import Site, site_of
+from warpsmith.hf import parts
+from warpsmith.hf.sites import Site
 
 # Tokens times the width squared. A layer does about 24 times as many FLOP, which take an H100 0.4 ms: as long as
 # its fused steps take the host.
 _MOST_WORK = 1e10
 _DENSE = parts.Norm, parts.Mlp, parts.Attention, parts.Layer
-_STOCK_IN_GRAPH = *_DENSE, parts.Rotating, parts.Backbone, parts.Loss
 #: Within a backbone's call that is not like training's. A reference pass must have the bits of the policy's.
 may_generate = ContextVar("may_generate", default=False)
 
@@ -38,27 +36,6 @@ def is_left_to_compiler(module: Any, site: Site, args: Any, kwargs: dict[str, An
         return False
     x = args[0] if args else kwargs.get("hidden_states")
     return x is not None and is_brief(module, site, x)
-
-
-def _is_stock_in_graph(module: nn.Module) -> bool:
-    site = site_of(module) if guards.is_patched(module) else None
-    return isinstance(site, Site) and type(site.kind) in _STOCK_IN_GRAPH and site.recipe is None
-
-
-def get_compiled_call(self: nn.Module, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-    """What `generate` calls for each token under a static cache.
-
-    The compiler would trace through these modules' patched forwards to the stock ones, and then check nearly twice
-    as many guards for every token. So it does not get to see them.
-    """
-    compiled = type(self).get_compiled_call(self, *args, **kwargs)  # type: ignore[attr-defined]
-    stock = [] if compiled == self.__call__ else list(filter(_is_stock_in_graph, self.modules()))
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with binding.lifted(stock):
-            return compiled(*args, **kwargs)
-
-    return call
 
 
 def calls_projections(module: Any, site: Site, x: Tensor) -> bool:
