@@ -46,14 +46,13 @@ def selftest(capsys):
 
 
 def test_the_default_passes_with_only_the_packages_own_dependencies(tmp_path):
-    """A share of it, on every backend that this machine has. `make test-sanitized` runs it all."""
-    command = [sys.executable, "-c", ALONE, "selftest", "--shard", "0/6"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    """On every backend that this machine has."""
+    done = subprocess.run([sys.executable, "-c", ALONE, "selftest"], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"warpsmith {ws.__version__}" in done.stdout
     assert f"torch {torch.__version__}" in done.stdout
     assert "cpu: CPU; backends: cpu" in done.stdout
-    assert set(re.findall(rf"^\w+ +(\w+) +{plan.DEFAULT_CASES // 6} ok", done.stdout, re.M)) == set(op_names())
+    assert set(re.findall(rf"^\w+ +(\w+) +{plan.DEFAULT_CASES} ok", done.stdout, re.M)) == set(op_names())
 
 
 def test_each_failure_is_reproduced_alone_by_its_line(selftest, tmp_path):
