@@ -12,13 +12,13 @@ struct FlatTensor {
   static constexpr int kLanes = kLanesOf<T>;
   static constexpr Index kBlockElements = Index{kThreads} * kThreadPackets * kLanes;
   using Dense = DenseTensor<T, Moment, kLanes>;
-  using Many = Batch<FlatTensor, 128>;
+  using Many = Batch<AdamWSettings, FlatTensor, 128>;
 
   Dense dense;
   Index size;
 
-  static FlatTensor of(const AdamWOperands& x) { return {Dense::of(x), x.size()}; }
-  static Index blocks(const AdamWOperands& x) { return ceil_div(x.size(), kBlockElements); }
+  static FlatTensor of(const AdamWOperands* x) { return {Dense::of(*x), x->size()}; }
+  static Index blocks(const AdamWOperands* x) { return ceil_div(x->size(), kBlockElements); }
 };
 
 template <class T, class Moment>
@@ -50,7 +50,7 @@ void update(const AdamWCall& call, const Target& target) {
     const auto strided = std::ranges::partition(alike, &AdamWOperands::dense);
     for (const AdamWOperands* x : strided)
       launch_pass(AdamWPass<T, Moment, kDrawElements>{call.settings, *x}, target);
-    FlatTensor<T, Moment>::Many::template run<adamw_kernel<T, Moment>, AdamWOperands>(
+    FlatTensor<T, Moment>::Many::template run<adamw_kernel<T, Moment>>(
         call.settings, alike.first(alike.size() - strided.size()), target);
   });
   update_and_cast(call, target);

@@ -40,7 +40,7 @@ struct Lines {
 template <class T, class Moment>
 struct TiledTensor {
   using Dense = DenseTensor<T, Moment, kLanes>;
-  using Many = Batch<TiledTensor, 64>;
+  using Many = Batch<AdamWSettings, TiledTensor, 64>;
 
   struct Memory {
     array<uint4, CodeTile::kChunks> codes;
@@ -54,11 +54,11 @@ struct TiledTensor {
   Lines columnwise;
   Scaling scaling;
 
-  static TiledTensor of(const AdamWCastOperands& x) {
-    return {Dense::of(x),         x.parameter.width,       x.copy,
-            Lines::of(x.rowwise), Lines::of(x.columnwise), x.rowwise.scaling};
+  static TiledTensor of(const AdamWCastOperands* x) {
+    return {Dense::of(*x),         x->parameter.width,       x->copy,
+            Lines::of(x->rowwise), Lines::of(x->columnwise), x->rowwise.scaling};
   }
-  static Index blocks(const AdamWOperands& x) { return x.size() / kLineLength / kLineLength; }
+  static Index blocks(const AdamWOperands* x) { return x->size() / kLineLength / kLineLength; }
 };
 
 // Each pair of bytes that a thread loads is from two columns.
@@ -143,8 +143,8 @@ void update_and_cast(const AdamWCall& call, const Target& target) {
   for_each_kind(call.cast_tensors,
                 [&]<class T, class Moment>(T, Moment, std::span<const AdamWCastOperands*> alike) {
                   using Tensor = TiledTensor<T, Moment>;
-                  Tensor::Many::template run<adamw_cast_kernel<T, Moment>, AdamWCastOperands>(
-                      call.settings, alike, target, sizeof(typename Tensor::Memory));
+                  Tensor::Many::template run<adamw_cast_kernel<T, Moment>>(call.settings, alike, target,
+                                                                           sizeof(typename Tensor::Memory));
                 });
 }
 

@@ -1,18 +1,17 @@
 #pragma once
 
-// One launch updates many contiguous tensors. Their addresses travel as the kernel's parameter, so nothing is
-// copied to the device beforehand, and each block finds its tensor there.
+// What the kernels share that update many contiguous tensors in one launch.
 
 #include <algorithm>
 #include <vector>
 
-#include "device/launch.cuh"
+#include "device/batch.cuh"
 #include "device/packet.cuh"
 #include "optimizer/adamw.hpp"
 
 namespace warpsmith::optimizer {
 
-inline constexpr int kThreads = 256;
+inline constexpr int kThreads = kBatchThreads;
 
 /// A parameter with its gradient and moments.
 template <class T, class Moment, int Lanes>
@@ -64,37 +63,6 @@ struct DenseTensor {
     store(exp_avg, loaded.slice, mean);
     store(exp_avg_sq, loaded.slice, square);
     return values;
-  }
-};
-
-template <class Tensor, int Most>
-struct Batch {
-  AdamWSettings settings;
-  array<unsigned, Most> first_blocks;  ///< Of each tensor. Past the last, more than any block's number.
-  array<Tensor, Most> tensors;
-
-  [[nodiscard]] __device__ __forceinline__ int tensor_of(unsigned block) const {
-    int index = 0;
-#pragma unroll
-    for (int half = Most / 2; half > 0; half /= 2) index += first_blocks[index + half] <= block ? half : 0;
-    return index;
-  }
-
-  /// `Tensor` is made `of` each of the operands, and says how many `blocks` it takes.
-  template <auto Kernel, class Operands>
-  static void run(const AdamWSettings& settings, std::span<const Operands* const> operands, const Target& target,
-                  int shared_bytes = 0) {
-    Batch batch{.settings = settings};
-    for (std::size_t first = 0; first < operands.size(); first += Most) {
-      Index blocks = 0;
-      batch.first_blocks.fill(~0U);
-      for (std::size_t i = 0; i < Most && first + i < operands.size(); ++i) {
-        batch.first_blocks[i] = static_cast<unsigned>(blocks);
-        batch.tensors[i] = Tensor::of(*operands[first + i]);
-        blocks += Tensor::blocks(*operands[first + i]);
-      }
-      launch<Kernel>(target, {blocks, kThreads, shared_bytes}, batch);
-    }
   }
 };
 

@@ -1,28 +1,36 @@
 """Small layers as CUDA graphs, against the same layers launched kernel by kernel."""
 
+import contextlib
 import copy
-import gc
 import os
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import warpsmith as ws
+from support.graphs import emulate_graphs
 from support.models import loss_and_gradients, small_batch, small_model
 from support.steps import layer_runs
 from warpsmith.layers import graphs
+from warpsmith.layers.buffers import Arguments, Bundle, Results
 
 peft = pytest.importorskip("peft")
 LAYERS = graphs.MIN_LAYERS
+SIZES = 0, 1, 7, 8, 4096, 8191, 20001
 
 
 @pytest.fixture
-def hopper(gpu):
-    if not ws.backends.goes_to("attention", gpu, "sm90"):
+def hopper(device, monkeypatch):
+    if device.type == "cpu":
+        emulate_graphs(monkeypatch)
+    elif not ws.backends.goes_to("attention", device, "sm90"):
         pytest.skip("graphs serve Hopper alone")
-    yield gpu
-    gc.collect()  # The graphs go with their models.
+    for name in ("_BY_DEVICE", "_BY_MODEL"):
+        monkeypatch.setattr(graphs, name, type(getattr(graphs, name))())
+    return device
 
 
 def pair(device, family="qwen3", lora=None, checkpointing=False):
@@ -98,31 +106,113 @@ def test_passes_that_overlap_keep_their_own_results(hopper):
 
 def test_a_capture_that_finds_no_memory_is_done_without(hopper):
     models, batch, dense = pair(hopper), batch_of(hopper, 29), mock.Mock(side_effect=torch.OutOfMemoryError)
-    with mock.patch.object(graphs, "_dense", dense):
+    with mock.patch.object(graphs, "dense", dense):
         assert_same_bits(models, lambda model: loss_and_gradients(model, **batch))
     assert dense.call_count == 2
-    batch = batch_of(hopper, 31)
+    batch = batch_of(hopper, 41)
     assert_same_bits(models, lambda model: loss_and_gradients(model, **batch))
     assert launched_layers(models[1], batch) == 0
 
 
 def test_other_streams_and_recipes_launch_every_layer(hopper):
     model, batch = pair(hopper)[1], batch_of(hopper, 13)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        assert launched_layers(model, batch) == LAYERS
-    torch.cuda.synchronize()
+    if hopper.type == "cuda":
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert launched_layers(model, batch) == LAYERS
+        torch.cuda.synchronize()
     assert launched_layers(ws.patch(model, "fp8"), batch) == LAYERS
 
 
-def test_a_key_is_captured_at_its_second_call_and_the_least_recent_is_dropped(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "Stream", mock.Mock())
+def test_batches_of_about_one_size_share_a_graph_with_or_without_a_mask(hopper):
+    model = pair(hopper)[1]
+    batches = batch_of(hopper, 13), batch_of(hopper, 30), small_batch(hopper, 21), batch_of(hopper, 40)
+    assert [launched_layers(model, batch) for batch in batches] == [1, 0, 0, 1]
+
+
+def test_layers_that_draw_the_stock_noise_get_no_further_tokens(hopper):
+    stock = small_model("mixtral", hopper, torch.bfloat16, num_hidden_layers=LAYERS, router_jitter_noise=0.1)
+    with layer_runs() as runs:
+        ws.patch(stock.train())(**small_batch(hopper))
+    assert {run.inputs[0].shape[:-1].numel() for run in runs} == {26}
+
+
+def test_logits_alone_reserve_no_memory_for_graphs(hopper):
+    model, batch = pair(hopper)[1].eval(), small_batch(hopper, 32) | {"use_cache": False}
+    unlabelled = batch | {"labels": None}
+    with torch.no_grad():
+        assert [launched_layers(model, each) for each in (unlabelled, batch, unlabelled)] == [LAYERS, 1, 0]
+
+
+def test_no_graph_runs_while_its_memory_is_lent(hopper):
+    model, batch = pair(hopper)[1], batch_of(hopper, 13)
+    expected = loss_and_gradients(model, **batch)
+    lent, other = (graphs.scratch(expected["loss"], (3, 50), torch.int32).fill_(each) for each in (1, 2))
+    torch.testing.assert_close(loss_and_gradients(model, **batch), expected, rtol=0, atol=0)
+    assert (launched_layers(model, batch), lent.unique().tolist(), other.unique().tolist()) == (LAYERS, [1], [2])
+    del lent
+    assert launched_layers(model, batch) == 0
+
+
+def test_a_checkpoint_may_have_graphs_in_one_of_its_runs(hopper):
+    batch = batch_of(hopper, 13) | {"use_cache": False}
+
+    def run(model):
+        loss = checkpoint(lambda: model(**batch).loss, use_reentrant=False)
+        lent = graphs.scratch(loss, (1,), torch.int32)
+        loss.backward()
+        del lent
+        return [p.grad for p in model.parameters()]
+
+    assert_same_bits(pair(hopper), run)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "replayed"])
+def test_a_dispatch_mode_may_watch_the_backward_pass_alone(hopper, checkpointing):
+    batch = batch_of(hopper, 13)
+
+    def run(model, mode):
+        model.zero_grad()
+        loss = model(**batch).loss
+        with mode:
+            loss.backward()
+        return [p.grad for p in model.parameters() if p.requires_grad]
+
+    for model in pair(hopper, lora={}, checkpointing=checkpointing):
+        expected = run(model, contextlib.nullcontext())
+        torch.testing.assert_close(run(model, FlopCounterMode(display=False)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("count", [3, 64, 150])
+def test_copies_of_any_size_alignment_and_layout(device, fenced, count):
+    def drawn(index):
+        size, dtype = SIZES[index % len(SIZES)], (torch.uint8, torch.bfloat16, torch.float32)[index % 3]
+        x = torch.randint(200, (2 * size + index % 5,)).to(device, dtype)[index % 5 :].view(2, size)
+        return (x, x.mT, x[:, ::2], x[:1].expand(3, size))[index % 4]
+
+    given = [*map(drawn, range(1, count)), None]
+    own = [None if x is None else torch.empty_like(x) for x in given]
+    Arguments(own, given).fill(given)
+    *apart, buffer = Results([*own, own[:-1]]).copies(given[0])
+    torch.testing.assert_close([own, apart, [*Bundle(own[:-1]).split(buffer), None]], [given] * 3, rtol=0, atol=0)
+
+
+def test_a_key_is_captured_once_and_the_least_recent_is_dropped(monkeypatch):
     monkeypatch.setattr(graphs, "_MOST_KEYS", 2)
-    monkeypatch.setattr(graphs._DeviceGraphs, "_capture", capture := mock.Mock())
+    monkeypatch.setattr(graphs._DeviceGraphs, "_capture", capture := mock.Mock(return_value=None))
     own = graphs._DeviceGraphs(None)
-    launched = [own.call(key, lambda _: None, []) is None for key in "aabbacab"]
-    assert launched == [True, False, True, False, False, True, False, True]
-    assert capture.call_count == 2
+    for key in "aabbacab":
+        own.call(key, key, [], 0)
+    assert [call.args[0] for call in capture.call_args_list] == list("abcb")
+
+
+def test_small_layers_run_on_few_sizes_and_at_most_an_eighth_more_tokens():
+    parameters = [torch.empty(2_000_000, device="meta")] * 25
+    sizes = {tokens: graphs.filled(tokens, parameters) for tokens in range(1, 6000)}
+    assert all(tokens <= size < max(tokens + 64, tokens * 9 / 8) for tokens, size in sizes.items())
+    assert len({size for tokens, size in sizes.items() if tokens <= 4096}) == 32
+    assert all(size == tokens for tokens, size in sizes.items() if tokens > 4500)
 
 
 @pytest.mark.parametrize("hazard", [None, "deterministic", "uncached", "allocator", "plug-in"])
@@ -134,8 +224,8 @@ def test_no_graph_is_asked_for_where_it_would_be_wrong(hazard, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "other" if hazard == "allocator" else "native")
     monkeypatch.setattr(graphs, "BUILT_IN", () if hazard == "plug-in" else graphs.BUILT_IN)
     monkeypatch.setattr(os, "environ", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if hazard == "uncached" else {})
-    result = graphs.Graphs(None, x.device).call("key", lambda tensors: "launched", [x])
-    assert result == ("launched" if hazard else asked.call.return_value)
+    result = graphs.Graphs(None, x.device, True).call("key", mock.Mock(), [x])
+    assert result == (None if hazard else asked.call.return_value)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import torch
 
 import warpsmith as ws
 from support.families import SPECIMENS, specimen
+from warpsmith.hf.planner import Planner
 from warpsmith.selftest.compare import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:`hidden_state` is deprecated")
@@ -44,7 +45,9 @@ def results(model, batch, mask):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_a_drawn_call(seed):
+def test_a_drawn_call(seed, monkeypatch):
+    if seed % 2:  # As for small layers on a GPU.
+        monkeypatch.setattr(Planner, "_filled", lambda _, _device, tokens: tokens + -tokens % 16)
     draw = random.Random(seed)
     stock = specimen(draw.choice(NAMES))[0].train(draw.random() < 0.7)
     if draw.random() < 0.4:

@@ -60,6 +60,7 @@ def _notes(record: Record, ours: Record, earlier: Record | None) -> list[str]:
         "growth_per_token": "{:.2f}x the usual time a token",
         "extra_gib": "{:.2f} GiB extra",
         "peak_gib": "{:.1f} GiB peak",
+        "graphs_gib": "{:.1f} more in graphs",
         "first_pass_s": "first pass {:.1f} s",
         "new_shapes": "{:.2f}x on new shapes",
         "loss": "loss {:.4f}",

@@ -17,7 +17,7 @@ from torch import Tensor
 
 import warpsmith
 from warpsmith.bench.report import is_ours
-from warpsmith.bench.timing import Contender, Setting, extra_bytes, race, wall_clock
+from warpsmith.bench.timing import Contender, Setting, extra_bytes, graphs_memory, race, wall_clock
 from warpsmith.layers.recipe import PRESETS as RECIPES
 from warpsmith.layers.reuse import forget_casts
 from warpsmith.presets import PRESETS
@@ -194,6 +194,8 @@ def make_room() -> None:
     """Frees what earlier models hold."""
     torch.compiler.reset()
     gc.collect()
+    if torch.cuda.is_initialized():  # Or only the first model would be charged for them.
+        torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
 
 
@@ -221,6 +223,7 @@ def _contender(name: str, training: Training, forward: Forward, facts: dict[str,
             count += 1
         extra = extra_bytes(training.device, functools.partial(run, count))
         facts["peak_gib"] = (training.lasting_bytes() + extra) / 2**30
+        facts |= graphs_memory(training.device) if is_ours(name) else {}
     return Contender(name, run, warm, facts)
 
 

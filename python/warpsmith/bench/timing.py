@@ -130,6 +130,15 @@ def race(contenders: list[Contender], clock: Clock, repeats: int, is_warm: bool 
     return [{"contender": each.name, **spread(times[each.name][-repeats:]), **each.facts} for each in contenders]
 
 
+def graphs_memory(device: torch.device) -> dict[str, float]:
+    """What CUDA graphs reserve. PyTorch does not count it as allocated."""
+    if device.type != "cuda":
+        return {}
+    pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    size = sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
+    return {"graphs_gib": size / 2**30} if size else {}
+
+
 def extra_bytes(device: torch.device, run: Callable[[], Any]) -> int:
     """The most that PyTorch held on a GPU during `run`, above what it held before.
 

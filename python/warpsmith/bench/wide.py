@@ -13,7 +13,7 @@ import warpsmith
 from warpsmith.bench import assembled, step, trainers, uses
 from warpsmith.bench.job_list import Job, qwen3
 from warpsmith.bench.report import Record
-from warpsmith.bench.timing import Setting, extra_bytes
+from warpsmith.bench.timing import Setting, extra_bytes, graphs_memory
 from warpsmith.presets import PRESETS, Preset
 from warpsmith.usage import UsageError
 
@@ -131,20 +131,15 @@ def _small(job: Job) -> Job:
     return replace(job, model=model, rows=min(job.rows, 2), tokens=job.tokens and 20, median=12)
 
 
-def _graphs_memory() -> Record:
-    """What CUDA graphs reserve. PyTorch does not count it as allocated."""
-    pools = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
-    return {"graphs_gib": sum(segment["total_size"] - segment["allocated_size"] for segment in pools) / 2**30}
-
-
 def _use(row: Row, job: Job, contender: str, is_small: bool, setting: Setting) -> Record:
     if row.use is None:
         sizes = ["--batch-size", str(job.rows), "--seq-len", str(job.tokens)]
         flags = ["--model", "tiny" if is_small else "llama-1b", *sizes, *["--stock"] * (contender == "stock")]
         return uses.command(flags, setting)
     model = job.build(setting.device, row.dtype or setting.dtype)
-    record = row.use(job, model, _RIVALS.get(contender, row.patch)(model), setting)
-    return record | _graphs_memory() if setting.device.type == "cuda" else record
+    if setting.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()  # Building takes more than some uses do.
+    return row.use(job, model, _RIVALS.get(contender, row.patch)(model), setting) | graphs_memory(setting.device)
 
 
 def measure(name: str, contender: str, is_small: bool, setting: Setting) -> Record:

@@ -115,13 +115,17 @@ def called_within(*modules: Any) -> list[Any]:
     return found
 
 
-def compaction_obstacle(backbone: Any, site: Site) -> str | None:
-    """Why the layers must get the padding too."""
+def token_modules(backbone: Any) -> list[Any]:
+    """Those that would get the live tokens alone."""
+    return called_within(backbone.layers, backbone._modules.get("norm"))
+
+
+def compaction_obstacle(site: Site, modules: Sequence[Any]) -> str | None:
+    """Why a backbone's layers must get the padding too, given its `token_modules`."""
     if not site.kind.compacts:
         return "its layers or the model's loss need whole rows"
     if guards.has_global_hooks():
         return "a global hook would see other shapes"
-    modules = called_within(backbone.layers, backbone.norm)
     for module in filter(guards.may_be_changed, modules):
         hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks, module._backward_pre_hooks
         if any(hooks) and any(map(_has_other_hooks, hooks)):
@@ -135,9 +139,9 @@ def compaction_obstacle(backbone: Any, site: Site) -> str | None:
     return next((f"a {cls.__name__} may need whole rows" for cls in unknown), None)
 
 
-def sharing_obstacle(backbone: Any) -> str | None:
+def sharing_obstacle(backbone: Any, modules: Sequence[Any]) -> str | None:
     """Why rows that begin alike may still differ there."""
-    for module in called_within(backbone.embed_tokens):
+    for module in (embedding := called_within(backbone.embed_tokens)):
         hooks = (
             module._forward_pre_hooks | module._forward_hooks | module._backward_hooks | module._backward_pre_hooks
         )
@@ -146,7 +150,7 @@ def sharing_obstacle(backbone: Any) -> str | None:
         }
         if _has_other_hooks(others) or guards.has_foreign_forward(module) or not guards.is_stock_class(module):
             return "its embeddings may be changed"
-    for module in called_within(backbone.embed_tokens, backbone.layers, backbone.norm):
+    for module in (*embedding, *modules):
         drops = isinstance(module, nn.Dropout) and module.p > 0
         if module.training and (drops or module.__dict__.get("jitter_noise")):
             return "its layers draw random numbers"

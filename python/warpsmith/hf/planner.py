@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from warpsmith._core.tensors import product_dtype
-from warpsmith.hf import guards, plan_guards
+from warpsmith.hf import guards, plan_guards, steps
 from warpsmith.hf.masks import PlannedMask
 from warpsmith.hf.pending_cache import Updates
 from warpsmith.hf.sites import Site
 from warpsmith.layers.dense_masks import Intervals
-from warpsmith.layers.graphs import MIN_LAYERS, Graphs
+from warpsmith.layers.graphs import MIN_LAYERS, Graphs, filled
 from warpsmith.layers.plan import Arriving, Batch, Plan, Sharing
 from warpsmith.ops.attention import MAX_HEAD_SIZE, is_tuned
 
@@ -96,7 +96,21 @@ class Planner:
         # Hidden states that were put back in their rows would be copies, which the loss's gradient does not reach.
         if torch.is_grad_enabled() and self._asks_for("output_hidden_states"):
             return False
-        return not (self._shows_padding or plan_guards.compaction_obstacle(self.backbone, self.site))
+        return not (self._shows_padding or plan_guards.compaction_obstacle(self.site, self._token_modules))
+
+    @functools.cached_property
+    def _token_modules(self) -> list[Any]:
+        return plan_guards.token_modules(self.backbone)
+
+    def _suits_graphs(self, device: torch.device) -> bool:
+        # In a recipe only the few unquantized layers could share a graph.
+        repays = len(self.layers) >= MIN_LAYERS and not (self.site.recipe or guards.is_replica(self.backbone))
+        return repays and self.is_ours and device.type == "cuda"
+
+    def _filled(self, device: torch.device, tokens: int) -> int:
+        """The same with `leave=["graphs"]`, which changes no bit."""
+        more = filled(tokens, list(self.layers[-1].parameters())) if self._suits_graphs(device) else tokens
+        return more if more > tokens and steps.is_whole(self.layers[-1]) else tokens
 
     def _read_positions(self, x: Tensor) -> Tensor | None:
         """`[B, T]`, if it is known which a loss reads."""
@@ -158,14 +172,19 @@ class Planner:
         if mask is not None and mask.shape != x.shape[:2]:
             return
         labels, read = _labels.get(), self._read_positions(x)
+        filling, size = functools.cache(functools.partial(self._filled, x.device)), x.shape[:2].numel()
         # Asked before the wait, while the device still has work.
-        compacts = mask is not None and (labels is None or read is not None) and self._may_compact
+        compacts = (
+            (mask is not None or filling(size) > size)
+            and (labels is None or read is not None)
+            and self._may_compact
+        )
         late = Arriving(read) if read is not None and self._only_head_needs_labels(mask) else None
         batch = self._read(x, given, None if late else read)
         sharing = Sharing.find(batch) if compacts or mask is None else None
-        if sharing and (not self._may_compact or plan_guards.sharing_obstacle(backbone)):
+        if sharing and (not self._may_compact or plan_guards.sharing_obstacle(backbone, self._token_modules)):
             sharing = None
-        plan = Plan(batch, x.device, compacts, sharing)
+        plan = Plan(batch, x.device, compacts, sharing, filling)
         if labels is not None:
             labels.rows = lambda: plan.labelled_rows(late.wait() if late else batch.labelled)
         if not (self.is_ours or plan.is_documents(bool(getattr(backbone.config, "sliding_window", None)))):
@@ -180,10 +199,9 @@ class Planner:
 
     def _follow(self, plan: Plan) -> None:
         self.plan, self.updates = plan, Updates(plan) if plan.compacts else None
-        # In a recipe only the few unquantized layers could share a graph.
-        repays = len(self.layers) >= MIN_LAYERS and not (self.site.recipe or guards.is_replica(self.backbone))
-        if self.site.graphs and self.is_ours and plan.device.type == "cuda" and repays:
-            self.graphs = Graphs(self.backbone, plan.device)
+        if self.site.graphs and self._suits_graphs(plan.device):
+            # Only fewer saved activations or a fused loss make up for the graphs' memory.
+            self.graphs = Graphs(self.backbone, plan.device, torch.is_grad_enabled() or has_loss())
 
     def tokens_read(self) -> Tensor | None:
         """The live tokens whose last hidden state is read, unless nearly all may be."""

@@ -121,9 +121,10 @@ def _layer_status(module: nn.Module, site: Site) -> _Status:
 
 def _backbone_status(module: nn.Module, site: Site) -> _Status:
     guards.require(plan_guards.plan_obstacle(module, site))
-    if obstacle := plan_guards.compaction_obstacle(module, site):
+    called = plan_guards.token_modules(module)
+    if obstacle := plan_guards.compaction_obstacle(site, called):
         return _Status("planned attention", f"padding is computed, since {obstacle}")
-    if obstacle := plan_guards.sharing_obstacle(module):
+    if obstacle := plan_guards.sharing_obstacle(module, called):
         return _Status("planned attention, no padding", f"shared prompts are repeated, since {obstacle}")
     return _Status("planned attention, no padding, shared prompts once")
 

@@ -158,6 +158,19 @@ def _ends(inputs: Inputs, layer: Any, names: tuple[str, str] | None) -> tuple[No
     return norm(inputs, layer, names[0]), norm(inputs, layer, names[1])
 
 
+def whole_site(layer: Any) -> Site | None:
+    """Its site, if a layer is of the kind that `decoder_layer` describes."""
+    if not (guards.is_patched(layer) and guards.is_stock_class(layer) and "self_attn" in layer._modules):
+        return None
+    return site if type((site := site_of(layer)).kind) is parts.Layer else None
+
+
+def is_whole(layer: Any) -> bool:
+    """Whether a planned pass would run it as one step."""
+    site, arguments = whole_site(layer), {"attention_mask": PlannedMask((), None)}
+    return site is not None and not stored.obstacle_to(decoder_layer, layer, site, arguments)
+
+
 def decoder_layer(inputs: Inputs, layer: Any, site: Site, arguments: dict[str, Any]) -> DecoderLayer:
     """Under a planned mask, which also says that no attention weights are recorded."""
     kind = site.kind

@@ -17,6 +17,7 @@ from warpsmith._core.native import native
 from warpsmith._core.operator import operator, unwrapped
 from warpsmith._core.records import Written
 from warpsmith._core.tensors import KERNEL_DTYPES, dense_like, is_fake, round_up
+from warpsmith.layers.graphs import scratch
 from warpsmith.layers.head_products import Band, Chunk, Head
 from warpsmith.ops.matmul import LayerGroups, Product, weight_gradient
 
@@ -72,9 +73,12 @@ def lean_chunk_tokens(width: int, row_bytes: int) -> int:
     return round_up(max(_LEAN_GRADIENT_VALUES // max(width, 1), _LEAN_BYTES // row_bytes, 1), _GOOD_TOKENS)
 
 
-def _logit_buffer(beside: Tensor, rows: int, classes: int, dtype: torch.dtype | None = None) -> Tensor:
+def _logit_buffer(
+    beside: Tensor, rows: int, classes: int, dtype: torch.dtype | None = None, is_saved: bool = False
+) -> Tensor:
     """The kernels read a row's last packet whole, so the padding is written."""
-    buffer = beside.new_empty(rows, round_up(classes, _ROW_ALIGNMENT), dtype=dtype)
+    shape, dtype = (rows, round_up(classes, _ROW_ALIGNMENT)), dtype or beside.dtype
+    buffer = beside.new_empty(shape, dtype=dtype) if is_saved else scratch(beside, shape, dtype)
     if classes % _ROW_ALIGNMENT:
         buffer[:, classes:].zero_()
     return buffer
@@ -116,7 +120,9 @@ def spare_logits(grad_head: Tensor, tokens: int) -> Tensor:
     """The buffer for `overlaid_bands`. With `grad_head` it is smaller than chunks and their accumulator."""
     classes, width = grad_head.shape
     room = round_up(math.ceil(_SPARE_HEADS * classes * width / tokens), _TILE_CLASSES)
-    return _logit_buffer(grad_head, tokens, min(room, classes - _overlaid_classes(grad_head, tokens)))
+    return _logit_buffer(
+        grad_head, tokens, min(room, classes - _overlaid_classes(grad_head, tokens)), is_saved=True
+    )
 
 
 def overlaid_bands(grad_head: Tensor, spare: Tensor) -> tuple[list[Band], list[Band]]:

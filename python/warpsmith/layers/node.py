@@ -5,6 +5,7 @@ watches the dispatcher (torch.compile, `make_fx`, selective checkpointing) sees 
 Those operators write none of their arguments, so any result of theirs may be cached.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from warpsmith._core.operator import LIBRARY, operator, quick_apply, refuse_double_backward, refuse_forward_mode
 from warpsmith._core.tensors import PLAIN_TYPES, as_matrix, is_autocasting, product_dtype
 from warpsmith.layers import accumulation
+from warpsmith.layers.buffers import Bundle, dense
 from warpsmith.layers.graphs import Graphs
 from warpsmith.layers.keeping import Result
 from warpsmith.layers.tape import Kept, Program, Slot, Step, Tape
@@ -43,39 +45,42 @@ class Inputs:
 
 
 class _Saved(NamedTuple):
-    """In a layout, a tensor by its place among the saved ones."""
+    """In a layout, a tensor by its place among the inputs, the outputs and then the others."""
 
-    place: int
+    source: int
 
 
 class _SavedQuantized(NamedTuple):
     format: Any
     #: Those of an empty tensor that has the shape, and of the buffers.
-    places: tuple[int, ...]
+    sources: tuple[int, ...]
 
 
 class _Layout(NamedTuple):
     """What a forward pass kept, less the tensors."""
 
     kept: list[Kept]
-    #: For each saved tensor, its place among the inputs, the outputs and then the others.
+    #: Those of the saved tensors, in order.
     sources: list[int]
     outputs: int
     #: Whether the first output is a matrix that the step returned.
     has_result: bool
+    #: Of the others, if they are saved as one buffer.
+    bundle: Bundle | None = None
 
 
 def _pack(kept: Iterable[Kept], known: Sequence[Tensor]) -> tuple[list[Kept], list[int], list[Tensor]]:
     """A layout's `kept` and `sources`, and the kept tensors that are not `known`."""
     sources = {id(tensor): source for source, tensor in enumerate(known)}
-    places: dict[int, int] = {}
+    saved: set[int] = set()
     others: list[Tensor] = []
 
     def place(tensor: Tensor) -> int:
         if (source := sources.get(id(tensor))) is None:
             source = sources[id(tensor)] = len(known) + len(others)
             others.append(tensor)
-        return places.setdefault(source, len(places))
+        saved.add(source)
+        return source
 
     def entry(item: Any) -> Any:
         if isinstance(item, Tensor):
@@ -85,17 +90,19 @@ def _pack(kept: Iterable[Kept], known: Sequence[Tensor]) -> tuple[list[Kept], li
             return _SavedQuantized(item.format, tuple(map(place, (shape, *item.buffers()))))
         return item
 
-    return [tuple(map(entry, items)) for items in kept], list(places), others
+    return [tuple(map(entry, items)) for items in kept], sorted(saved), others
 
 
-def _unpack(layout: _Layout, saved: Sequence[Tensor]) -> list[Kept]:
-    saved = [x if source else as_matrix(x) for x, source in zip(saved, layout.sources, strict=True)]
+def _unpack(layout: _Layout, tensors: Sequence[Tensor]) -> list[Kept]:
+    saved = {source: x if source else as_matrix(x) for source, x in zip(layout.sources, tensors, strict=True)}
+    if layout.bundle:
+        saved.update(enumerate(layout.bundle.split(tensors[-1]), layout.sources[-1]))
 
     def item(entry: Any) -> Any:
         if type(entry) is _Saved:
-            return saved[entry.place]
+            return saved[entry.source]
         if type(entry) is _SavedQuantized:
-            shape, *buffers = (saved[place] for place in entry.places)
+            shape, *buffers = (saved[source] for source in entry.sources)
             return QuantizedTensor(entry.format, tuple(shape.shape[:-1]), *buffers)
         return entry
 
@@ -145,10 +152,10 @@ class _Traced:
 _TRACED: dict[str, _Traced] = {}
 
 
-def _name(program: Program) -> str:
-    """The same in every process, as a compiler's cache needs."""
-    name = repr(program)
-    _TRACED.setdefault(name, _Traced(program))
+def _name(program: Program, layout: _Layout | None = None) -> str:
+    """The same in every process, as a compiler's cache needs. A `layout` is that of an untraced forward pass."""
+    name = repr(program) if layout is None else repr((program, layout))
+    _TRACED.setdefault(name, _Traced(program, layout))
     return name
 
 
@@ -215,19 +222,32 @@ def _is_watched(x: Tensor) -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or type(x) not in PLAIN_TYPES or x.is_meta
 
 
+def _forward_in_graph(program: Program, bundles: bool, inputs: Sequence[Tensor]) -> tuple[list[Any], _Layout]:
+    results, layout = _forward(program, inputs, False)
+    if not bundles or len(others := results[layout.outputs :]) < 2:
+        return results, layout
+    others, sources = list(map(dense, others)), layout.sources[: 1 - len(others)]
+    return [*results[: layout.outputs], others], layout._replace(sources=sources, bundle=Bundle(others))
+
+
 def _results(program: Program, graphs: Graphs | None, inputs: Sequence[Tensor]) -> tuple[list[Tensor], _Layout]:
     if _is_watched(inputs[0]):
         name = _name(program)
         return _forward_op(list(inputs), name), _TRACED[name].layout
-    if graphs is None:
-        return _forward(program, inputs, False)
-    return graphs.call(program, lambda copies: _forward(program, copies, False), inputs)
+    if graphs is not None:
+        # A checkpoint's two runs must save alike, though one may have no graph.
+        bundles = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        if outcome := graphs.call(
+            (program, bundles), functools.partial(_forward_in_graph, program, bundles), inputs
+        ):
+            return outcome
+    return _forward(program, inputs, False)
 
 
 def _gradients(ctx: Any, grads: Sequence[Any]) -> Iterable[Tensor | None]:
     program, layout, leading, saved = ctx.program, ctx.layout, ctx.leading, list(ctx.saved_tensors)
     if _is_watched(grads[0]):
-        made = iter(_backward_op(grads, saved, leading, _name(program)))
+        made = iter(_backward_op(grads, saved, leading, _name(program, None if ctx.is_traced else layout)))
         return [next(made) if is_wanted else None for is_wanted in program.wanted]
     ctx.maybe_clear_saved_tensors()  # Unless the graph is retained.
     targets, tensors = accumulation.targets(ctx.owners), [*grads, *saved]
@@ -239,10 +259,9 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> Iterable[Tensor | None]:
         tensors.clear()  # Each goes with its last use.
         return _backward(tape, program, kept, given, layout.has_result), None
 
-    if ctx.graphs is None or targets:
-        return backward(tensors)[0]
-    gradients: list[Tensor | None] = ctx.graphs.call((program, leading), backward, tensors)[0]
-    return gradients
+    key = program, leading, layout.bundle and layout.bundle.key
+    outcome = None if ctx.graphs is None or targets else ctx.graphs.call(key, backward, tensors)
+    return (outcome or backward(tensors))[0]
 
 
 class _Node(torch.autograd.Function):
@@ -253,6 +272,7 @@ class _Node(torch.autograd.Function):
         ctx.save_for_backward(*[every[source] for source in layout.sources])
         ctx.program, ctx.graphs, ctx.layout, ctx.leading = program, graphs, layout, inputs[0].shape[:-1]
         ctx.owners, ctx.first = accumulation.owners(inputs), (results[0].shape, results[0].dtype)
+        ctx.is_traced = _is_watched(inputs[0])
         ctx.set_materialize_grads(False)
         return tuple(results[: layout.outputs])
 

@@ -4,11 +4,13 @@ It is made on the host, from one copy of the batch's small tensors. Layers run o
 Where rows begin alike, their common tokens are live once.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -132,18 +134,31 @@ class Sharing(NamedTuple):
 
 
 class Plan:
-    """Without `compacts`, the layers get all tokens in their rows, and only the masks are planned."""
+    """Without `compacts`, the layers get all tokens in their rows, and only the masks are planned.
 
-    def __init__(self, batch: Batch, device: torch.device, compacts: bool, sharing: Sharing | None) -> None:
+    With it, they get as many as `filled` makes of the live ones. The further tokens are zeros that nothing sees or
+    reads, so their gradients are zeros too.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        device: torch.device,
+        compacts: bool,
+        sharing: Sharing | None,
+        filled: Callable[[int], int] = int,
+    ) -> None:
         self.batch, self.device, self.shape = batch, device, batch.present.shape
         size, live = batch.present.size, batch.live.ravel()
+        count = int(live.sum())
         self._shared_ends: Indices | None = None
-        self.compacts = sharing is not None or (compacts and 0 < live.sum() < size)
+        self.compacts = sharing is not None or (compacts and count > 0 and (count < size or filled(size) > size))
         if sharing is not None:
             self._sources, self._places, self._shared_ends = sharing.places(size)
         else:
             live = live if self.compacts else np.ones(size, bool)
             self._sources, self._places = np.flatnonzero(live), np.where(live, np.cumsum(live) - 1, -1)
+        self._filler = filled(len(self._sources)) - len(self._sources) if self.compacts else 0
 
     def _on_device(self, values: Any, dtype: Any = np.int32) -> Tensor:
         table = torch.from_numpy(np.ascontiguousarray(values, dtype))
@@ -160,14 +175,15 @@ class Plan:
         positions = positions[np.argsort(self._places[positions], kind="stable")]
         tokens = self._places[positions]
         copy = np.arange(len(tokens)) - np.searchsorted(tokens, tokens)
-        table = np.full((len(self._sources), copy.max() + 1), -1)
+        table = np.full((len(self._sources) + self._filler, copy.max() + 1), -1)
         table[tokens, copy] = positions
         return self._on_device(table), self._on_device(np.minimum(self._places, 0))
 
     def gather(self, x: Tensor) -> Tensor:
         """`[1, live, ...]` from `[B or 1, T, ...]`."""
         flat = x.expand(*self.shape, *x.shape[2:]).flatten(0, 1)
-        return flat.index_select(0, self._source_indices.to(x.device))[None]
+        live = flat.index_select(0, self._source_indices.to(x.device))
+        return (F.pad(live, (0, 0) * (live.dim() - 1) + (0, self._filler)) if self._filler else live)[None]
 
     def scatter(self, x: Tensor) -> Tensor:
         """`[B * T, width]` from `[live, width]`, with zeros on padding."""
@@ -212,6 +228,7 @@ class Plan:
         if not self.compacts:
             bounds -= (keys // tokens * tokens)[:, None]
         bounds[~self.batch.present.ravel()[keys]] = 0
+        bounds = np.pad(bounds, ((0, self._filler), (0, 0)))
         return self._on_device(bounds.reshape(1 if self.compacts else rows, -1, 2))
 
     def bounds_of(self, intervals: Indices) -> Tensor:

@@ -8,14 +8,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from warpsmith._core.tensors import is_capturing
-from warpsmith.hf import brief, checkpointing, guards, parts, plan_guards, traced_masks
+from warpsmith.hf import brief, checkpointing, guards, plan_guards, traced_masks
 from warpsmith.hf.clients import setting
 from warpsmith.hf.deferred import StandIn
 from warpsmith.hf.experts import parallel_of
 from warpsmith.hf.forwards.decoder import whole_layer
 from warpsmith.hf.planner import Planner, has_loss
 from warpsmith.hf.rebinding import rebound
-from warpsmith.hf.sites import Site, site_of
+from warpsmith.hf.sites import Site
+from warpsmith.hf.steps import whole_site
 from warpsmith.layers.keeping import Budget, FreeMemory
 from warpsmith.layers.plan import Plan
 from warpsmith.layers.recipe import is_under_fsdp
@@ -37,13 +38,6 @@ def _replays_on_all_ranks(layer: Any) -> bool:
     return any(parallel_of(each) or guards.skip_obstacle(each, guards.only_records(each)) for each in inside)
 
 
-def _whole_site(layer: Any) -> Site | None:
-    """Its site, if a layer is of the kind that `whole_layer` takes."""
-    if not (guards.is_patched(layer) and guards.is_stock_class(layer) and "self_attn" in layer._modules):
-        return None
-    return site if type((site := site_of(layer)).kind) is parts.Layer else None
-
-
 class _Pass(Planner):
     """One call of a backbone, which runs its layers as planned."""
 
@@ -61,7 +55,7 @@ class _Pass(Planner):
     def _whole(self, layer: Any, x: Tensor, arguments: dict[str, Any], is_last: bool) -> Any:
         """The layer without its module's call, and with a replay of its own in place of PyTorch's checkpoint."""
         is_idle = guards.only_records(layer) and not self._asks_for("output_hidden_states")
-        if (site := _whole_site(layer)) is None or guards.skip_obstacle(layer, is_called=is_idle):
+        if (site := whole_site(layer)) is None or guards.skip_obstacle(layer, is_called=is_idle):
             return None
         read = self.tokens_read() if is_last and not self._asks_for("output_hidden_states") else None
         if not (layer.gradient_checkpointing and layer.training):
@@ -87,7 +81,7 @@ class _Pass(Planner):
         decides = is_due and (self.site.memory == "auto" or is_under_fsdp(layer))
         if not decides or guards.has_cache(arguments) or _replays_on_all_ranks(layer):
             return layer(x, *args, **arguments)
-        site, stock, budget = None if args else _whole_site(layer), layer.forward, self._budget(x)
+        site, stock, budget = None if args else whole_site(layer), layer.forward, self._budget(x)
 
         def plain(*args: Any, **arguments: Any) -> Any:
             with checkpointing.unchecked(layer, stock):

@@ -12,7 +12,6 @@ from warpsmith.hf.guards import Obstacle
 from warpsmith.hf.masks import PlannedMask
 from warpsmith.hf.parts import Layer
 from warpsmith.hf.sites import Site, site_of
-from warpsmith.layers.graphs import is_small
 from warpsmith.layers.keeping import Budget
 from warpsmith.layers.linear import linear
 from warpsmith.layers.mlp import SparseBlock
@@ -89,7 +88,7 @@ def whole_layer(
     sizes = {name: column * width for name, width in step.result_widths(inputs.tensors).items()}
     stores = budget.choose(x, sizes) if budget else None
     # A graph would skip a recipe's reuse of its weights' casts, and its draws from PyTorch's generator.
-    has_graph = mask.graphs and not step.is_quantized and is_small(inputs.tensors, sizes, stores)
+    has_graph = mask.graphs and not step.is_quantized and mask.graphs.takes(inputs.tensors, sizes, stores)
     shows_routing = isinstance(step.mlp, SparseBlock) and step.mlp.shows_routing
     if read is not None and not (has_graph or shows_routing):  # The graph of the other layers saves more.
         step = step._replace(read=inputs.add(read.to(x.device)))
