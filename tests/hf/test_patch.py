@@ -2,12 +2,13 @@ import copy
 import functools
 import inspect
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, CompileConfig, LlamaForCausalLM
 from transformers.models.llama import modeling_llama
 
 import warpsmith as ws
@@ -233,6 +234,37 @@ def test_generate(family, device):
     model, prompt = small_model(family, device).eval(), small_batch(device)["input_ids"]
     options = {"max_new_tokens": 8, "do_sample": False, "attention_mask": torch.ones_like(prompt)}
     assert torch.equal(model.generate(prompt, **options), ws.patch(model).generate(prompt, **options))
+
+
+def compiled_generation(model, prompt, **options):
+    """The logits, and how many guards the compiler checks for each token."""
+    torch.compiler.reset()
+    counts = []
+
+    def count(guards):
+        counts.append(len(guards))
+        return [True] * len(guards)
+
+    config = CompileConfig(
+        True, backend=lambda graph, *_, **__: graph, mode=None, options={"guard_filter_fn": count}
+    )
+    config._compile_all_devices = True
+    options |= {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    output = model.eval().generate(prompt, cache_implementation="static", compile_config=config, **options)
+    return torch.stack(output.logits), counts
+
+
+def test_compiled_generation_checks_the_stock_guards_alone_and_leaves_the_model_patched():
+    model, prompt = small_model(num_hidden_layers=1), small_batch()["input_ids"]
+    patched = ws.patch(copy.deepcopy(model))
+    report = str(ws.patch_report(patched))
+    (expected, stock_counts), (logits, counts) = (compiled_generation(each, prompt) for each in (model, patched))
+    assert_close(logits, expected, ulps=32)
+    assert counts == stock_counts != []
+    with pytest.raises(KeyboardInterrupt):
+        compiled_generation(patched, prompt, streamer=mock.Mock(**{"put.side_effect": [0, 0, KeyboardInterrupt]}))
+    assert str(ws.patch_report(patched)) == report
+    assert inspect.signature(patched.generate) == inspect.signature(model.generate)
 
 
 def test_one_instance_alone_changes_and_unpatch_restores_it(family):

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -54,6 +55,10 @@ class PatchedForward(_BoundForward):
 
 class OwnMethod(functools.partial[Any]):
     """A quicker form of a method, that `patch` has set on one module. Its one argument is the module."""
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(getattr(type(self.args[0]), self.func.__name__).__get__(self.args[0]))
 
 
 def _drop_own_methods(module: nn.Module) -> None:
@@ -134,6 +139,18 @@ def set_method(module: nn.Module, function: Callable[..., Any]) -> None:
     vars(method)["__func__"] = getattr(type(module), name)
     vars(module).setdefault(name, method)
     vars(module).setdefault(_REPLICATE, functools.partial(_replicate, module))
+
+
+@contextmanager
+def lifted(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """For a while these modules have their class's forward, unless another library has wrapped ours."""
+    every = map(vars, modules)
+    taken = [(own, own.pop("forward")) for own in every if type(own.get("forward")) is PatchedForward]
+    try:
+        yield
+    finally:
+        for own, forward in taken:
+            own["forward"] = forward
 
 
 def remove(module: nn.Module) -> None:

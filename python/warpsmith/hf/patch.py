@@ -162,6 +162,8 @@ def patch(
             binding.install(module, forward, site)
             if site.kind.part is Part.CAUSAL_LM:
                 balance.balanced_forward(module, site)  # Ready for torch.compile.
+                binding.set_method(module, brief.generate)
+                binding.set_method(module, brief.get_compiled_call)
         elif module in in_recipe and type(module) is nn.Linear:
             binding.install(module, decoder.projection, recipe)
         elif stored.is_fp8_linear(module):
