@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "core/host_values.hpp"
 #include "ffi/export.hpp"
 
 namespace warpsmith::ffi {
@@ -29,6 +30,8 @@ std::string explain(std::string_view op, int device) {
   return lines({choice.backend, choice.reason});
 }
 
+bool waits_for_values(int device) { return checks_values(device_at(device)); }
+
 void on_warning(const tvm::ffi::Function& handler) {
   set_warning_handler([handler](const std::string& message) { handler(message); });
 }
@@ -46,6 +49,7 @@ WS_EXPORT(list_ops, list_ops)
 WS_EXPORT(set_backend, set_backend)
 WS_EXPORT(last_backend, last_backend)
 WS_EXPORT(explain_backend, explain)
+WS_EXPORT(waits_for_values, waits_for_values)
 WS_EXPORT(on_warning, on_warning)
 
 }  // namespace warpsmith::ffi

@@ -124,6 +124,12 @@ def test_other_streams_and_recipes_launch_every_layer(hopper):
     assert launched_layers(ws.patch(model, "fp8"), batch) == LAYERS
 
 
+def test_checks_of_values_run_in_every_layer(gpu, monkeypatch):
+    monkeypatch.setenv("WARPSMITH_DEBUG", "1")
+    model = ws.patch(small_model("mixtral", gpu, torch.bfloat16, num_hidden_layers=LAYERS))
+    assert launched_layers(model, batch_of(gpu, 13)) >= LAYERS
+
+
 def test_batches_of_about_one_size_share_a_graph_with_or_without_a_mask(hopper):
     model = pair(hopper)[1]
     batches = batch_of(hopper, 13), batch_of(hopper, 30), small_batch(hopper, 21), batch_of(hopper, 40)

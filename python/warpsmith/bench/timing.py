@@ -8,9 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+
+from warpsmith.layers import graphs
 
 # GPU cycles of waiting before a timed run, about 2 ms, so that the host has queued it all before it starts.
 _HEAD_START_CYCLES = 4_000_000
@@ -139,6 +142,22 @@ def graphs_memory(device: torch.device) -> dict[str, float]:
     return {"graphs_gib": size / 2**30} if size else {}
 
 
+def peak_bytes(device: torch.device, run: Callable[[], Any]) -> int:
+    """The most that PyTorch held on a GPU during `run`. A layer's capture takes what `graphs_memory` counts."""
+    capture, peaks = graphs._DeviceGraphs._capture, []
+
+    def uncounted(*args: Any) -> Any:
+        peaks.append(torch.cuda.max_memory_allocated(device))
+        graph = capture(*args)
+        torch.cuda.reset_peak_memory_stats(device)
+        return graph
+
+    torch.cuda.reset_peak_memory_stats(device)
+    with mock.patch.object(graphs._DeviceGraphs, "_capture", uncounted):
+        run()
+    return max([*peaks, torch.cuda.max_memory_allocated(device)])
+
+
 def extra_bytes(device: torch.device, run: Callable[[], Any]) -> int:
     """The most that PyTorch held on a GPU during `run`, above what it held before.
 
@@ -146,6 +165,4 @@ def extra_bytes(device: torch.device, run: Callable[[], Any]) -> int:
     """
     gc.collect()
     before = torch.cuda.memory_allocated(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    run()
-    return torch.cuda.max_memory_allocated(device) - before
+    return peak_bytes(device, run) - before

@@ -14,6 +14,8 @@ _FORWARD = "_warpsmith_forward"
 _REPLICATE = "_replicate_for_data_parallel"
 # What the hooks of a `device_map` call, once the module's inputs and weights are on its device.
 _HOOKED = "_old_forward"
+#: What `install` sets on a module that no other library has wrapped.
+FORWARD_NAMES = "forward", _FORWARD, _REPLICATE
 
 
 class _Unbound:

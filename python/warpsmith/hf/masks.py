@@ -20,7 +20,7 @@ class PlannedMask:
     def __init__(
         self, tensors: Sequence[Tensor], graphs: Graphs | None, flash: tuple[int, int | None] | None = None
     ) -> None:
-        self._tensors, self.graphs, self._flash = tensors, graphs, flash
+        self.tensors, self.graphs, self._flash = tensors, graphs, flash
 
     @staticmethod
     def of_bounds(bounds: Tensor, graphs: Graphs | None) -> "PlannedMask":
@@ -34,7 +34,7 @@ class PlannedMask:
 
     def kernel(self, inputs: Inputs, scale: float | None, options: dict[str, Any]) -> Kernel:
         """`options` are the keywords that the model's attention function would get."""
-        slots = tuple([inputs.add(tensor.to(inputs.x.device)) for tensor in self._tensors])
+        slots = tuple([inputs.add(tensor.to(inputs.x.device)) for tensor in self.tensors])
         if self._flash is not None:
             return Documents(slots[0], *self._flash, scale)
         return Masked(slots, scale, options.get("softcap"), inputs.optional(options.get("s_aux")))

@@ -1,6 +1,6 @@
 """When a backbone may plan its forward pass. As in `guards`, each function returns the obstacle, or None."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -115,9 +115,9 @@ def called_within(*modules: Any) -> list[Any]:
     return found
 
 
-def token_modules(backbone: Any) -> list[Any]:
-    """Those that would get the live tokens alone."""
-    return called_within(backbone.layers, backbone._modules.get("norm"))
+def token_modules(backbone: Any, layers: Iterable[Any]) -> list[Any]:
+    """Those that would get the live tokens alone, in these of a backbone's layers and after them."""
+    return called_within(*layers, backbone._modules.get("norm"))
 
 
 def compaction_obstacle(site: Site, modules: Sequence[Any]) -> str | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from warpsmith._core.tensors import product_dtype
 from warpsmith.hf import guards, plan_guards, steps
+from warpsmith.hf.likeness import Likeness
 from warpsmith.hf.masks import PlannedMask
 from warpsmith.hf.pending_cache import Updates
 from warpsmith.hf.sites import Site
@@ -78,6 +79,7 @@ class Planner:
         self.plan: Plan | None = None
         self.updates: Updates | None = None
         self.graphs: Graphs | None = None
+        self.likeness = Likeness()
         #: A 4-D mask serves every kind of layer.
         self._only_mask: PlannedMask | None = None
 
@@ -100,7 +102,7 @@ class Planner:
 
     @functools.cached_property
     def _token_modules(self) -> list[Any]:
-        return plan_guards.token_modules(self.backbone)
+        return plan_guards.token_modules(self.backbone, self.likeness.unlike(self.layers))
 
     def _suits_graphs(self, device: torch.device) -> bool:
         # In a recipe only the few unquantized layers could share a graph.

@@ -16,7 +16,6 @@ from warpsmith.layers.dora import Magnitude
 from warpsmith.layers.node import Inputs
 from warpsmith.layers.projection import Projection
 from warpsmith.layers.recipe import Recipe, precision_for
-from warpsmith.quant.stochastic import fresh_state
 
 _LORA = "peft.tuners.lora.layer", "peft.tuners.lora.bnb"
 
@@ -106,7 +105,7 @@ def adapter_steps(inputs: Inputs, adapters: Sequence[tuple[Lora, int]]) -> tuple
     steps, state = [], None
     for (a, b, _, scale, dropout, _), start in adapters:
         if dropout and state is None:
-            state = inputs.add(fresh_state(inputs.x.device))
+            state = inputs.add_random_state()
         span = start, start + b.shape[-2]
         steps.append(Adapter(inputs.add(a), inputs.add(b), a.shape[-2], *span, scale, dropout, state))
     return tuple(steps)

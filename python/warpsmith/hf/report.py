@@ -119,9 +119,9 @@ def _layer_status(module: nn.Module, site: Site) -> _Status:
     return _Status("residual adds fused with the norms")
 
 
-def _backbone_status(module: nn.Module, site: Site) -> _Status:
+def _backbone_status(module: Any, site: Site) -> _Status:
     guards.require(plan_guards.plan_obstacle(module, site))
-    called = plan_guards.token_modules(module)
+    called = plan_guards.token_modules(module, module.layers)
     if obstacle := plan_guards.compaction_obstacle(site, called):
         return _Status("planned attention", f"padding is computed, since {obstacle}")
     if obstacle := plan_guards.sharing_obstacle(module, called):

@@ -7,11 +7,12 @@ graphs of a device work in the same memory, which holds the head's logits betwee
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from warpsmith._core.native import native
 from warpsmith._core.tensors import is_fake, round_up
 from warpsmith.backends import BUILT_IN, explain_backend, op_names
 from warpsmith.layers.buffers import Arguments, Results, dense
@@ -94,11 +96,18 @@ class _Graph(NamedTuple):
     note: Any
 
 
+@dataclass
+class _Entry:
+    #: None if the capture failed.
+    graph: _Graph | None
+    last_use: int = 0
+
+
 class _DeviceGraphs:
     def __init__(self, device: torch.device) -> None:
         self._device, self._lock = device, threading.Lock()
-        #: None stands for a capture that failed.
-        self._graphs: OrderedDict[Hashable, _Graph | None] = OrderedDict()
+        self._entries: dict[Hashable, _Entry] = {}
+        self._clock = itertools.count()
         #: The latest, which keeps the memory that all of them share.
         self._latest: torch.cuda.CUDAGraph | None = None
         #: Most of that memory is one block, since PyTorch cannot join several for a longer batch.
@@ -148,14 +157,12 @@ class _DeviceGraphs:
         with self._lock:
             if self._is_lent():
                 return None
-            try:
-                graph = self._graphs.pop(key)
-            except KeyError:
-                graph = self._capture(function, tensors, result_bytes)
-            self._graphs[key] = graph
-            if len(self._graphs) > _MOST_KEYS:
-                self._graphs.popitem(last=False)
-            if graph is None:
+            if (entry := self._entries.get(key)) is None:
+                if len(self._entries) == _MOST_KEYS:
+                    del self._entries[min(self._entries.items(), key=lambda item: item[1].last_use)[0]]
+                entry = self._entries[key] = _Entry(self._capture(function, tensors, result_bytes))
+            entry.last_use = next(self._clock)
+            if (graph := entry.graph) is None:
                 return None
             graph.arguments.fill(tensors)
             graph.graph.replay()
@@ -199,8 +206,10 @@ class Graphs:
 
     @functools.cached_property
     def _settings(self) -> str | None:
-        """All else that chooses kernels. None if a plug-in is chosen, whose calls may not be skipped."""
+        """All else that chooses kernels. None if a plug-in or a check of values must see every call."""
         try:
+            if self._device.type == "cuda" and native.waits_for_values(self._device.index):
+                return None
             backends = [explain_backend(op, self._device).backend for op in op_names()]
         except (RuntimeError, ValueError):  # Only the op's own call may report that.
             return None

@@ -22,6 +22,7 @@ from warpsmith.layers.buffers import Bundle, dense
 from warpsmith.layers.graphs import Graphs
 from warpsmith.layers.keeping import Result
 from warpsmith.layers.tape import Kept, Program, Slot, Step, Tape
+from warpsmith.quant.stochastic import fresh_state
 from warpsmith.quant.tensor import QuantizedTensor
 
 _unsafe_view = torch.ops.aten._unsafe_view.default._op
@@ -35,10 +36,15 @@ class Inputs:
         self.is_autocasting = is_autocasting(x)
         #: That of the products' operands.
         self.dtype = product_dtype(x)
+        self.random_states: list[Slot] = []
 
     def add(self, tensor: Tensor) -> Slot:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
+
+    def add_random_state(self) -> Slot:
+        self.random_states.append(self.add(fresh_state(self.x.device)))
+        return self.random_states[-1]
 
     def optional(self, tensor: Tensor | None) -> Slot | None:
         return None if tensor is None else self.add(tensor)

@@ -45,6 +45,8 @@ class _Pass(Planner):
         super().__init__(backbone, site, arguments)
         self.budget: Budget | None = None
         self._gathered: dict[int, Any] = {}
+        #: Then hooks or forwards may have changed the later layers.
+        self._has_called = False
 
     def _gather_once(self, plan: Plan, tables: Any) -> Any:
         if id(tables) not in self._gathered:
@@ -58,11 +60,11 @@ class _Pass(Planner):
         if (site := whole_site(layer)) is None or guards.skip_obstacle(layer, is_called=is_idle):
             return None
         read = self.tokens_read() if is_last and not self._asks_for("output_hidden_states") else None
-        if not (layer.gradient_checkpointing and layer.training):
-            return whole_layer(layer, site, x, arguments, read=read)
-        if not _replays_plainly(layer) or guards.has_cache(arguments):
+        replays = layer.gradient_checkpointing and layer.training
+        if replays and (not _replays_plainly(layer) or guards.has_cache(arguments)):
             return None
-        return whole_layer(layer, site, x, arguments, self._budget(x), read)
+        member = None if self._has_called else self.likeness.member(layer)
+        return whole_layer(layer, site, x, arguments, self._budget(x) if replays else None, read, member)
 
     def _budget(self, x: Tensor) -> Any:
         if self.budget is None:
@@ -77,6 +79,7 @@ class _Pass(Planner):
 
     def _called(self, layer: Any, x: Tensor, args: Any, arguments: dict[str, Any]) -> Any:
         """Under FSDP or "auto", what is kept is decided within the layer's hooks."""
+        self._has_called = True
         is_due = layer.training and _replays_plainly(layer) and layer.gradient_checkpointing
         decides = is_due and (self.site.memory == "auto" or is_under_fsdp(layer))
         if not decides or guards.has_cache(arguments) or _replays_on_all_ranks(layer):

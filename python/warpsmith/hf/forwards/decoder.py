@@ -1,5 +1,6 @@
 """A projection, the dense MLP and the decoder layer."""
 
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from warpsmith.hf.checkpointing import checkpointed, stock_forward
 from warpsmith.hf.forwards.attention import cached
 from warpsmith.hf.forwards.sparse import show_routing
 from warpsmith.hf.guards import Obstacle
+from warpsmith.hf.likeness import Member
 from warpsmith.hf.masks import PlannedMask
 from warpsmith.hf.parts import Layer
 from warpsmith.hf.sites import Site, site_of
@@ -72,6 +74,7 @@ def whole_layer(
     arguments: dict[str, Any],
     budget: Budget | None = None,
     read: Tensor | None = None,
+    member: Member | None = None,
 ) -> Any:
     """The layer as one node, or None if it cannot be. With a `budget`, that node does the checkpointing.
 
@@ -81,7 +84,10 @@ def whole_layer(
         return None
     try:
         inputs = steps.inputs_for(x)
-        step = steps.decoder_layer(inputs, self, site, arguments)
+        describe = functools.partial(steps.decoder_layer, inputs, self, site, arguments)
+        tables = arguments.get("position_embeddings")
+        shared = *mask.tensors, *(tables if isinstance(tables, tuple) else ())
+        step = member.describe(inputs, shared, describe) if member else describe()
     except Obstacle:
         return None
     column = x.shape[:-1].numel() * inputs.dtype.itemsize
