@@ -218,7 +218,7 @@ def test_small_layers_run_on_few_sizes_and_at_most_an_eighth_more_tokens():
     sizes = {tokens: graphs.filled(tokens, parameters) for tokens in range(1, 6000)}
     assert all(tokens <= size < max(tokens + 64, tokens * 9 / 8) for tokens, size in sizes.items())
     assert len({size for tokens, size in sizes.items() if tokens <= 4096}) == 32
-    assert all(size == tokens for tokens, size in sizes.items() if tokens > 4500)
+    assert all(size == tokens for tokens, size in sizes.items() if tokens > 4560)
 
 
 @pytest.mark.parametrize("hazard", [None, "deterministic", "uncached", "allocator", "plug-in"])

@@ -42,8 +42,8 @@ _HOST_TIME = 65
 #: In a microsecond: multiply-adds for each value of a result and each of its inputs, with the rest of the layer's
 #: work spread over those; and bytes that are copied.
 _PRODUCT_RATE, _COPY_RATE = 230e6, 1.1e6
-#: For each of a layer's parameters: the tokens times weights up to which its host time hides some more tokens.
-_HIDDEN_WORK = 9e9
+#: `is_small` holds up to about this many tokens times weights, for each of a layer's parameters but the first six.
+_SMALL_WORK, _IDLE_PARAMETERS = 12e9, 6
 
 
 def filled(tokens: int, parameters: Sequence[Tensor]) -> int:
@@ -51,7 +51,7 @@ def filled(tokens: int, parameters: Sequence[Tensor]) -> int:
 
     There are eight such counts for each doubling. It reads nothing that differs between passes over one batch.
     """
-    if tokens * sum([each.numel() for each in parameters]) > len(parameters) * _HIDDEN_WORK:
+    if tokens * sum([each.numel() for each in parameters]) > (len(parameters) - _IDLE_PARAMETERS) * _SMALL_WORK:
         return tokens
     return round_up(tokens, 1 << max(tokens.bit_length() - 4, 6))
 
