@@ -103,7 +103,8 @@ class Card:
         assert a.data_ptr() % 16 == b.data_ptr() % 16 == 0
         self.calls.append(("grouped_mm", {}))
         spans = _spans(offs, len(a if b.dim() == 3 else b))
-        out = real_grouped_mm(a, b, offs=offs)
+        # The first has PyTorch's checks. On a CPU with AMX, its values get the NaNs of the next row.
+        out = real_grouped_mm(a, b, offs=offs).copy_(real_grouped_mm(a.float(), b.float(), offs=offs))
         if b.dim() == 3:
             out[spans[-1].stop :] = torch.nan
         else:
