@@ -93,6 +93,8 @@ def _use_backend(request):
         else:
             warnings.simplefilter("ignore", ws.FallbackWarning)  # For ops that sm90 leaves to cuda.
         yield device
+    if device.type == "cuda" and torch.cuda.memory_reserved() > 1 << 30:  # The workers share the card.
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", "cuda", "sm90"])

@@ -114,9 +114,9 @@ __device__ __forceinline__ void write_column_sums(HeldColumns<Op>& columns, int 
   if (alone) return;
   __syncthreads();  // Every group's sums are in.
   for (int column = static_cast<int>(threadIdx.x); column < width; column += plan.block_threads()) {
-    float total = 0.0F;
+    double total = 0.0;  // Narrow rows make hundreds of terms, and equal ones would all round the same way.
     for (int other = 0; other < plan.block_rows; ++other) total += scratch[(other * width) + column];
-    partial[column] = total;
+    partial[column] = static_cast<float>(total);
   }
 }
 

@@ -14,8 +14,10 @@ import warpsmith as ws
 from support.graphs import emulate_graphs
 from support.models import loss_and_gradients, small_batch, small_model
 from support.steps import layer_runs
+from warpsmith.hf import planner
 from warpsmith.layers import graphs
 from warpsmith.layers.buffers import Arguments, Bundle, Results
+from warpsmith.selftest.compare import relative_error
 
 peft = pytest.importorskip("peft")
 LAYERS = graphs.MIN_LAYERS
@@ -134,6 +136,18 @@ def test_batches_of_about_one_size_share_a_graph_with_or_without_a_mask(hopper):
     model = pair(hopper)[1]
     batches = batch_of(hopper, 13), batch_of(hopper, 30), small_batch(hopper, 21), batch_of(hopper, 40)
     assert [launched_layers(model, batch) for batch in batches] == [1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("layout", ["padded", "whole", "shared"])
+def test_further_tokens_change_only_the_rounding(hopper, family, layout):
+    model, batch = pair(hopper, family)[1], (batch_of if layout == "padded" else small_batch)(hopper, 45)
+    if layout == "shared":
+        batch["input_ids"][1, :20] = batch["input_ids"][0, :20]
+    actual = loss_and_gradients(model, **batch)
+    with mock.patch.object(planner, "filled", lambda tokens, _: tokens):
+        expected = loss_and_gradients(model, **batch)
+    assert all(relative_error(actual[name], expected[name]) < 0.02 for name in expected)
 
 
 def test_layers_that_draw_the_stock_noise_get_no_further_tokens(hopper):

@@ -131,6 +131,20 @@ def test_a_nan_stays_in_its_row(device):
     assert_identical({name: dirty[name][others] for name in names}, {name: clean[name][others] for name in names})
 
 
+@pytest.mark.parametrize("norm", [ws.rms_norm, ws.layer_norm])
+def test_the_weights_gradient_over_many_equal_narrow_rows(device, norm, monkeypatch):
+    monkeypatch.setenv("WARPSMITH_SM_COUNT", "4")
+    for _ in range(20):
+        row, upstream, weight = torch.randn(3, 8, device=device)
+        sums = [
+            torch.autograd.grad(
+                norm(row.expand(rows, 8), weight.requires_grad_()), weight, upstream.expand(rows, 8)
+            )
+            for rows in (3433, 1)
+        ]
+        torch.testing.assert_close(sums[0][0], 3433 * sums[1][0], rtol=2e-6, atol=0)
+
+
 def test_zero_width(device, fenced):
     results = evaluate(ws.add_rms_norm, add_norm_inputs(3, 0, BF16, device))
     assert results["output 0"].shape == results["gradient of x"].shape == (3, 0)

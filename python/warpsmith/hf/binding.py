@@ -135,8 +135,10 @@ def install(module: nn.Module, function: Callable[..., Any], *args: Any) -> None
 
 
 def set_method(module: nn.Module, function: Callable[..., Any]) -> None:
-    """In place of the method of the same name, unless the instance has one already."""
+    """In place of the method of the same name, unless the instance has one already or the class has none."""
     name, method = function.__name__, OwnMethod(function, module)
+    if not hasattr(type(module), name):
+        return
     # torch.compile asks whether the method is PyTorch's. Ours has the same results as the class's.
     vars(method)["__func__"] = getattr(type(module), name)
     vars(module).setdefault(name, method)
