@@ -101,7 +101,10 @@ def test_a_hook_may_change_a_later_layer():
 
 @pytest.mark.parametrize(("family", "kinds"), [("llama", 1), ("qwen2", 2), ("gemma2", 2), ("mixtral", 1)])
 def test_each_kind_of_layer_is_described_once(family, kinds):
-    assert descriptions(ws.patch(small_model(family, num_hidden_layers=LAYERS))) == kinds
+    model = ws.patch(small_model(family, num_hidden_layers=LAYERS))
+    assert descriptions(model) == kinds
+    model.gradient_checkpointing_enable()
+    assert descriptions(model) == kinds
 
 
 def test_adapters_drop_what_they_would_if_each_layer_were_described():

@@ -19,9 +19,10 @@ from warpsmith.layers.node import Inputs
 Step = TypeVar("Step")
 
 _READ = "training", "_buffers", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-#: PEFT's `kwargs` have the module's path, and each GELU makes its own `act`. Forwards, children and parameters are
-#: compared apart.
-_UNREAD = {*vars(nn.Module()), *binding.FORWARD_NAMES, "layer_idx", "kwargs", "act"}.difference(_READ)
+#: PEFT's `kwargs` have the module's path, and the last two hold wrappers that each instance makes for itself.
+_OWN = "layer_idx", "kwargs", "act", "_kernel_funcs"
+#: Forwards, children and parameters are compared apart.
+_UNREAD = {*vars(nn.Module()), *binding.FORWARD_NAMES, *_OWN}.difference(_READ)
 #: They cannot be called, so only their children matter.
 _CONTAINERS = nn.ModuleDict, nn.ParameterDict
 _MOST_KINDS = 3
