@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import warpsmith as ws
 from support.graphs import emulate_graphs
-from support.models import loss_and_gradients, small_batch, small_model
+from support.models import loss_and_gradients, padded_batch, small_batch, small_model
 from support.steps import layer_runs
 from warpsmith.hf import planner
 from warpsmith.layers import graphs
@@ -46,13 +46,6 @@ def pair(device, family="qwen3", lora=None, checkpointing=False):
     return ws.patch(copy.deepcopy(model), leave=["graphs"]), ws.patch(model)
 
 
-def batch_of(device, tokens):
-    batch = small_batch(device, tokens)
-    mask = torch.ones_like(batch["labels"])
-    mask[1, -3:] = 0
-    return batch | {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
-
-
 def assert_same_bits(models, run):
     results = []
     for model in models:
@@ -82,7 +75,7 @@ def launched_layers(model, batch):
 def test_steps_have_the_same_bits_as_shapes_and_weights_change(hopper, family, lora, checkpointing):
     models = pair(hopper, family, lora, checkpointing)
     for tokens in (13, 150, 13, 13):
-        batch = batch_of(hopper, tokens)
+        batch = padded_batch(hopper, tokens)
         assert_same_bits(models, lambda model, batch=batch: loss_and_gradients(model, **batch))
         for model in models:
             torch.optim.SGD(model.parameters(), 0.01).step()
@@ -90,7 +83,7 @@ def test_steps_have_the_same_bits_as_shapes_and_weights_change(hopper, family, l
 
 
 def test_passes_that_overlap_keep_their_own_results(hopper):
-    first, second = (batch_of(hopper, 13) for _ in range(2))
+    first, second = (padded_batch(hopper, 13) for _ in range(2))
 
     def run(model):
         outputs = model(**first, output_hidden_states=True), model(**second)
@@ -107,17 +100,17 @@ def test_passes_that_overlap_keep_their_own_results(hopper):
 
 
 def test_a_capture_that_finds_no_memory_is_done_without(hopper):
-    models, batch, dense = pair(hopper), batch_of(hopper, 29), mock.Mock(side_effect=torch.OutOfMemoryError)
+    models, batch, dense = pair(hopper), padded_batch(hopper, 29), mock.Mock(side_effect=torch.OutOfMemoryError)
     with mock.patch.object(graphs, "dense", dense):
         assert_same_bits(models, lambda model: loss_and_gradients(model, **batch))
     assert dense.call_count == 2
-    batch = batch_of(hopper, 41)
+    batch = padded_batch(hopper, 41)
     assert_same_bits(models, lambda model: loss_and_gradients(model, **batch))
     assert launched_layers(models[1], batch) == 0
 
 
 def test_other_streams_and_recipes_launch_every_layer(hopper):
-    model, batch = pair(hopper)[1], batch_of(hopper, 13)
+    model, batch = pair(hopper)[1], padded_batch(hopper, 13)
     if hopper.type == "cuda":
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -129,19 +122,19 @@ def test_other_streams_and_recipes_launch_every_layer(hopper):
 def test_checks_of_values_run_in_every_layer(gpu, monkeypatch):
     monkeypatch.setenv("WARPSMITH_DEBUG", "1")
     model = ws.patch(small_model("mixtral", gpu, torch.bfloat16, num_hidden_layers=LAYERS))
-    assert launched_layers(model, batch_of(gpu, 13)) >= LAYERS
+    assert launched_layers(model, padded_batch(gpu, 13)) >= LAYERS
 
 
 def test_batches_of_about_one_size_share_a_graph_with_or_without_a_mask(hopper):
     model = pair(hopper)[1]
-    batches = batch_of(hopper, 13), batch_of(hopper, 30), small_batch(hopper, 21), batch_of(hopper, 40)
+    batches = padded_batch(hopper, 13), padded_batch(hopper, 30), small_batch(hopper, 21), padded_batch(hopper, 40)
     assert [launched_layers(model, batch) for batch in batches] == [1, 0, 0, 1]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("layout", ["padded", "whole", "shared"])
 def test_further_tokens_change_only_the_rounding(hopper, family, layout):
-    model, batch = pair(hopper, family)[1], (batch_of if layout == "padded" else small_batch)(hopper, 45)
+    model, batch = pair(hopper, family)[1], (padded_batch if layout == "padded" else small_batch)(hopper, 45)
     if layout == "shared":
         batch["input_ids"][1, :20] = batch["input_ids"][0, :20]
     actual = loss_and_gradients(model, **batch)
@@ -165,7 +158,7 @@ def test_logits_alone_reserve_no_memory_for_graphs(hopper):
 
 
 def test_no_graph_runs_while_its_memory_is_lent(hopper):
-    model, batch = pair(hopper)[1], batch_of(hopper, 13)
+    model, batch = pair(hopper)[1], padded_batch(hopper, 13)
     expected = loss_and_gradients(model, **batch)
     lent, other = (graphs.scratch(expected["loss"], (3, 50), torch.int32).fill_(each) for each in (1, 2))
     torch.testing.assert_close(loss_and_gradients(model, **batch), expected, rtol=0, atol=0)
@@ -175,7 +168,7 @@ def test_no_graph_runs_while_its_memory_is_lent(hopper):
 
 
 def test_a_checkpoint_may_have_graphs_in_one_of_its_runs(hopper):
-    batch = batch_of(hopper, 13) | {"use_cache": False}
+    batch = padded_batch(hopper, 13) | {"use_cache": False}
 
     def run(model):
         loss = checkpoint(lambda: model(**batch).loss, use_reentrant=False)
@@ -189,7 +182,7 @@ def test_a_checkpoint_may_have_graphs_in_one_of_its_runs(hopper):
 
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["kept", "replayed"])
 def test_a_dispatch_mode_may_watch_the_backward_pass_alone(hopper, checkpointing):
-    batch = batch_of(hopper, 13)
+    batch = padded_batch(hopper, 13)
 
     def run(model, mode):
         model.zero_grad()

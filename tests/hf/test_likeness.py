@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import warpsmith as ws
-from support.models import assert_same_training, loss_and_gradients, small_batch, small_model
+from support.models import assert_same_training, loss_and_gradients, padded_batch, small_model
 from warpsmith.hf import likeness, steps
 
 peft = pytest.importorskip("peft")
@@ -22,12 +22,6 @@ def adapted(**lora):
 
 def layers_of(model):
     return model.get_decoder().layers
-
-
-def padded_batch():
-    batch, mask = small_batch(), torch.ones(2, 13, dtype=torch.int64)
-    mask[1, -3:] = 0
-    return batch | {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
 
 
 def descriptions(model):

@@ -69,6 +69,13 @@ def small_batch(device="cpu", tokens=13):
     return {"input_ids": ids, "labels": labels}
 
 
+def padded_batch(device="cpu", tokens=13):
+    batch = small_batch(device, tokens)
+    mask = torch.ones_like(batch["labels"])
+    mask[1, -3:] = 0
+    return batch | {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
+
+
 def loss_and_gradients(model, **batch):
     model.zero_grad()
     loss = model(**batch).loss

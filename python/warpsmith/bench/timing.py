@@ -158,6 +158,17 @@ def peak_bytes(device: torch.device, run: Callable[[], Any]) -> int:
     return max([*peaks, torch.cuda.max_memory_allocated(device)])
 
 
+def with_peak(
+    device: torch.device, measure: Callable[[], dict[str, Any]], count: Callable[..., int] = peak_bytes
+) -> dict[str, Any]:
+    """The record that `measure` makes, and on a GPU the memory that `count` finds it to take."""
+    if device.type != "cuda":
+        return measure()
+    record: dict[str, Any] = {}
+    size = count(device, lambda: record.update(measure()))
+    return record | {"peak_gib": size / 2**30}
+
+
 def extra_bytes(device: torch.device, run: Callable[[], Any]) -> int:
     """The most that PyTorch held on a GPU during `run`, above what it held before.
 

@@ -13,7 +13,7 @@ import warpsmith
 from warpsmith.bench import assembled, step, trainers, uses
 from warpsmith.bench.job_list import Job, qwen3
 from warpsmith.bench.report import Record
-from warpsmith.bench.timing import Setting, extra_bytes, graphs_memory
+from warpsmith.bench.timing import Setting, extra_bytes, graphs_memory, with_peak
 from warpsmith.presets import PRESETS, Preset
 from warpsmith.usage import UsageError
 
@@ -144,17 +144,10 @@ def _use(row: Row, job: Job, contender: str, is_small: bool, setting: Setting) -
 
 def measure(name: str, contender: str, is_small: bool, setting: Setting) -> Record:
     """On a model of its own, so that the peak has all that it holds."""
-    row, record = ROWS[name], Record()
+    row = ROWS[name]
     job = _small(row.job) if is_small else row.job
-
-    def run() -> None:
-        record.update(_use(row, job, contender, is_small, setting))
-
     step.make_room()
-    if setting.device.type == "cuda":
-        record["peak_gib"] = extra_bytes(setting.device, run) / 2**30
-    else:
-        run()
+    record = with_peak(setting.device, functools.partial(_use, row, job, contender, is_small, setting), extra_bytes)
     return record | {"op": name, "shape": [job.rows, *filter(None, [job.tokens])], "contender": contender}
 
 

@@ -60,8 +60,8 @@ def get_compiled_call(self: Any, *args: Any, **kwargs: Any) -> Any:
     """What `generate` calls for each token under a static cache.
 
     The compiler would trace through the patched forwards to the stock ones, and then check nearly twice as many
-    guards for every token. So they are lifted from the first token to the last. Lifting them for each would have it
-    check the modules afresh.
+    guards for every token. So they are lifted from the first token to the last.
+    Lifting them for each saves nothing.
     """
     compiled, stack = type(self).get_compiled_call(self, *args, **kwargs), _generation.get()
     if stack is None or compiled == self.__call__:

@@ -1,6 +1,6 @@
 """Finds the layers that differ only in their parameters' values, so that a pass describes one of them for all.
 
-With adapters a layer has eighty modules, and comparing them takes less than half as long as describing them. All
+With adapters a layer has eighty modules, and comparing them takes about half as long as describing them. All
 that the instances hold is compared, but for a few names that no description reads. Nothing outlasts the pass.
 """
 

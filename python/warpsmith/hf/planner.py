@@ -95,6 +95,8 @@ class Planner:
 
     @functools.cached_property
     def _may_compact(self) -> bool:
+        if not self.site.kind.compacts:  # Before the walk over its layers.
+            return False
         # Hidden states that were put back in their rows would be copies, which the loss's gradient does not reach.
         if torch.is_grad_enabled() and self._asks_for("output_hidden_states"):
             return False

@@ -34,7 +34,7 @@ Pass = Callable[[list[Any]], Outcome]
 #: With fewer layers, a pass over a new shape would not repay the capture.
 MIN_LAYERS = 8
 _MOST_KEYS = 256
-#: A backward pass takes about 2.4 times the bytes of the layer's results. The rest is for longer batches.
+#: The room for a layer's passes, in sizes of its results. It is an estimate, with some to spare for longer batches.
 _WORKING_RESULTS = 3
 
 # On an H100. Launching a layer's two passes takes about this many microseconds for each of its tensors.
@@ -185,7 +185,7 @@ _BY_MODEL: WeakKeyDictionary[object, _DeviceGraphs] = WeakKeyDictionary()
 
 def scratch(beside: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """An empty tensor that will be gone before the next layer runs. It lies in the graphs' memory if it fits."""
-    graphs = None if is_fake(beside) or torch._C._len_torch_dispatch_stack() else _BY_DEVICE.get(beside.device)
+    graphs = None if is_fake(beside) else _BY_DEVICE.get(beside.device)
     storage = graphs.lend(math.prod(shape) * dtype.itemsize) if graphs and _is_in_order(beside.device) else None
     if storage is None:
         return beside.new_empty(shape, dtype=dtype)

@@ -78,7 +78,8 @@ def _logit_buffer(
 ) -> Tensor:
     """The kernels read a row's last packet whole, so the padding is written."""
     shape, dtype = (rows, round_up(classes, _ROW_ALIGNMENT)), dtype or beside.dtype
-    buffer = beside.new_empty(shape, dtype=dtype) if is_saved else scratch(beside, shape, dtype)
+    may_last = is_saved or not owns_results()
+    buffer = beside.new_empty(shape, dtype=dtype) if may_last else scratch(beside, shape, dtype)
     if classes % _ROW_ALIGNMENT:
         buffer[:, classes:].zero_()
     return buffer

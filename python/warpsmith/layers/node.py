@@ -21,7 +21,7 @@ from warpsmith.layers import accumulation
 from warpsmith.layers.buffers import Bundle, dense
 from warpsmith.layers.graphs import Graphs
 from warpsmith.layers.keeping import Result
-from warpsmith.layers.tape import Kept, Program, Slot, Step, Tape
+from warpsmith.layers.tape import Kept, Program, Slot, Step, Tape, has_saving_hooks
 from warpsmith.quant.stochastic import fresh_state
 from warpsmith.quant.tensor import QuantizedTensor
 
@@ -242,7 +242,7 @@ def _results(program: Program, graphs: Graphs | None, inputs: Sequence[Tensor]) 
         return _forward_op(list(inputs), name), _TRACED[name].layout
     if graphs is not None:
         # A checkpoint's two runs must save alike, though one may have no graph.
-        bundles = torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        bundles = not has_saving_hooks()
         if outcome := graphs.call(
             (program, bundles), functools.partial(_forward_in_graph, program, bundles), inputs
         ):

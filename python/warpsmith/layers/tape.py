@@ -18,6 +18,11 @@ Slot = int
 Kept = tuple[Any, ...]
 
 
+def has_saving_hooks() -> bool:
+    """Whether hooks get the tensors that are saved, as under a checkpoint or offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 class Step(Protocol):
     def forward(self, x: Tensor, tape: "Tape", /) -> Any:
         """From a matrix with a row for each token. Returns another, or None if the tape has all the outputs."""
@@ -77,8 +82,7 @@ class Tape:
     @property
     def holds(self) -> bool:
         """Whether what this pass keeps stays in memory through the later layers. Hooks would drop or offload it."""
-        hooks = None if self.is_traced else torch._C._autograd._top_saved_tensors_default_hooks(True)
-        return not self.is_replay and hooks is None
+        return not self.is_replay and (self.is_traced or not has_saving_hooks())
 
     def keep(self, *items: Any) -> None:
         if self.keeps:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from warpsmith import mhc
+from warpsmith.layers.tape import has_saving_hooks
 
 
 class _Kept:
@@ -141,7 +142,7 @@ def current_run(residual: Tensor) -> Run | None:
     """The run that a connection on `residual` belongs to, if it is to drop anything."""
     if torch.compiler.is_compiling() or (scope := _SCOPE.get()) is None or not torch.is_grad_enabled():
         return None
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+    if has_saving_hooks():
         return None
     if scope.run is None or not scope.run.goes_on_with(residual, scope.every):
         scope.run = Run(residual)
