@@ -10,9 +10,7 @@ namespace {
 constexpr int kCopyPackets = 4;  // Of a thread, all loaded before the first is stored.
 constexpr Index kCopyBlockBytes = Index{kBatchThreads} * kCopyPackets * kPacketBytes;
 
-struct BatchedCopy {
-  ByteCopy copy;
-
+struct BatchedCopy : ByteCopy {
   static BatchedCopy of(const ByteCopy& copy) { return {copy}; }
   static Index blocks(const ByteCopy& copy) { return ceil_div(copy.bytes, kCopyBlockBytes); }
 };
@@ -21,7 +19,7 @@ using Copies = Batch<std::monostate, BatchedCopy, 64>;
 
 __global__ void __launch_bounds__(kBatchThreads) copy_kernel(const __grid_constant__ Copies batch) {
   const int index = batch.tensor_of(blockIdx.x);
-  const ByteCopy& copy = batch.tensors[index].copy;
+  const ByteCopy& copy = batch.tensors[index];
   const Index first = (blockIdx.x - batch.first_blocks[index]) * kCopyBlockBytes;
   const std::byte* const from = copy.from + first;
   std::byte* const to = copy.to + first;

@@ -83,6 +83,21 @@ def test_error_is_no_worse_than_pytorchs(device, dtype):
         assert relative_error(ours, exact[name]) <= relative_error(theirs[name], exact[name]) + slack, name
 
 
+@pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.parametrize("has_sinks", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=str)
+@pytest.mark.parametrize("gpu", ["sm90"], indirect=True)
+def test_the_outputs_rounding_stays_out_of_the_keys_gradient(gpu, dtype, has_sinks, sizes):
+    """Values with a common part make the output large, and leave the gradient as it is."""
+    inputs = row(300, gpu, dtype, sizes=sizes)
+    inputs["v"] += 8
+    if has_sinks:
+        inputs["sinks"] = torch.randn(4, device=gpu)
+    exact = evaluate(partial(reference.attention, causal=True), inputs, torch.float64)["gradient of k"]
+    actual = evaluate(partial(ws.attention, causal=True), inputs)["gradient of k"]
+    assert relative_error(actual, exact) < 0.4 * torch.finfo(dtype).eps
+
+
 @pytest.mark.parametrize("tokens", [64, 70])
 def test_keys_past_the_end_have_no_weight_beside_very_low_scores(device, tokens):
     inputs = row(tokens, device)

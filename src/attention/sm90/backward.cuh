@@ -26,6 +26,7 @@ class QueryGradient {
         last = step_.is(Step::kLast);
         add_step();
       }
+      store_statistics();
       if constexpr (kRunsAhead) await_gradient();
       write_result<T, Tiles>(grad_q_, {call_.scale, call_.scale}, worker_.resident(resident_).leading, seat_,
                              {call_.grad_q, call_.mask.queries, call_.qk_size});
@@ -79,7 +80,6 @@ class QueryGradient {
     deltas_ = {LaneGroup<4>{}.sum(own[0]), LaneGroup<4>{}.sum(own[1])};
   }
 
-  /// Also stores them for the key gradients.
   __device__ __forceinline__ void take_statistics() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -90,13 +90,24 @@ class QueryGradient {
     lse_ = {base_two(lse_[0]), base_two(lse_[1])};
     has_huge_ = in_any_lane(is_huge(lse_[0]) || is_huge(lse_[1]));
     if (has_huge_) call_.counters->has_huge_scores = 1;
+    residuals_ = {};
+  }
+
+  /// For the key gradients, which sum the deltas' errors over many queries. The gradients of a query's scores and
+  /// sink add up to 0, so what is left over is the error that its delta has from the output's rounding.
+  __device__ __forceinline__ void store_statistics() {
+    const ByRow<float> residuals{LaneGroup<4>{}.sum(residuals_[0]), LaneGroup<4>{}.sum(residuals_[1])};
     const int half = lane_index() % 4;
-    if (seat_.token < call_.mask.queries && half < 2) {
-      const int query = seat_.token + row_of(half);
-      QueryStatistics& statistics = call_.statistics_at(seat_.batch, seat_.head, query);
-      statistics.lse[query % 2] = half == 0 ? lse_[0] : lse_[1];
-      statistics.delta[query % 2] = half == 0 ? deltas_[0] : deltas_[1];
-    }
+    if (seat_.token >= call_.mask.queries || half >= 2) return;
+    const int query = seat_.token + row_of(half);
+    const float lse = half == 0 ? lse_[0] : lse_[1];
+    const float delta = half == 0 ? deltas_[0] : deltas_[1];
+    const float residual = half == 0 ? residuals[0] : residuals[1];
+    const float of_sink = -fast_exp2(rounded_product(call_.sink(seat_.head), kLog2E) - lse) * delta;
+    QueryStatistics& statistics = call_.statistics_at(seat_.batch, seat_.head, query);
+    statistics.lse[query % 2] = lse;
+    // Times a cap's slopes, the gradients have no known sum.
+    statistics.delta[query % 2] = delta + (logits_.has_cap() ? 0 : residual + of_sink);
   }
 
   __device__ __forceinline__ void add_step() {
@@ -123,6 +134,8 @@ class QueryGradient {
     for (int i = 0; i < Tiles.step / 2; ++i) grad_weights[i] -= deltas_[half_of(i)];
     Fragments<Tiles.step> grad_scores = weighted<T>(scores, grad_weights);
     start_weighted_sum<T>(grad_q_, grad_scores, block_.leading[keys]);
+#pragma unroll
+    for (int i = 0; i < Tiles.step / 2; ++i) residuals_[half_of(i)] += scores[i] * grad_weights[i];
     worker_.after_scores(step_, resident_);
     open_step();
     summed_keys_ = keys;
@@ -141,6 +154,7 @@ class QueryGradient {
   bool has_huge_ = false;
   ByRow<float> lse_{};
   ByRow<float> deltas_{};
+  ByRow<float> residuals_{};  ///< The lane's sums of the scores' gradients.
   Accumulator<Tiles.qk_size> grad_q_{};
 };
 
