@@ -1,10 +1,12 @@
 """transformers' Trainer."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import TrainerCallback
 
 import warpsmith as ws
 from support.clients import MICRO_BATCHES, STEPS, assert_same_logs, assert_trainers_agree, make_trainer
@@ -74,6 +76,56 @@ def test_label_smoothing_may_read_padding(side, padding_label, tmp_path):
         return trainer
 
     assert_trainers_agree(small_model(), make)
+
+
+@pytest.mark.parametrize("spoils", ["before", "in place", "afresh"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_loss_that_is_not_finite_is_left_out_of_the_logs(spoils, value, device, tmp_path):
+    """It is spoilt before the backward pass or after it, as a subclass might. The gradients stay finite."""
+
+    def make(model):
+        trainer = make_trainer(model, tmp_path)
+        compute_loss, training_step = trainer.compute_loss, trainer.training_step
+
+        def addend(stage):
+            return value if trainer.state.global_step == 1 and spoils == stage else 0
+
+        def step(*args, **kwargs):
+            loss = training_step(*args, **kwargs)
+            assert type(loss) is torch.Tensor
+            if trainer.state.global_step != 1 or spoils == "before":
+                return loss
+            return loss.add_(value) if spoils == "in place" else loss + value
+
+        trainer.compute_loss = lambda *args, **kwargs: compute_loss(*args, **kwargs) + addend("before")
+        trainer.training_step = trainer.own_step = step
+        return trainer
+
+    trainer, _ = assert_trainers_agree(small_model(device=device), make)
+    assert [entry["loss"] > 0 for entry in trainer.state.log_history[:STEPS]] == [True, False, True]
+    assert trainer.training_step is trainer.own_step
+    assert "backward" not in vars(trainer.accelerator)
+
+
+@pytest.mark.parametrize("is_patched", [True, False])
+def test_the_update_is_launched_without_a_wait_for_the_backward_pass(is_patched, gpu, tmp_path):
+    model = small_model("llama", gpu, torch.bfloat16)
+    trainer = make_trainer(ws.patch(model) if is_patched else model, tmp_path, gradient_accumulation_steps=1)
+    training_step, callback = trainer.training_step, TrainerCallback()
+
+    def step(*args, **kwargs):
+        loss = training_step(*args, **kwargs)
+        torch.cuda.set_sync_debug_mode("error")
+        return loss
+
+    callback.on_step_end = lambda *_, **__: torch.cuda.set_sync_debug_mode("default")
+    trainer.training_step = step
+    trainer.add_callback(callback)
+    try:
+        with contextlib.nullcontext() if is_patched else pytest.raises(RuntimeError, match="synchronizing"):
+            trainer.train()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_resumes_to_the_same_bits(tmp_path):

@@ -295,6 +295,40 @@ def test_caps_scales_and_every_statistic(family, options, device):
     torch.testing.assert_close(*outputs)
 
 
+LABELLED = {"some": slice(4, 9), "all": slice(None), "none": slice(0), "first": slice(1), "last": slice(-1, None)}
+
+
+@pytest.mark.parametrize("name", ["labels", "shift_labels"])
+@pytest.mark.parametrize("labelled", LABELLED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["our head", "its own head"])
+def test_the_head_gets_the_labelled_positions_alone(dtype, labelled, name, device, monkeypatch):
+    stock, ids = small_model(device=device, dtype=dtype).train(), small_batch(device)["input_ids"]
+    labels = torch.full_like(ids, -100)
+    labels[:, LABELLED[labelled]] = ids[:, LABELLED[labelled]]
+    model, batch = ws.patch(copy.deepcopy(stock)), {"input_ids": ids, name: labels, "fused_lm_head": True}
+    for each in (model, stock):
+        trl.trainer.add_fused_lm_head(each, outputs=("entropy", "is_top1"))
+    torch.testing.assert_close(dict(model(**batch)), dict(stock(**batch)))
+    torch.testing.assert_close(
+        loss_and_gradients(model, **batch), loss_and_gradients(stock, **batch), atol=1e-5, rtol=1e-4
+    )
+    monkeypatch.setattr(seam := trl.trainer.utils._ChunkedLogProbFunction, "ours", mock.Mock(wraps=seam.ours))
+    model(**batch)
+    assert len(seam.ours.call_args.args[0]) == (labels[:, name == "labels" :] != -100).sum()
+
+
+def test_the_head_does_not_wait_for_the_layers(gpu):
+    model, batch = ws.patch(small_model("llama", gpu, torch.bfloat16)), small_batch(gpu)
+    batch["labels"][:, :3] = -100
+    trl.trainer.add_fused_lm_head(model)
+    model(**batch, fused_lm_head=True).loss.backward()
+    model.model.register_forward_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))
+    try:
+        model(**batch, fused_lm_head=True).loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def test_quantize_head_reaches_trls_head(tmp_path):
     model, results = small_model(), []
     for quantize_head in (False, True):

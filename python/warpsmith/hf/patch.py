@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from warpsmith.hf import binding, brief, clients, guards, parts, stored, trl, walks
+from warpsmith.hf import binding, brief, clients, guards, parts, stored, trainer, trl, walks
 from warpsmith.hf.forwards import attention, backbone, balance, causal_lm, decoder, hyper, norms, quantized, sparse
 from warpsmith.hf.parts import Part
 from warpsmith.hf.precisions import quantized_modules, require_quantizable
@@ -178,6 +178,7 @@ def patch(
         "memory": memory,
     }
     trl.connect(clients.note_choices(modules, options), patch)
+    trainer.connect()
     walks.quicken(model)
     if not any(binding.installed(module) or guards.LEFT_MARK in vars(module) for module in modules):
         known = "warpsmith.hf.families.FAMILIES lists the families that it knows"

@@ -20,7 +20,8 @@ from warpsmith.hf.pending_cache import Updates
 from warpsmith.hf.sites import Site
 from warpsmith.layers.dense_masks import Intervals
 from warpsmith.layers.graphs import MIN_LAYERS, Graphs, filled
-from warpsmith.layers.plan import Arriving, Batch, Plan, Sharing
+from warpsmith.layers.plan import Batch, Plan, Sharing
+from warpsmith.layers.transfers import Arriving
 from warpsmith.ops.attention import MAX_HEAD_SIZE, is_tuned
 
 _PLAIN_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "position_ids", *guards.CACHES}

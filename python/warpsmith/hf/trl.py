@@ -17,13 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from warpsmith._core.tensors import KERNEL_DTYPES, product_dtype
-from warpsmith.hf import guards, switches
+from warpsmith.hf import guards, scored, switches
 from warpsmith.hf.clients import Choices, choices_of, setting
 from warpsmith.hf.planner import labelled
 from warpsmith.hf.registration import after_import
 from warpsmith.layers.head_jsd import token_divergences
 from warpsmith.layers.head_logprobs import linear_logprobs
 from warpsmith.layers.recipe import precision_for
+from warpsmith.layers.transfers import Arriving
 
 #: On a model whose head we serve: whether a training call has asked for that head. None before the first.
 _SERVED = "_warpsmith_serves_trl"
@@ -140,13 +141,18 @@ class _Seam:
         return self.stock.apply(*arguments) if results is None else results
 
 
-def _replace_function(module: ModuleType, name: str, ours: Callable[..., Any]) -> bool:
+class _HeadSeam(_Seam):
+    def apply(self, *arguments: Any) -> Any:
+        return scored.on_labelled(super().apply, *arguments)
+
+
+def _replace_function(module: ModuleType, name: str, ours: Callable[..., Any], seam: type[_Seam] = _Seam) -> bool:
     """Only if this release's has the parameters that ours knows. TRL 1.20 lacks the last."""
     forward = getattr(stock := getattr(module, name, None), "forward", None)
     known = list(inspect.signature(ours).parameters)
     if forward is None or list(inspect.signature(forward).parameters)[1:] not in (known, known[:-1]):
         return False
-    setattr(module, name, _Seam(stock, ours))
+    setattr(module, name, seam(stock, ours))
     return True
 
 
@@ -162,6 +168,14 @@ def _positions_read(kwargs: dict[str, Any]) -> Tensor | None:
     return None if shifted is None else shifted != _IGNORED
 
 
+def _positions_scored(read: Tensor | None, kwargs: dict[str, Any]) -> Arriving | None:
+    """None leaves the picking to TRL, whose further ids are by position too."""
+    has_ids = any(kwargs.get(name) is not None for name in ("support_ids", "score_ids"))
+    if read is None or has_ids or _served_choices() is None or torch.compiler.is_compiling():
+        return None
+    return Arriving(read[..., :-1] if kwargs.get("shift_labels") is None else read)
+
+
 def _serve(model: Any) -> None:
     """Wraps the forward that TRL has set on a patched model, to tell the seam its model and the plan its labels."""
     vars(model).pop(_DISTILLED, None)
@@ -175,7 +189,11 @@ def _serve(model: Any) -> None:
             vars(self)[_SERVED] = bool(vars(self).get(_SERVED) or kwargs.get("fused_lm_head"))
         if not kwargs.get("fused_lm_head"):  # As in generation, which may be compiled.
             return fused_forward(self, *args, **kwargs)
-        with setting(_model, self), labelled(_positions_read(kwargs), are_private=True):
+        with (
+            setting(_model, self),
+            labelled(read := _positions_read(kwargs), are_private=True),
+            setting(scored.positions, _positions_scored(read, kwargs)),
+        ):
             return fused_forward(self, *args, **kwargs)
 
     model.forward, vars(model)[_SERVED] = MethodType(forward, model), None
@@ -217,7 +235,8 @@ def _connect_utils(utils: Any, patch: Callable[..., Any]) -> None:
         getattr(utils, name, None) for name in ("add_fused_lm_head", "create_model_from_path")
     )
     if add_head is not None:
-        _replace_function(utils, "_ChunkedLogProbFunction", _logprobs)
+        if _replace_function(utils, "_ChunkedLogProbFunction", _logprobs, _HeadSeam):
+            scored.replace_choice(utils)
 
         @functools.wraps(add_head)
         def add_fused_lm_head(model: Any, *args: Any, **kwargs: Any) -> None:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warpsmith import routing
+from warpsmith.layers.transfers import send
 
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -87,19 +88,6 @@ def _on_host(tensors: list[Tensor | None]) -> list[Any]:
     return [None if x is None else next(parts).reshape(x.shape) for x in tensors]
 
 
-class Arriving:
-    """A tensor on its way to the host. Waiting for it is not waiting for the work that was launched since."""
-
-    def __init__(self, x: Tensor) -> None:
-        self._copy = x.to("cpu", non_blocking=x.is_cuda)
-        self._event = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
-
-    def wait(self) -> Any:
-        if self._event is not None:
-            self._event.synchronize()
-        return self._copy.numpy()
-
-
 class Sharing(NamedTuple):
     """Rows in an order in which those that begin alike are neighbours."""
 
@@ -161,8 +149,7 @@ class Plan:
         self._filler = filled(len(self._sources)) - len(self._sources) if self.compacts else 0
 
     def _on_device(self, values: Any, dtype: Any = np.int32) -> Tensor:
-        table = torch.from_numpy(np.ascontiguousarray(values, dtype))
-        return table.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else table
+        return send(values, self.device, dtype)
 
     @cached_property
     def _source_indices(self) -> Tensor:
