@@ -128,6 +128,25 @@ def test_the_update_is_launched_without_a_wait_for_the_backward_pass(is_patched,
         torch.cuda.set_sync_debug_mode("default")
 
 
+def test_models_unwrap_as_ever_during_training(tmp_path):
+    utils, model = pytest.importorskip("accelerate.utils.other"), ws.patch(small_model())
+    stock, trainer, callback = utils.has_compiled_regions, make_trainer(model, tmp_path), TrainerCallback()
+    partly = torch.nn.Sequential(torch.compile(torch.nn.Identity()))
+    models = [model, partly, torch.compile(model), utils.compile_regions(small_model())]
+
+    def unwrapped():
+        unwrap = trainer.accelerator.unwrap_model
+        return [unwrap(each, keep_torch_compile=keeps) for each in models for keeps in (True, False)]
+
+    expected, found = unwrapped(), []
+    callback.on_step_end = lambda *_, **__: found.append(unwrapped())
+    trainer.add_callback(callback)
+    trainer.train()
+    assert found == [expected] * STEPS
+    assert expected[-1] is not models[-1]
+    assert utils.has_compiled_regions is stock
+
+
 def test_resumes_to_the_same_bits(tmp_path):
     options = {"optim": "adamw_torch", "learning_rate": 1e-3, "save_strategy": "steps", "save_steps": 1}
     whole = make_trainer(ws.patch(small_model()), tmp_path / "whole", **options)

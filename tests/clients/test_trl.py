@@ -314,7 +314,7 @@ def test_the_head_gets_the_labelled_positions_alone(dtype, labelled, name, devic
     )
     monkeypatch.setattr(seam := trl.trainer.utils._ChunkedLogProbFunction, "ours", mock.Mock(wraps=seam.ours))
     model(**batch)
-    assert len(seam.ours.call_args.args[0]) == (labels[:, name == "labels" :] != -100).sum()
+    assert len(seam.ours.call_args.args[0].unique(dim=0)) == (labels[:, name == "labels" :] != -100).sum()
 
 
 def test_the_head_does_not_wait_for_the_layers(gpu):

@@ -256,3 +256,5 @@ def test_a_layer_is_small_while_the_host_would_be_the_slower(width, weights, ada
 
     assert is_small(most_tokens * 8 // 10)
     assert not is_small(most_tokens * 12 // 10)
+    if stores is None:
+        assert torch.no_grad()(is_small)(most_tokens * 2)

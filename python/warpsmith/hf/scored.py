@@ -12,7 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from warpsmith._core.tensors import round_up
 from warpsmith.layers.transfers import Arriving, send
+
+#: cuBLAS takes milliseconds to plan each new shape, so rows are repeated up to a whole number of its tiles.
+_TILE_ROWS = 128
 
 #: Which of the head's positions have labels, while TRL's forward runs for a patched model.
 positions: ContextVar[Arriving | None] = ContextVar("warpsmith TRL positions", default=None)
@@ -33,6 +37,9 @@ def on_labelled(head: Callable[..., Any], hidden: Any, weight: Any, bias: Any, t
     is_labelled = None if (arriving := _arriving()) is None else arriving.wait()
     if is_labelled is None or is_labelled.size != len(hidden) or is_labelled.all():
         return head(hidden, weight, bias, targets, *rest)
-    rows = send(np.flatnonzero(is_labelled), hidden.device, np.int64)
+    count = len(labelled := np.flatnonzero(is_labelled))
+    rows = send(np.resize(labelled, round_up(count, _TILE_ROWS)), hidden.device, np.int64)
     results: Sequence[Any] = head(hidden.index_select(0, rows), weight, bias, targets.index_select(0, rows), *rest)
-    return tuple(x if x is None else x.new_zeros(len(hidden)).index_copy(0, rows, x) for x in results)
+    return tuple(
+        x if x is None else x.new_zeros(len(hidden)).index_copy(0, rows[:count], x[:count]) for x in results
+    )

@@ -6,8 +6,9 @@ So the loss is sent to the host before the backward pass, and answers from there
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -36,7 +37,7 @@ class _SentLoss(Tensor):
 
 @contextmanager
 def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """For a while, a method of this one instance calls `wrapper` with its former self and its arguments."""
+    """For a while, a function of this instance or module calls `wrapper` with the former one first."""
     attributes, method = vars(owner), getattr(owner, name)
     former = {name: attributes[name]} if name in attributes else {}
     attributes[name] = ours = functools.update_wrapper(functools.partial(wrapper, method), method)
@@ -71,6 +72,17 @@ def _training_step(trainer: Any, training_step: Callable[..., Any], /, *args: An
     return answering
 
 
+def _unwrapping_quickly() -> Any:
+    """To unwrap a model, as DPO and KTO do twice a step, accelerate looks for compiled regions in every module.
+
+    It uses the answer only for a model that holds its original.
+    """
+    utils, name = sys.modules.get("accelerate.utils.other"), "has_compiled_regions"
+    if not hasattr(utils, name):
+        return nullcontext()
+    return _wrapped(utils, name, lambda stock, model: "_orig_mod" in vars(model) and stock(model))
+
+
 def _connect(module: ModuleType) -> None:
     stock = module.Trainer.train
 
@@ -78,7 +90,7 @@ def _connect(module: ModuleType) -> None:
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(map(binding.installed, self.model.modules())):
             return stock(self, *args, **kwargs)
-        with _wrapped(self, "training_step", functools.partial(_training_step, self)):
+        with _wrapped(self, "training_step", functools.partial(_training_step, self)), _unwrapping_quickly():
             return stock(self, *args, **kwargs)
 
     module.Trainer.train = train

@@ -70,6 +70,8 @@ def is_small(inputs: Sequence[Tensor], sizes: Mapping[Result, int], stores: Sequ
         elif each.dtype is torch.uint8:
             codes += size
     kept = 1.5 * results if stores is None else sum([sizes.get(name, 0) for name in stores])
+    if not torch.is_grad_enabled():  # One pass of two, for the host as for the graph, and it keeps nothing.
+        kept = trained = 0
     # Decoding 4-bit codes takes about as long as copying them three times.
     copies = (2 * (given + kept + 3 * codes) + trained) / _COPY_RATE
     replays, trains_weights = stores is not None, 2 * trained > given
