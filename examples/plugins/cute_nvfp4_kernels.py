@@ -33,7 +33,7 @@ def binary(instruction: str) -> Callable:
     return lambda a, b: ptx(Float32, f"{instruction}.f32 $0, $1, $2;", Float32(a), Float32(b))
 
 
-times, over, least, most = map(binary, ("mul.rn", "div.rn", "min", "max"))  # The last two skip NaN.
+times, over, least, most = map(binary, ("mul.rn", "div.rn", "min", "max.NaN"))  # `least` skips NaN.
 
 
 def magnitude(x: Float32) -> Float32:

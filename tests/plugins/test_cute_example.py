@@ -27,8 +27,9 @@ def cuda(examples, monkeypatch):
 
 def assert_same_bits(actual, expected):
     for ours, built_in in zip(actual, expected, strict=True):
-        for name, a, b in zip(("codes", "scales", "amax"), ours.buffers(), built_in.buffers(), strict=True):
+        for name, a, b in zip(("codes", "scales"), ours.buffers(), built_in.buffers(), strict=False):
             assert_equal(a, b, name)
+        torch.testing.assert_close(ours.amax, built_in.amax, rtol=0, atol=0, equal_nan=True)  # Any NaN will do.
 
 
 def check(x, format=ROW, **options):
